@@ -1,0 +1,105 @@
+import itertools
+
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+from uniperceiver import InputError
+from uniperceiver.model import captions
+from uniperceiver.moe import FusedExperts
+from uniperceiver.segments import Segment
+
+
+def logprobs(model, image, ids):
+    """[len(ids), V] by teacher forcing."""
+    words, _ = captions.teacher_forced(model.config, "caption", [[ids]])
+    inputs = [Segment(image[None], captions.image_route("caption")), *words]
+    return model.word_logits(inputs, model.config.card("caption")).log_softmax(dim=1).detach()
+
+
+@pytest.mark.parametrize("beams", [1, 3, 5])
+@pytest.mark.parametrize("config", tiny.VARIANTS.values(), ids=tiny.VARIANTS)
+def test_a_caption_depends_on_neither_cache_nor_batch(config, beams):
+    model, images = tiny.model(config), tiny.pixels(3)
+    options = {"num_beams": beams, "max_new_tokens": 6, "return_dict_in_generate": True}
+    cached = model.generate(images, **options)
+    assert_close(model.generate(images, use_cache=False, **options), cached, atol=1e-4, rtol=0)
+    for index in range(3):
+        assert model.generate(images[[index]], **options).sequences.equal(cached.sequences[[index]])
+
+
+@pytest.mark.parametrize("variant", ["next_token", "probe_encoded"])
+def test_one_beam_is_greedy(variant):
+    model, image, ids = tiny.model(tiny.VARIANTS[variant]), tiny.pixels(1)[0], []
+    while len(ids) < 6:
+        ids.append(tiny.END if tiny.END in ids else int(logprobs(model, image, [*ids, 0])[-1].argmax()))
+    assert model.generate(image[None], num_beams=1, max_new_tokens=6)[0].tolist() == ids
+
+
+@pytest.mark.parametrize("penalty", [0.0, 1.0, 3.0])
+def test_enough_beams_find_the_best_caption(penalty):
+    model, image = tiny.model(), tiny.pixels(1)[0]
+    scores = {}
+    for first, second in itertools.product(range(tiny.WORDS), repeat=2):
+        ids = [first] if first == tiny.END else [first, second]
+        total = logprobs(model, image, ids)[range(len(ids)), ids].sum()
+        scores[(*ids, tiny.END)[:2]] = total / (sum(token != tiny.END for token in ids) + 1) ** penalty
+    found = model.generate(image[None], num_beams=tiny.WORDS**2, max_new_tokens=2, length_penalty=penalty)
+    assert tuple(found[0].tolist()) == max(scores, key=scores.get)
+
+
+def eager_to_end(strength):
+    model = tiny.model()
+    with torch.no_grad():
+        model.encoder.embeddings.text.words[tiny.END] += strength * model.encoder.head("text").norm.bias
+    return model
+
+
+def test_search_stops_early_merges_once_and_honours_the_minimum(monkeypatch):
+    model, passes, merges = eager_to_end(100), [], []
+    model.encoder.register_forward_hook(lambda *_: passes.append(1))
+    merge = FusedExperts.merge
+    monkeypatch.setattr(FusedExperts, "merge", lambda *arguments: merges.append(1) or merge(*arguments))
+    ids = model.generate(tiny.pixels(2), min_new_tokens=3, max_new_tokens=20)
+    assert (ids[:, :3] != tiny.END).all() and (ids[:, 3:] == tiny.END).all()
+    assert len(passes) == 4
+    assert len(merges) == 2 * 2 * 4  # Routes, expert layers, projections.
+
+
+def test_captions_that_end_at_different_steps_leave_the_batch():
+    model, images = eager_to_end(1), tiny.pixels(12) * 3
+    together = model.generate(images, num_beams=2, max_new_tokens=8)
+    assert len(set((together != tiny.END).sum(dim=1).tolist())) > 1
+    assert together.equal(torch.cat([model.generate(image[None], num_beams=2, max_new_tokens=8) for image in images]))
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.5}, {"top_k": 3}, {"top_p": 0.6}])
+def test_sampling_follows_the_filtered_distribution(options):
+    model, image = tiny.model(), tiny.pixels(1)
+    shares, order = (logprobs(model, image[0], [0])[0] / options.get("temperature", 1)).softmax(0).sort(descending=True)
+    kept = min(options.get("top_k", tiny.WORDS), int((shares.cumsum(0) < options.get("top_p", 2)).sum()) + 1)
+    expected = torch.zeros(tiny.WORDS).index_put((order[:kept],), shares[:kept] / shares[:kept].sum())
+    generator = torch.Generator().manual_seed(0)
+    drawn = model.generate(
+        image.expand(3000, -1, -1, -1), do_sample=True, max_new_tokens=1, generator=generator, **options
+    )
+    observed = drawn[:, 0].bincount(minlength=tiny.WORDS) / 3000
+    assert_close(observed, expected, atol=0.03, rtol=0)
+    assert (observed[expected == 0] == 0).all()
+
+
+def test_encoded_vocabulary_expires_when_a_weight_changes():
+    model = tiny.model(tiny.VARIANTS["probe_encoded"])
+    before = model.vocabularies.get("caption")
+    assert model.vocabularies.get("caption") is before
+    model.load_state_dict(tiny.model(model.config, seed=1).state_dict())
+    assert_close(model.vocabularies.get("caption"), tiny.model(model.config, seed=1).vocabularies.get("caption"))
+
+
+@pytest.mark.parametrize(
+    "options", [{"num_beams": 0}, {"top_k": 3}, {"do_sample": True, "num_beams": 2}, {"max_new_tokens": 99}]
+)
+def test_impossible_options_are_refused(options):
+    with pytest.raises(InputError):
+        tiny.model().generate(tiny.pixels(1), **options)

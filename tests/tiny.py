@@ -1,0 +1,61 @@
+"""Small random models and inputs."""
+
+from dataclasses import replace
+
+import torch
+
+from uniperceiver.model import (
+    ExpertConfig,
+    ImageConfig,
+    ModelConfig,
+    PromptConfig,
+    TextConfig,
+    TowerConfig,
+    UniPerceiver,
+)
+
+END, MARKER, WORDS = 1, 2, 12
+
+CONFIG = ModelConfig(
+    width=16,
+    depth=3,
+    heads=2,
+    image=ImageConfig(size=16, patch=8),
+    text=TextConfig(vocab_size=WORDS, max_length=24, end_id=END, marker_id=MARKER),
+    experts=ExpertConfig("attribute", num_experts=4, top_k=2, layers=(0, 2), tasks=("caption", "retrieval")),
+)
+
+VARIANTS = {
+    "dense": replace(CONFIG, experts=ExpertConfig()),
+    "next_token": CONFIG,
+    "probe_encoded": replace(CONFIG, captions="probe", vocabulary="encoded", lead="marker", share_embed_norm=True),
+    "top1_task": replace(CONFIG, captions="probe", experts=replace(CONFIG.experts, router="task", top_k=1)),
+    "top3_modality": replace(
+        CONFIG, experts=replace(CONFIG.experts, router="modality", top_k=3, share_mlp_decision=False)
+    ),
+    "prompts": replace(CONFIG, captions="probe", prompts=PromptConfig(input_length=3, target_length=2, marker=True)),
+    "late_text": replace(
+        CONFIG,
+        image=replace(CONFIG.image, tower=TowerConfig(layer_scale=0.5), normalize_memory=True, pool="lead_mean"),
+        text=replace(CONFIG.text, first_layer=1),
+    ),
+    "late_image": replace(CONFIG, image=replace(CONFIG.image, first_layer=1)),
+}
+
+
+def model(config=CONFIG, seed=0):
+    """In evaluation mode, with every parameter moved off its initial value so that none is 0 or 1."""
+    built = UniPerceiver(config, seed=seed).eval()
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for parameter in built.parameters():
+            parameter.add_(torch.randn(parameter.shape, generator=generator) * 0.2)
+    return built
+
+
+def pixels(count, seed=0, size=16):
+    return torch.randn(count, 3, size, size, generator=torch.Generator().manual_seed(seed))
+
+
+def words(count, length, seed=0):
+    return torch.randint(3, WORDS, (count, length), generator=torch.Generator().manual_seed(seed))

@@ -1,0 +1,27 @@
+"""One transformer with conditional experts that captions, retrieves, classifies and answers questions."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from uniperceiver.errors import InputError
+
+if TYPE_CHECKING:
+    from uniperceiver.engine.predictor import Predictor
+    from uniperceiver.model import UniPerceiver
+    from uniperceiver.processing.processor import UniPerceiverProcessor
+
+__all__ = ["InputError", "Predictor", "UniPerceiver", "UniPerceiverProcessor"]
+__version__ = "0.1.0"
+
+# Imported on first use: PyTorch and transformers take seconds to load, and `--help` needs neither.
+_LAZY = {
+    "Predictor": "uniperceiver.engine.predictor",
+    "UniPerceiver": "uniperceiver.model",
+    "UniPerceiverProcessor": "uniperceiver.processing.processor",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'uniperceiver' has no attribute {name!r}")

@@ -1,0 +1,125 @@
+"""Writing files so that a crash leaves the old or the new version whole, and reading our own JSON back."""
+
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import is_dataclass
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from uniperceiver.errors import InputError
+
+
+def _flush(path: Path) -> None:
+    if path.is_dir() and os.name == "nt":  # Windows cannot open a folder.
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that takes the place of `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.partial")
+    try:
+        yield temporary
+        _flush(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty temporary folder that takes the place of `path` if the block succeeds."""
+    temporary, previous = path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.previous")
+    recover_folder(path)
+    shutil.rmtree(temporary, ignore_errors=True)
+    temporary.mkdir(parents=True)
+    try:
+        yield temporary
+        for written in [*temporary.rglob("*"), temporary]:
+            _flush(written)
+        if path.exists():
+            path.rename(previous)
+        temporary.rename(path)
+        _flush(path.parent)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+        recover_folder(path)
+
+
+def recover_folder(path: Path) -> None:
+    """Replacing a folder takes two renames. Put the old one back if a kill came between them."""
+    previous = path.with_name(f".{path.name}.previous")
+    if previous.exists() and not path.exists():
+        previous.rename(path)
+    shutil.rmtree(previous, ignore_errors=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Write `value` as indented UTF-8 JSON, atomically."""
+    with atomic_file(path) as temporary:
+        text = json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+        # File names that are not UTF-8 arrive as lone surrogates; this writes them as JSON escapes.
+        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
+    """Read a JSON object that we wrote, refusing one whose `format_version` is above `newest`."""
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+    except FileNotFoundError as error:
+        raise InputError(f"{path} is missing.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}.") from error
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{path} was not written by uniperceiver: it has no format_version.")
+    if version > newest:
+        raise InputError(
+            f"{path} has format version {version}; this release reads up to {newest}. Upgrade uniperceiver."
+        )
+    return stored
+
+
+def checksum(path: Path) -> str:
+    """The CRC-32 of a file, which is enough to notice damage or replacement."""
+    value = 0
+    with path.open("rb") as stream:
+        while chunk := stream.read(1 << 22):
+            value = zlib.crc32(chunk, value)
+    return f"{value:08x}"
+
+
+def restore(kind: Any, value: Any, where: str) -> Any:
+    """Rebuild nested dataclasses from the JSON form of `dataclasses.asdict`, checking every type.
+
+    A field that is absent takes its default, which is how files written before it existed keep their meaning.
+    """
+    origin, options = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        return None if value is None and NoneType in options else restore(options[0], value, where)
+    if is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
+        hints = get_type_hints(kind)
+        if unknown := sorted(value.keys() - hints.keys()):
+            raise InputError(f"{where}.{unknown[0]} is not known to this release of uniperceiver.")
+        try:
+            return kind(**{name: restore(hints[name], item, f"{where}.{name}") for name, item in value.items()})
+        except TypeError as error:
+            raise InputError(f"{where} is incomplete: {error}.") from error
+    if origin is tuple and isinstance(value, list):
+        return tuple(restore(options[0], item, where) for item in value)
+    if (origin is Literal and value in options) or type(value) is kind:
+        return value
+    if kind is float and type(value) is int:
+        return float(value)
+    raise InputError(f"{where} cannot be {str(value)[:80]!r}.")

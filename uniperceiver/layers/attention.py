@@ -1,0 +1,79 @@
+"""Fused attention over several sources of keys, and the cache of past ones. d is the width of a head."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+KeysValues = tuple[Tensor, Tensor]
+"""Each [B, H, L, d]."""
+
+
+def split_heads(x: Tensor, heads: int, parts: int) -> tuple[Tensor, ...]:
+    """[B, L, parts * D] to `parts` tensors [B, H, L, d]."""
+    return x.unflatten(-1, (parts, heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
+
+
+def join(sources: Sequence[KeysValues], dtype: torch.dtype) -> KeysValues:
+    """Concatenate keys, and values, along their length."""
+    if len(sources) == 1:
+        return sources[0][0].to(dtype), sources[0][1].to(dtype)
+    keys = torch.cat([keys.to(dtype) for keys, _ in sources], dim=2)
+    return keys, torch.cat([values.to(dtype) for _, values in sources], dim=2)
+
+
+def attend(queries: Tensor, memory: KeysValues, mask: Tensor | None) -> Tensor:
+    """Queries [B, H, L, d] to [B, L, D]. `mask` covers the last keys; those before it are visible to all."""
+    keys, values = memory
+    if mask is not None and mask.shape[-1] < keys.shape[2]:
+        mask = F.pad(mask, (keys.shape[2] - mask.shape[-1], 0), value=True)
+    return F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask).transpose(1, 2).flatten(2)
+
+
+class LayerCache:
+    """One layer's past keys and values, in buffers with `room` for that many more positions."""
+
+    def __init__(self, room: int) -> None:
+        self.room, self.length = room, 0
+        self.buffer: Tensor | None = None
+        """[2, B, H, capacity, d]"""
+
+    def extend(self, memory: KeysValues, keep: int) -> KeysValues:
+        """Return the past followed by `memory`, of which the first `keep` positions join the past."""
+        keys, values = memory
+        batch, heads, added, width = keys.shape
+        if self.buffer is None:
+            self.buffer = keys.new_empty(2, batch, heads, added + self.room, width)
+        end = self.length + added
+        self.buffer[0, :, :, self.length : end] = keys
+        self.buffer[1, :, :, self.length : end] = values
+        self.length += keep
+        return self.buffer[0, :, :, :end], self.buffer[1, :, :, :end]
+
+
+class KVCache:
+    """The past of a batch of sequences, owned by the caller.
+
+    It only grows. The beams of a sample are groups in one sequence, so they share the image's keys and values, and
+    reordering them permutes `visible` and copies no key.
+    """
+
+    def __init__(self, layers: int, room: int, groups: int = 1) -> None:
+        self.groups = groups
+        self.layers = [LayerCache(room) for _ in range(layers)]
+        self.visible: Tensor | None = None
+        """[B, groups, past words]: what each group sees, besides the image before them. None until the first pass."""
+
+    def follow(self, parents: Tensor) -> None:
+        """Give each group the past of its parent group, [B, groups]."""
+        assert self.visible is not None
+        self.visible = self.visible.take_along_dim(parents[:, :, None], dim=1)
+
+    def select(self, samples: Tensor) -> None:
+        """Keep only these samples."""
+        assert self.visible is not None
+        self.visible = self.visible[samples]
+        for layer in self.layers:
+            if layer.buffer is not None:
+                layer.buffer = layer.buffer[:, samples]

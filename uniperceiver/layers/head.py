@@ -1,0 +1,58 @@
+"""From the last block's states to features."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from uniperceiver.layers.attention import attend, split_heads
+from uniperceiver.layers.linear import Dense
+from uniperceiver.layers.mlp import MLP, Activation
+
+Pool = Literal["lead", "last", "mean", "lead_mean", "attention"]
+
+
+class AttentionPool(nn.Module):
+    """A learned query reads all positions, and an MLP follows, as in SigLIP."""
+
+    def __init__(self, width: int, heads: int, mlp_width: int, activation: Activation, norm_eps: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.query = nn.Parameter(torch.zeros(1, width))
+        self.q, self.kv, self.out = Dense(width, width), Dense(width, 2 * width), Dense(width, width)
+        self.norm = nn.LayerNorm(width, norm_eps)
+        self.mlp = MLP(Dense(width, mlp_width), Dense(mlp_width, width), activation)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[B, L, D] to [B, D]."""
+        (query,) = split_heads(self.q(self.query).expand(len(x), 1, -1), self.heads, 1)
+        keys, values = split_heads(self.kv(x), self.heads, 2)
+        pooled = self.out(attend(query, (keys, values), None))[:, 0]
+        return pooled + self.mlp(self.norm(pooled))
+
+
+class Head(nn.Module):
+    """A tower's final norm, its pooling, and its projection into the space where inputs meet targets."""
+
+    def __init__(
+        self, norm: nn.LayerNorm, projection: nn.Module, attention: AttentionPool | None, *, norm_after_pool: bool
+    ) -> None:
+        super().__init__()
+        self.norm, self.attention, self.projection = norm, attention, projection
+        self.norm_after_pool = norm_after_pool
+
+    def pool(self, x: Tensor, real: Tensor, lead: int, pool: Pool) -> Tensor:
+        """[B, L, D] to [B, D], or [B, 2D] for `lead_mean`. A mean leaves out padding and the first `lead` rows."""
+        if pool == "lead":
+            return self.norm(x[:, 0])
+        if pool == "last":
+            last = (real * torch.arange(x.shape[1], device=x.device)).argmax(dim=1)
+            return self.norm(x[torch.arange(len(x), device=x.device), last])
+        if self.attention is not None:
+            return self.attention(self.norm(x))
+        x = x if self.norm_after_pool else self.norm(x)
+        counted = real[:, lead:, None]
+        mean = (x[:, lead:] * counted).sum(dim=1) / counted.sum(dim=1).clamp(min=1)
+        if pool == "lead_mean":
+            return torch.cat([x[:, 0], mean], dim=1)
+        return self.norm(mean) if self.norm_after_pool else mean

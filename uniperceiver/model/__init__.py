@@ -1,0 +1,19 @@
+"""The model: its description, the encoder, generation and its folder on disk."""
+
+from uniperceiver.model.cards import Clips, Decoding, TaskCard
+from uniperceiver.model.config import ExpertConfig, ImageConfig, ModelConfig, PromptConfig, TextConfig, TowerConfig
+from uniperceiver.model.uniperceiver import Features, UniPerceiver
+
+__all__ = [
+    "Clips",
+    "Decoding",
+    "ExpertConfig",
+    "Features",
+    "ImageConfig",
+    "ModelConfig",
+    "PromptConfig",
+    "TaskCard",
+    "TextConfig",
+    "TowerConfig",
+    "UniPerceiver",
+]

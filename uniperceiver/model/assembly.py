@@ -1,0 +1,64 @@
+"""Builds the blocks and heads that a `ModelConfig` describes."""
+
+import torch
+from torch import nn
+
+from uniperceiver.layers.block import Block, Branch
+from uniperceiver.layers.head import AttentionPool, Head
+from uniperceiver.layers.linear import Dense, Projection
+from uniperceiver.layers.mlp import MLP
+from uniperceiver.model.config import ModelConfig
+from uniperceiver.moe import FusedExperts
+from uniperceiver.segments import Modality
+
+
+def build_block(config: ModelConfig, layer: int) -> Block:
+    towers = {config.tower_name(modality): modality for modality in config.modalities_in(layer)}
+    lengths = {
+        "input": config.prompts.input_length,
+        "target": config.prompts.target_length * (not config.prompts.shared),
+    }
+    ramp = 1.0 if config.constant_drop_path else layer / max(config.depth - 1, 1)
+    return Block(
+        {
+            name: _build_branch(config, modality, name == "shared" and config.has_experts(layer))
+            for name, modality in towers.items()
+        },
+        config.width,
+        prompts={side: length for side, length in lengths.items() if length},
+        dropout=config.dropout,
+        drop_path=config.drop_path * ramp,
+        normalize_image_memory=config.image.normalize_memory and layer >= config.text.first_layer,
+    )
+
+
+def _build_branch(config: ModelConfig, modality: Modality, gated: bool) -> Branch:
+    width, tower, experts = config.width, config.tower(modality), config.experts
+    inner = round(width * tower.mlp_ratio)
+
+    def projection(inputs: int, outputs: int, wanted: bool) -> Projection:
+        if not (gated and wanted):
+            return Dense(inputs, outputs)
+        merge_dtype = torch.float16 if experts.merge_in_half else None
+        return FusedExperts(inputs, outputs, experts.num_experts, merge_dtype=merge_dtype)
+
+    return Branch(
+        width,
+        config.heads,
+        projection(width, 3 * width, experts.attention),
+        projection(width, width, experts.attention),
+        MLP(projection(width, inner, experts.mlp), projection(inner, width, experts.mlp), tower.activation),
+        norm_eps=tower.norm_eps,
+        layer_scale=tower.layer_scale > 0,
+    )
+
+
+def build_head(config: ModelConfig, modality: Modality) -> Head:
+    width, tower = config.width, config.tower(modality)
+    attention = None
+    if config.side(modality).pool == "attention":
+        attention = AttentionPool(width, config.heads, round(width * tower.mlp_ratio), tower.activation, tower.norm_eps)
+    projection = (
+        Dense(config.pooled_width(modality), config.feature_width or width) if tower.projection else nn.Identity()
+    )
+    return Head(nn.LayerNorm(width, tower.norm_eps), projection, attention, norm_after_pool=tower.norm_after_pool)

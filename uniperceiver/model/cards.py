@@ -1,0 +1,85 @@
+"""What a model remembers of each task, so that its folder alone is enough to predict."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from uniperceiver.errors import InputError
+
+Media = Literal["image", "video", "text"]
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How captions are generated. A finished beam's score is divided by its length to the power `length_penalty`."""
+
+    beams: int = 1
+    length_penalty: float = 1.0
+    max_tokens: int = 20
+    min_tokens: int = 0
+    sample: bool = False
+    temperature: float = 1.0
+    top_k: int = 0
+    """0 keeps every word."""
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name, least in (("beams", 1), ("max_tokens", 1), ("min_tokens", 0), ("top_k", 0)):
+            if getattr(self, name) < least:
+                raise InputError(f"{name} is {getattr(self, name)}, but must be at least {least}.")
+        if not self.temperature > 0 or not 0 < self.top_p <= 1:
+            raise InputError(f"Need temperature > 0 and 0 < top_p <= 1, not {self.temperature} and {self.top_p}.")
+        if self.sample and self.beams > 1:
+            raise InputError(f"Sampling follows one caption per image, so it cannot use {self.beams} beams.")
+        if not self.sample and (self.temperature, self.top_k, self.top_p) != (1.0, 0, 1.0):
+            raise InputError(
+                "temperature, top_k and top_p apply to sampling only: turn sampling on, or leave them out."
+            )
+
+
+@dataclass(frozen=True)
+class Clips:
+    """How a video becomes views: `views` * `interleave` runs of frames, each cut into `crops` squares."""
+
+    frames: int = 1
+    stride: int = 0
+    """The step between frames, counted at 30 frames a second. With 0 they are spread over the whole video."""
+    views: int = 1
+    """Runs that start at evenly spaced times."""
+    interleave: int = 1
+    """Sample this many times as densely, and deal the frames out to this many runs."""
+    consecutive: bool = False
+    """Deal them out as one stretch after another, rather than in turn."""
+    crops: int = 1
+    """1, or 3 along the long side."""
+
+
+@dataclass(frozen=True)
+class TaskCard:
+    name: str
+    kind: str
+    """`caption`, `retrieval`, `classification`, `vqa`, `masked_words`, `text_classification`, or a user's own."""
+    media: Media = "image"
+    route: str = ""
+    """The task whose experts it borrows under the `task` router. By default its own."""
+    temperature: str = ""
+    """The name of its learned logit scale. By default that of its kind."""
+    labels: tuple[str, ...] = ()
+    """Class names or answers."""
+    template: str = "{}"
+    """The text around a class name, or around the sentences of a text classification."""
+    class_prompts: bool = False
+    """Whether the model's label and FC prompts belong to this task's classes."""
+    max_length: int = 32
+    """Texts are cut to this many tokens."""
+    crop: float = 1.0
+    """The share of the short side that the evaluation crop keeps."""
+    clips: Clips = Clips()
+    decoding: Decoding = Decoding()
+
+    @property
+    def route_name(self) -> str:
+        return self.route or self.name
+
+    @property
+    def temperature_name(self) -> str:
+        return self.temperature or self.kind

@@ -1,0 +1,103 @@
+"""Greedy, beam and sampled decoding as one search. K beams, V words."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from uniperceiver.layers.attention import KVCache
+from uniperceiver.model import captions
+from uniperceiver.model.cards import Decoding
+from uniperceiver.model.encoder import Encoder
+from uniperceiver.segments import Segment
+
+
+class Generation(NamedTuple):
+    sequences: Tensor
+    """[B, max tokens], filled up with the end token."""
+    logprobs: Tensor
+    """[B, max tokens], 0 after the end."""
+
+
+def search(
+    encoder: Encoder,
+    prefix: Sequence[Segment],
+    task: str,
+    word_logits: Callable[[Tensor], Tensor],
+    decoding: Decoding,
+    *,
+    use_cache: bool = True,
+    generator: torch.Generator | None = None,
+) -> Generation:
+    """Continue each `prefix` with a caption. `word_logits` turns features [n, F] into logits [n, V].
+
+    A beam that has ended keeps its place and its score. The length penalty applies once, when all beams of a sample
+    have ended or run out of room, and that sample then leaves the batch.
+    """
+    config, beams, steps = encoder.config, decoding.beams, decoding.max_tokens
+    end, batch, device = config.text.end_id, len(prefix[0]), encoder.embeddings.text.words.device
+    project = config.vocabulary == "encoded"
+    routing = encoder.merged_routing([*(segment.route for segment in prefix), captions.word_route(task)])
+    cache = KVCache(config.depth, room=(steps + 1) * beams, groups=beams) if use_cache else None
+    if cache is not None:
+        encoder.prefill(prefix, routing, cache)
+
+    def next_features(history: Tensor, samples: Tensor) -> Tensor:
+        if cache is not None:
+            return encoder(captions.next_step(config, task, history), routing, cache, project=project)
+        words, _ = captions.teacher_forced(config, task, [[[*ids, end] for ids in row] for row in history.tolist()])
+        segments = [*(segment[samples] for segment in prefix), *(segment.to(device) for segment in words)]
+        return encoder(segments, routing, project=project).unflatten(0, (-1, history.shape[2] + 1))[:, -1]
+
+    result = Generation(torch.full((batch, steps), end, device=device), torch.zeros(batch, steps, device=device))
+    samples = torch.arange(batch, device=device)
+    history = torch.zeros(batch, beams, 0, dtype=torch.long, device=device)
+    logprobs = torch.zeros(batch, beams, 0, device=device)
+    ended = torch.zeros(batch, beams, dtype=torch.bool, device=device)
+    scores = torch.full((batch, beams), -torch.inf, device=device)
+    scores[:, 0] = 0  # The search starts from one empty caption.
+    for step in range(steps):
+        options = word_logits(next_features(history, samples)).float().log_softmax(dim=1).unflatten(0, (-1, beams))
+        if step < decoding.min_tokens:
+            options[:, :, end] = -torch.inf
+        options = options.masked_fill(ended[:, :, None], -torch.inf)
+        options[:, :, end] = options[:, :, end].masked_fill(ended, 0.0)
+        totals = (scores[:, :, None] + options).flatten(1)
+        picks = _sample(options[:, 0], decoding, generator) if decoding.sample else totals.topk(beams, dim=1).indices
+        parents, tokens = picks // options.shape[2], picks % options.shape[2]
+        scores = totals.gather(1, picks)
+        history = _extend(history, parents, tokens)
+        logprobs = _extend(logprobs, parents, options.flatten(1).gather(1, picks))
+        ended = (tokens == end) | scores.isneginf()
+        if cache is not None:
+            cache.follow(parents)
+
+        done = ended.all(dim=1) | (step == steps - 1)
+        if done.any():
+            lengths = (history[done] != end).sum(dim=2) + 1.0
+            best = (scores[done] / lengths**decoding.length_penalty).argmax(dim=1)
+            rows = torch.arange(len(best), device=device)
+            result.sequences[samples[done], : step + 1] = history[done][rows, best]
+            result.logprobs[samples[done], : step + 1] = logprobs[done][rows, best]
+            if done.all():
+                break
+            samples, history, logprobs, ended, scores = (x[~done] for x in (samples, history, logprobs, ended, scores))
+            if cache is not None:
+                cache.select(~done)
+    return result
+
+
+def _extend(past: Tensor, parents: Tensor, new: Tensor) -> Tensor:
+    """[B, K, t] to [B, K, t + 1]: each beam takes its parent's past and adds `new` [B, K]."""
+    rows = torch.arange(len(past), device=past.device)[:, None]
+    return torch.cat([past[rows, parents], new[:, :, None]], dim=2)
+
+
+def _sample(logprobs: Tensor, decoding: Decoding, generator: torch.Generator | None) -> Tensor:
+    """[B, V] to [B, 1]. `generator` is a CPU one, so that a seed gives the same draws on any device."""
+    ranked, words = (logprobs / decoding.temperature).topk(min(decoding.top_k or logprobs.shape[1], logprobs.shape[1]))
+    shares = ranked.softmax(dim=1)
+    if decoding.top_p < 1:
+        shares = shares.masked_fill(shares.cumsum(dim=1) - shares >= decoding.top_p, 0.0)
+    return words.gather(1, torch.multinomial(shares.cpu(), 1, generator=generator).to(words.device))

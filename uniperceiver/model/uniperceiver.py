@@ -1,0 +1,218 @@
+"""The model: one encoder for inputs and targets, and their similarity. F feature width, V words."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uniperceiver.errors import InputError
+from uniperceiver.model import captions, storage
+from uniperceiver.model.cards import Media, TaskCard
+from uniperceiver.model.config import ModelConfig
+from uniperceiver.model.encoder import Encoder, evaluating
+from uniperceiver.model.generation import Generation, search
+from uniperceiver.model.initialization import initial_value
+from uniperceiver.model.vocabulary import Vocabularies
+from uniperceiver.segments import EncodedImage, Route, Segment
+
+
+class Features(NamedTuple):
+    inputs: Tensor
+    """[predictions, F]"""
+    targets: Tensor | None
+    """[targets, F], or None for the `tied` word table."""
+    balance: Tensor
+    """The gates' balance loss."""
+
+
+class UniPerceiver(nn.Module):
+    """A model with the `weights` given and, for the rest, initial ones drawn from `seed`.
+
+    Under `torch.device("meta")` nothing is allocated.
+    """
+
+    def __init__(self, config: ModelConfig, weights: Mapping[str, Tensor] | None = None, seed: int = 0) -> None:
+        super().__init__()
+        config.check()
+        self.config = config
+        with torch.device("meta"):
+            self.encoder = Encoder(config)
+            self.logit_scales = nn.ParameterDict({name: nn.Parameter(torch.zeros(())) for name in config.temperatures})
+            with_fc = config.prompts.fc
+            self.fc_prompt = (
+                nn.Linear(config.feature_width or config.width, config.prompts.classes) if with_fc else None
+            )
+            self.similarity_prompt = nn.Parameter(torch.ones(())) if with_fc else None
+        self.vocabularies = Vocabularies(self.encoder)
+        device = torch.get_default_device()
+        if device.type == "meta":
+            return
+        expected, weights = self.state_dict(), weights or {}
+        if problems := storage.mismatches({name: expected[name] for name in weights if name in expected}, weights):
+            raise InputError(f"The weights do not fit the model: {storage.describe_mismatches(problems)}.")
+        values = {
+            name: (weights[name] if name in weights else initial_value(config, name, like.shape, seed))
+            for name, like in expected.items()
+        }
+        self.load_state_dict(
+            {name: x.detach().to(device, torch.float32).contiguous() for name, x in values.items()}, assign=True
+        )
+
+    @classmethod
+    def from_pretrained(
+        cls, model: str | os.PathLike[str], *, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+    ) -> "UniPerceiver":
+        """Load a model folder or a Hugging Face id, strictly, in evaluation mode."""
+        folder = storage.find_folder(model)
+        stored = storage.read(folder)
+        with torch.device("meta"):
+            expected = cls(stored.config).state_dict()
+        if problems := storage.mismatches(expected, stored.weights):
+            raise InputError(
+                f"{folder / storage.WEIGHTS} does not fit {storage.CONFIG}: {storage.describe_mismatches(problems)}."
+            )
+        loaded = cls(stored.config, stored.weights).to(device, dtype).eval()
+        loaded.vocabularies.adopt(stored.vocabularies)
+        return loaded
+
+    def save_pretrained(self, folder: str | os.PathLike[str], *, base: str | os.PathLike[str] | None = None) -> None:
+        """Write the config, the weights and any vocabulary that has been encoded with them.
+
+        With `base`, a model folder, only the weights that differ from it are stored, and loading needs it too.
+        """
+        stored = storage.Stored(self.config, self.state_dict(), self.vocabularies.current())
+        storage.write(Path(folder), stored, None if base is None else storage.find_folder(base))
+
+    @property
+    def device(self) -> torch.device:
+        return self.encoder.embeddings.text.words.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.encoder.embeddings.text.words.dtype
+
+    def train(self, mode: bool = True) -> "UniPerceiver":
+        if mode:
+            self.vocabularies.adopt({})
+        return super().train(mode)
+
+    def forward(self, inputs: Sequence[Segment], targets: Segment | None, noise_seed: int | None = None) -> Features:
+        """Encode a batch of input sequences and their candidate targets, under one set of routing decisions."""
+        routes = [segment.route for segment in (*inputs, targets) if segment is not None]
+        routing = self.encoder.gates(routes, noise_seed)
+        features = self.encoder(inputs, routing, project=targets is not None)
+        return Features(features, None if targets is None else self.encoder([targets], routing), routing.balance)
+
+    def encode(self, segments: Sequence[Segment], *, project: bool = True) -> Tensor:
+        """The features of one batch of sequences: [n, F] at their `read` positions, or else pooled, [B, F]."""
+        return self.encoder(segments, self.encoder.gates(segment.route for segment in segments), project=project)
+
+    def similarity(
+        self, inputs: Tensor, targets: Tensor | None, temperature: str, classes: Tensor | None = None
+    ) -> Tensor:
+        """fp32 logits [n, targets]: scaled cosines, or products with the word table where `targets` is None.
+
+        `classes` [targets] says which rows of the FC prompt, if the model has one, the targets stand for.
+        """
+        if targets is None:
+            return F.linear(inputs, self.encoder.embeddings.text.words).float()
+        # Half precision resolves a cosine to about 0.004, which a scale of 100 would turn into large errors.
+        with torch.autocast(inputs.device.type, enabled=False):
+            inputs = inputs.float()
+            logits = self.logit_scale(temperature) * F.normalize(inputs, dim=1) @ F.normalize(targets.float(), dim=1).T
+            if self.fc_prompt is not None and self.similarity_prompt is not None and classes is not None:
+                weight, bias = self.fc_prompt.weight[classes].float(), self.fc_prompt.bias[classes].float()
+                logits = self.similarity_prompt.float() * logits + F.linear(inputs, weight, bias)
+        return logits
+
+    def logit_scale(self, temperature: str) -> Tensor:
+        """The inverse of a learned temperature. One that the model never had stays at its initial value."""
+        if temperature not in self.logit_scales:
+            return torch.tensor(
+                min(1 / self.config.initial_temperature, self.config.max_logit_scale), device=self.device
+            )
+        return self.logit_scales[temperature].float().clamp(max=math.log(self.config.max_logit_scale)).exp()
+
+    def word_logits(self, inputs: Sequence[Segment], card: TaskCard) -> Tensor:
+        """[n, V] over the whole vocabulary at each `read` position, for evaluation."""
+        return self._word_scorer(card)(self.encode(inputs, project=self.config.vocabulary == "encoded"))
+
+    def _word_scorer(self, card: TaskCard) -> Callable[[Tensor], Tensor]:
+        if self.config.vocabulary == "tied":
+            return lambda features: self.similarity(features, None, card.temperature_name)
+        table, scale = (
+            F.normalize(self.vocabularies.get(card.route_name).float(), dim=1),
+            self.logit_scale(card.temperature_name),
+        )
+        return lambda features: scale * F.normalize(features.float(), dim=1) @ table.T
+
+    def get_image_features(self, pixel_values: Tensor, *, task: str | None = None) -> Tensor:
+        """Unit vectors [B, F] for images [B, 3, S, S] or clips [B, T, 3, S, S], as retrieval compares them."""
+        card = self.config.card("retrieval", _media(pixel_values), task)
+        image = Segment(pixel_values, Route.of(card.route_name, "image", reads=("image",)))
+        return F.normalize(self.encode([image]), dim=1)
+
+    def get_text_features(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, *, task: str | None = None
+    ) -> Tensor:
+        """Unit vectors [B, F] for texts [B, L], whose `attention_mask` is 0 on padding."""
+        route = Route.of(self.config.card("retrieval", name=task).route_name, "text", reads=("image",), target=True)
+        real = None if attention_mask is None else attention_mask.bool()
+        return F.normalize(self.encode([Segment(input_ids, route, real=real)]), dim=1)
+
+    @torch.no_grad()
+    def generate(
+        self,
+        pixel_values: Tensor | EncodedImage,
+        *,
+        num_beams: int | None = None,
+        length_penalty: float | None = None,
+        max_new_tokens: int | None = None,
+        min_new_tokens: int | None = None,
+        do_sample: bool | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        use_cache: bool = True,
+        generator: torch.Generator | None = None,
+        task: str | TaskCard | None = None,
+        return_dict_in_generate: bool = False,
+    ) -> Tensor | Generation:
+        """Caption images or clips. Options that are left out take the values stored with the caption task.
+
+        Returns token ids [B, max_new_tokens], filled up with the end token; with `return_dict_in_generate`, their
+        log-probabilities too.
+        """
+        card = task if isinstance(task, TaskCard) else self.config.card("caption", _media(pixel_values), task)
+        given: dict[str, Any] = {
+            "beams": 1 if do_sample and num_beams is None else num_beams,
+            "length_penalty": length_penalty,
+            "max_tokens": max_new_tokens,
+            "min_tokens": min_new_tokens,
+            "sample": do_sample,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+        }
+        decoding = replace(card.decoding, **{name: value for name, value in given.items() if value is not None})
+        if decoding.max_tokens > self.config.text.max_length:
+            raise InputError(
+                f"This model writes at most {self.config.text.max_length} tokens, not {decoding.max_tokens}."
+            )
+        image = Segment(pixel_values, captions.image_route(card.route_name))
+        with evaluating(self):
+            scorer = self._word_scorer(card)
+            result = search(
+                self.encoder, [image], card.route_name, scorer, decoding, use_cache=use_cache, generator=generator
+            )
+        return result if return_dict_in_generate else result.sequences
+
+
+def _media(pixels: Tensor | EncodedImage) -> Media:
+    return "video" if isinstance(pixels, Tensor) and pixels.dim() == 5 and pixels.shape[1] > 1 else "image"

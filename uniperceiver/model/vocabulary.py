@@ -1,0 +1,57 @@
+"""The `encoded` vocabulary, in which every word is a one-word text that runs through the encoder."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from uniperceiver.model.encoder import Encoder, evaluating
+from uniperceiver.segments import Route, Segment
+
+_CHUNK = 1024
+
+
+def word_targets(ids: Tensor, end_id: int, task: str) -> Segment:
+    """The target texts [word, end] for token ids [n]."""
+    return Segment(torch.stack([ids, torch.full_like(ids, end_id)], dim=1), Route.of_words(task))
+
+
+class Vocabularies:
+    """Encoded vocabularies [V, F], kept until a weight changes, because encoding one takes minutes at base size."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self.encoder = encoder
+        self._tables: dict[str, Tensor] = {}
+        self._stamp: list[tuple[int, int]] = []
+
+    def _weights_stamp(self) -> list[tuple[int, int]]:
+        # Autograd counts in-place changes to a tensor. Those made through `.data` escape it.
+        return [(id(parameter), parameter._version) for parameter in self.encoder.parameters()]
+
+    def adopt(self, tables: Mapping[str, Tensor]) -> None:
+        """Take `tables` as belonging to the weights as they are now."""
+        self._tables, self._stamp = dict(tables), self._weights_stamp() if tables else []
+
+    def current(self) -> dict[str, Tensor]:
+        """The tables that are still valid."""
+        if self._tables and self._stamp != self._weights_stamp():
+            self.adopt({})
+        return dict(self._tables)
+
+    def get(self, task: str) -> Tensor:
+        """The vocabulary as `task` sees it. Only the `task` router tells tasks apart."""
+        key = f"task.{task}" if self.encoder.config.experts.router == "task" else "words"
+        tables = self.current()
+        table = tables[key] if key in tables else self._encode(task)
+        tables[key] = table.to(self.encoder.embeddings.text.words.device)
+        self.adopt(tables)
+        return tables[key]
+
+    def _encode(self, task: str) -> Tensor:
+        text = self.encoder.config.text
+        ids = torch.arange(text.vocab_size, device=self.encoder.embeddings.text.words.device)
+        with evaluating(self.encoder):
+            routing = self.encoder.merged_routing([Route.of_words(task)])
+            chunks = tqdm(ids.split(_CHUNK), "Encoding the vocabulary", leave=False, delay=3, disable=None)
+            return torch.cat([self.encoder([word_targets(chunk, text.end_id, task)], routing) for chunk in chunks])

@@ -1,0 +1,156 @@
+"""What the encoder reads. Shapes: B samples, L positions, D width, H heads, T frames, S image side."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+__all__ = ["Attributes", "Batch", "EncodedImage", "Route", "Segment"]
+
+Modality = Literal["image", "text"]
+Attend = Literal["full", "causal", "probe"]
+
+
+class Attributes(NamedTuple):
+    """The eight flags that the `attribute` router sees, in the published order."""
+
+    input_has_image: bool
+    input_has_text: bool
+    target_has_image: bool
+    target_has_text: bool
+    is_image: bool
+    is_text: bool
+    is_target: bool
+    is_causal: bool
+
+
+@dataclass(frozen=True)
+class Route:
+    """Everything that may pick a segment's experts. It never depends on the segment's content."""
+
+    task: str
+    attributes: Attributes
+
+    @classmethod
+    def of(
+        cls, task: str, modality: Modality, *, reads: tuple[Modality, ...], target: bool = False, causal: bool = False
+    ) -> "Route":
+        """The route of a `modality` segment in a task that `reads` those modalities and predicts text."""
+        flags = ("image" in reads, "text" in reads, False, True, modality == "image", modality == "text")
+        return cls(task, Attributes(*flags, is_target=target, is_causal=causal))
+
+    @classmethod
+    def of_words(cls, task: str) -> "Route":
+        """The route of vocabulary entries and answers, which has the same flags in every task."""
+        return cls.of(task, "text", reads=("image", "text"), target=True)
+
+    @property
+    def modality(self) -> Modality:
+        return "image" if self.attributes.is_image else "text"
+
+
+class EncodedImage(NamedTuple):
+    """What a frozen image tower hands on. It stands in for the pixels, so that they are encoded only once."""
+
+    pooled: Tensor
+    """[B, F], before the projection."""
+    keys_values: Tensor
+    """[B, layers that text enters, 2, H, L, D / H]. It has no layers where no text is read with the image."""
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A run of positions of one modality. Video is the image modality with several frames.
+
+    A `full` position sees every `full` position of the sequence. A `causal` one also sees the causal positions of its
+    group up to its own. A `probe` sees those strictly before its own, and itself; nothing else sees a probe.
+    """
+
+    data: Tensor | EncodedImage
+    """Token ids [B, L], or normalised pixels [B, 3, S, S] or [B, T, 3, S, S]."""
+    route: Route
+    attend: Attend = "full"
+    real: Tensor | None = None
+    """[B, L], false on padding. By default there is none."""
+    positions: Tensor | None = None
+    """[B, L] token positions or [B, T] frame positions. By default they count from 0."""
+    groups: Tensor | None = None
+    """[B, L]. Texts packed behind one image, and beams, are groups that do not see one another."""
+    read: Tensor | None = None
+    """[B, L], true where a prediction is made. A sequence with none is pooled to one feature."""
+    classes: Tensor | None = None
+    """[B], the class that each target text names, which picks its label prompt."""
+
+    @property
+    def modality(self) -> Modality:
+        return self.route.modality
+
+    @property
+    def _rows(self) -> Tensor:
+        return self.data.pooled if isinstance(self.data, EncodedImage) else self.data
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Segment":
+        return self._map(lambda tensor: tensor[rows])
+
+    def to(self, device: torch.device | str) -> "Segment":
+        return self._map(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Segment":
+        changed: dict[str, Any] = {}
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, EncodedImage):
+                changed[field.name] = EncodedImage(*map(change, value))
+            elif isinstance(value, Tensor):
+                changed[field.name] = change(value)
+        return replace(self, **changed)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Input sequences, the targets that they are compared with, and the right answers."""
+
+    inputs: tuple[Segment, ...]
+    targets: Segment | None
+    """A text per candidate. None stands for the `tied` word table."""
+    labels: Tensor
+    """[B] target indices or [B, targets] probabilities; [B, L] indices where a segment has `read`."""
+    paired: bool = False
+    """Whether target i belongs to input i, as in retrieval, rather than to all inputs."""
+    offsets: Tensor | None = None
+    """[targets], added to the logits to correct for candidates that were sampled."""
+
+    def __len__(self) -> int:
+        return len(self.inputs[0])
+
+    def answers(self) -> Tensor:
+        """The labels with one row per prediction, in the order of the model's features."""
+        reads = [segment.read for segment in self.inputs if segment.read is not None]
+        return self.labels[torch.cat(reads, dim=1)] if reads else self.labels
+
+    def split(self, parts: int) -> list["Batch"]:
+        """At most `parts` microbatches of near-equal size."""
+        edges = sorted({len(self) * part // parts for part in range(parts + 1)})
+        return [
+            replace(
+                self,
+                inputs=tuple(segment[rows] for segment in self.inputs),
+                targets=self.targets[rows] if self.paired and self.targets is not None else self.targets,
+                labels=self.labels[rows],
+            )
+            for rows in map(slice, edges, edges[1:])
+        ]
+
+    def to(self, device: torch.device | str) -> "Batch":
+        return replace(
+            self,
+            inputs=tuple(segment.to(device) for segment in self.inputs),
+            targets=None if self.targets is None else self.targets.to(device),
+            labels=self.labels.to(device),
+            offsets=None if self.offsets is None else self.offsets.to(device),
+        )
