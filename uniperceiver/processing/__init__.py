@@ -1,0 +1,1 @@
+"""From files and strings to the tensors that the model reads."""

@@ -1,0 +1,20 @@
+"""What every source of weights hands over."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from uniperceiver.model import ModelConfig
+from uniperceiver.processing.formats import ImageFormat
+from uniperceiver.processing.tokenizer import TextTokenizer
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A starting point. `UniPerceiver(config, weights)` builds it, and initialises whatever `weights` lacks."""
+
+    config: ModelConfig = ModelConfig()
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    image_format: ImageFormat = ImageFormat()
+    tokenizer: TextTokenizer | None = None
+    """None if the source has no text side."""

@@ -1,0 +1,44 @@
+"""What the readers understand from an annotation file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+Need = Literal["captions", "label", "question", "text", "labelled_text"]
+"""What a task needs of each record: a file with captions, a file with a label, a file with a question and its answers,
+plain text, or one or two sentences with a label."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a set of records is, and how to read it."""
+
+    path: Path
+    """An annotation file, or a folder with a folder per class."""
+    media: Path | None = None
+    """Where the files that it names are. By default they are looked for beside it."""
+    split: str | None = None
+    """The name of the split to keep, or a file that lists its members."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """For a field of `Record`, the column or key that holds it, where the usual names do not fit."""
+    label_names: Path | None = None
+    """A file that gives class names for folder names or indices."""
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One captioned or labelled file, one question, or one text."""
+
+    origin: str
+    """The file and line or entry that it came from, for messages."""
+    file: Path | None = None
+    id: str | int | None = None
+    """As typed: an int only where the JSON had one."""
+    captions: tuple[str, ...] = ()
+    label: str | None = None
+    question: str | None = None
+    answers: tuple[str, ...] = ()
+    texts: tuple[str, ...] = ()
+    """A passage, a sentence or a pair of sentences."""
+    split: str | None = None

@@ -1,0 +1,33 @@
+"""The preprocessing settings that are stored with a model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    size: int = 224
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    resize: Literal["crop", "squash"] = "crop"
+    """Fit the short side and crop the centre, or stretch the whole picture to a square."""
+    interpolation: Literal["bicubic", "bilinear"] = "bicubic"
+    crop: float = 1.0
+    """The share of the short side that a task keeps unless it says otherwise."""
+    video_mean: tuple[float, ...] = ()
+    """With `video_std`, marks a model whose clips are prepared as the published ones were: resized bilinearly with no
+    antialiasing, and normalised by these. Left empty, frames are treated exactly as images are."""
+    video_std: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class TextFormat:
+    end_id: int
+    marker_id: int
+    start_id: int | None = None
+    """A token put before every whole text, as CLIP's tower expects."""
+    pad_to: int = 0
+    """Whole texts are filled to this length with `pad_id`, and the filling is attended to, as SigLIP's tower expects."""
+    pad_id: int = 0
+    clean: Literal["none", "clip"] = "none"
+    """`clip` repairs mojibake, unescapes HTML and collapses white space first."""
