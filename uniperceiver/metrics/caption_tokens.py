@@ -1,0 +1,58 @@
+"""COCO's caption tokenisation: the Penn Treebank conventions of CoreNLP 3.4.1, in lower case, less punctuation."""
+
+import re
+import unicodedata
+
+from uniperceiver.metrics.treebank import RULES, SPELLINGS, TWO_WORDS
+
+__all__ = ["tokenize"]
+
+# How far a rule may look. Without a bound, a text like "a,a,a,..." would be read to its end once per token.
+MAX_TOKEN = 200
+
+# The toolkit means to drop brackets too, but looks for them in upper case after lowering the text. They stay.
+_DROPPED = frozenset(["''", "'", "``", "`", ".", "?", "!", ",", ":", "-", "--", "...", ";"])
+# Most of a caption is words that no rule could extend.
+_PLAIN = re.compile(rf" *([A-Za-z]{{1,{MAX_TOKEN}}}|[.,](?! \.))(?= )")
+_UNUSUAL = re.compile(r"[^ -~]")
+
+
+def tokenize(text: str) -> list[str]:
+    """The tokens that pycocoevalcap scores. Takes time in proportion to the length of `text`."""
+    text = _UNUSUAL.sub(_readable, text) + " "
+    tokens: list[str] = []
+    position = 0
+    while position < len(text):
+        if plain := _PLAIN.match(text, position):
+            word, position = plain[1].lower(), plain.end()
+            tokens += (word[:3], word[3:]) if word in TWO_WORDS else (word,)
+        elif text[position] in " \0":
+            position += 1
+            while text.startswith(" ", position):
+                position += 1
+        else:
+            token, position = _longest(text, position)
+            tokens += token.lower().split(" ")
+    return [token for token in tokens if token and token not in _DROPPED]
+
+
+def _longest(text: str, position: int) -> tuple[str, int]:
+    """The token at `position` and where it ends. The rule that reads furthest wins; of equals, the first."""
+    reach, token, end = position, text[position], position + 1
+    token = SPELLINGS.get(token, token)
+    for rule in RULES:
+        match = rule.pattern.match(text, position, position + MAX_TOKEN)
+        if match and match.end() > reach:
+            reach, token, end = match.end(), rule.spell(match[1]), match.end(1)
+    return token, end
+
+
+def _readable(match: re.Match[str]) -> str:
+    """Line breaks become spaces. What CoreNLP cannot read, such as emoji, becomes NUL, which only ends a token."""
+    character = match[0]
+    if character.isspace():
+        return " "
+    if character == "\xad":  # a soft hyphen is invisible
+        return ""
+    unreadable = character > "\uffff" or unicodedata.category(character).startswith("C")
+    return "\0" if unreadable and character not in SPELLINGS else character
