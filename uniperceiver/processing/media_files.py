@@ -1,0 +1,85 @@
+"""Finding image and video files, without importing anything heavy."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from uniperceiver.errors import InputError
+
+__all__ = ["IMAGE_SUFFIXES", "VIDEO_SUFFIXES", "find_media", "is_video", "require_file"]
+
+# HEIC cannot be decoded. It is listed so that a folder of phone photos is reported rather than passed over.
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".gif", ".webp", ".avif", ".bmp", ".tif", ".tiff"}
+    | {".jp2", ".j2k", ".pbm", ".pgm", ".ppm", ".pnm", ".ico", ".pcx", ".psd", ".qoi", ".tga", ".heic", ".heif"}
+)
+VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".3gp", ".3g2", ".mkv", ".webm", ".avi", ".wmv", ".asf", ".flv", ".f4v", ".ogv"}
+    | {".mpg", ".mpeg", ".vob", ".ts", ".mts", ".m2ts", ".mxf", ".y4m", ".h264", ".h265", ".hevc"}
+)
+_PICTURE_BRANDS = (b"avif", b"avis", b"heic", b"heix", b"mif1", b"msf1")
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+
+
+def is_video(path: str | os.PathLike[str]) -> bool:
+    """Whether to read a file as a video. Its suffix decides or, where that says nothing, its first bytes."""
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix in IMAGE_SUFFIXES or suffix in VIDEO_SUFFIXES or not os.path.isfile(path):
+        return suffix in VIDEO_SUFFIXES
+    try:
+        with open(path, "rb") as file:
+            head = file.read(12)
+    except OSError:
+        return False
+    is_mp4 = head[4:8] == b"ftyp" and head[8:] not in _PICTURE_BRANDS
+    return is_mp4 or head[:4] == b"\x1aE\xdf\xa3" or head[8:] == b"AVI "
+
+
+def require_file(path: str | os.PathLike[str]) -> None:
+    """Refuse anything but a readable file with something in it. Opening a pipe or a device could block for ever."""
+    if not os.path.isfile(path):
+        if os.path.exists(path):
+            raise InputError(f"{path} is not a regular file: name an image or a video.")
+        hint = "download it first, as only local files are read" if "://" in str(path) else "check the path"
+        raise InputError(f"{path} does not exist: {hint}.")
+    if not os.access(path, os.R_OK):
+        raise InputError(f"{path} may not be read: check its permissions.")
+    if os.path.getsize(path) == 0:
+        raise InputError(f"{path} is empty: replace or remove it.")
+
+
+def find_media(paths: Iterable[str | os.PathLike[str]]) -> Iterator[Path]:
+    """Each file as given, even a missing one, and each folder's images and videos, at any depth and in sorted order.
+
+    Within folders, hidden entries and files with other suffixes are skipped, and a folder that links lead to twice is
+    walked once. A folder with no media is an InputError.
+    """
+    for path in map(Path, paths):
+        if not os.path.isdir(path):
+            yield path
+            continue
+        files = _walk(path, set())
+        first = next(files, None)
+        if first is None:
+            raise InputError(f"{path} holds no images or videos (.jpg, .png, .mp4 and so on): check the folder.")
+        yield first
+        yield from files
+
+
+def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
+    real = os.path.realpath(folder)
+    if real in seen:
+        return
+    seen.add(real)
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError as error:
+        raise InputError(f"{folder} cannot be listed ({error.strerror}): check its permissions.") from error
+    for name in names:
+        if name.startswith(".") or name in _SYSTEM_FOLDERS:
+            continue
+        path = folder / name
+        if os.path.isdir(path):
+            yield from _walk(path, seen)
+        elif path.suffix.lower() in IMAGE_SUFFIXES or path.suffix.lower() in VIDEO_SUFFIXES:
+            yield path
