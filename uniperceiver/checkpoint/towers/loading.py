@@ -1,0 +1,134 @@
+"""Puts an image source and a text source into the blocks of one model."""
+
+import logging
+import math
+from dataclasses import replace
+
+import torch
+
+from uniperceiver.checkpoint.pretrained import Pretrained
+from uniperceiver.checkpoint.towers.repository import Repository
+from uniperceiver.checkpoint.towers.source import ImageSource, TextSource, Weights
+from uniperceiver.checkpoint.towers.text import text_source
+from uniperceiver.checkpoint.towers.timm_vit import is_timm_name, timm_source
+from uniperceiver.checkpoint.towers.vision import vision_source
+from uniperceiver.errors import InputError
+from uniperceiver.model import ImageConfig, ModelConfig, UniPerceiver
+from uniperceiver.processing.formats import ImageFormat
+from uniperceiver.processing.processor import UniPerceiverProcessor
+from uniperceiver.processing.tokenizer import TextTokenizer
+
+logger = logging.getLogger(__name__)
+
+_PROJECTION = "head.projection.weight"
+
+
+def load_towers(*, image: str | None = None, text: str | None = None, image_size: int | None = None) -> Pretrained:
+    """The config, weights and preprocessing of a model whose towers compute what their sources do.
+
+    `image` and `text` are Hugging Face ids or local folders, and `image` may be a timm name. A side that is not given
+    stays in the shared tower. `image_size` defaults to that of the source's preprocessing. Sources that do not fit
+    are refused before any weights are downloaded.
+    """
+    if image is None and text is None:
+        raise InputError("Name a source for the image tower, for the text tower, or for both.")
+    seeing = None if image is None else _image_source(image, image_size)
+    reading = None if text is None else text_source(Repository(text))
+    format = seeing.format if seeing else ImageFormat() if image_size is None else ImageFormat(size=image_size)
+    config = _shared_blocks(seeing, reading, format.size)
+    config.check()
+    if reading and reading.config.tower is None:
+        logger.warning(
+            "%s has post-norm blocks, so only its word table and tokenizer are used. Text runs in the shared tower, "
+            "which starts untrained.",
+            reading.name,
+        )
+
+    towers = {"image": seeing.read() if seeing else {}, "text": reading.read() if reading else {}}
+    scale = towers["text"].pop("logit_scale", None)
+    towers["image"].pop("logit_scale", None)
+    config = _keep_projections(config, towers)
+    weights = {
+        _model_name(config, modality, name): value.clone(memory_format=torch.contiguous_format)
+        for modality, tower in towers.items()
+        for name, value in tower.items()
+    }
+    if seeing and reading and seeing.name == reading.name and scale is not None:
+        # Both towers of one contrastive model already meet in one space, which a new projection would undo.
+        assert config.image.tower is not None
+        tower = replace(config.image.tower, projection=_PROJECTION in towers["image"])
+        limit = max(config.max_logit_scale, float(math.ceil(scale.exp().item())))
+        config = replace(config, image=replace(config.image, tower=tower), max_logit_scale=limit)
+        weights |= {f"logit_scales.{name}": scale.clone() for name in ("retrieval", "classification")}
+    return Pretrained(config, weights, format, reading.tokenizer if reading else None)
+
+
+def from_towers(
+    *, image: str | None = None, text: str | None = None, image_size: int | None = None, seed: int = 0
+) -> tuple[UniPerceiver, UniPerceiverProcessor]:
+    """A model in evaluation mode, and its processor, from the sources that `load_towers` takes.
+
+    What the sources lack is drawn from `seed`. With no `text`, the tokenizer reads bytes.
+    """
+    start = load_towers(image=image, text=text, image_size=image_size)
+    config, tokenizer = start.config, start.tokenizer
+    if tokenizer is None:
+        if text is not None:
+            raise InputError(f"{text} has no tokenizer files. Save the model's tokenizer into that folder.")
+        tokenizer = TextTokenizer.train([], 259)
+        end, marker = tokenizer.format.end_id, tokenizer.format.marker_id
+        config = replace(config, text=replace(config.text, vocab_size=len(tokenizer), end_id=end, marker_id=marker))
+    return UniPerceiver(config, start.weights, seed).eval(), UniPerceiverProcessor(start.image_format, tokenizer)
+
+
+def _image_source(name: str, size: int | None) -> ImageSource:
+    repository = Repository(name.removeprefix("hf-hub:").removeprefix("hf_hub:"))
+    if not repository.is_local and "/" not in name and is_timm_name(name):
+        return timm_source(name, name, size)
+    if "architecture" in repository.description():  # transformers writes `architectures`.
+        scheme = "local-dir" if repository.is_local else "hf-hub"
+        return timm_source(repository.name, f"{scheme}:{repository.name}", size)
+    return vision_source(repository, size)
+
+
+def _shared_blocks(image: ImageSource | None, text: TextSource | None, image_size: int) -> ModelConfig:
+    """One stack for both sources. They end in the same block, so the shallower enters later."""
+    first = image or text
+    assert first is not None
+    config = ModelConfig(first.width, first.depth, first.heads, image=ImageConfig(size=image_size))
+    if image and text:
+        if image.width != text.width:
+            raise InputError(
+                f"{image.name} and {text.name} cannot share blocks: the image side has width {image.width} and the "
+                f"text side {text.width}. Choose sources of one width, or only one of them."
+            )
+        if text.config.tower and image.heads != text.heads:
+            raise InputError(
+                f"{image.name} and {text.name} cannot share attention: the image side has {image.heads} heads and the "
+                f"text side {text.heads}. Choose sources with as many heads, or only one of them."
+            )
+    if text and text.config.tower:
+        depth = max(config.depth, text.depth)
+        config = replace(config, depth=depth, text=replace(text.config, first_layer=depth - text.depth))
+    elif text:
+        config = replace(config, text=text.config)
+    return replace(config, image=replace(image.config, first_layer=config.depth - image.depth)) if image else config
+
+
+def _keep_projections(config: ModelConfig, towers: dict[str, Weights]) -> ModelConfig:
+    """Take the feature width from the first tower that has a projection, and drop one that leads elsewhere."""
+    widths = {modality: len(tower[_PROJECTION]) for modality, tower in towers.items() if _PROJECTION in tower}
+    width = next(iter(widths.values()), 0)
+    if widths.get("text", width) != width:
+        logger.warning("The text tower gets a new projection: its own has width %d, not %d.", widths["text"], width)
+        del towers["text"][_PROJECTION], towers["text"]["head.projection.bias"]
+    return replace(config, feature_width=width)
+
+
+def _model_name(config: ModelConfig, modality: str, name: str) -> str:
+    """Where a weight that is named within its tower lies in the model."""
+    part, _, rest = name.partition(".")
+    if part == "blocks":
+        layer, _, rest = rest.partition(".")
+        return f"encoder.blocks.{int(layer) + config.side(modality).first_layer}.towers.{modality}.{rest}"
+    return f"encoder.{'heads' if part == 'head' else part}.{modality}.{rest}"

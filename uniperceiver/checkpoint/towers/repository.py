@@ -1,0 +1,110 @@
+"""The files of a local folder or a Hugging Face model. Each is downloaded when it is first asked for."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from uniperceiver.checkpoint.towers.source import Weights, reason_of, refuse
+from uniperceiver.errors import InputError
+from uniperceiver.model.storage import read_tensors
+
+_UNFIT = {
+    "rotary positions": ("dinov3_vit", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gpt_neox", "gptj",
+                         "phi", "modernbert"),
+    "relative position biases": ("beit", "data2vec-vision", "t5"),
+    "windowed attention": ("swin", "swinv2"),
+    "convolutional blocks": ("resnet", "convnext", "convnextv2"),
+    "post-norm blocks": ("openai-gpt", "bart"),
+    "images of varying shape": ("siglip2", "siglip2_vision_model"),
+}  # fmt: skip
+
+
+class Repository:
+    def __init__(self, name: str) -> None:
+        path = Path(name).expanduser()
+        if path.is_file():
+            raise InputError(f"{path} is a file. Give the folder that holds config.json and the weights.")
+        self.is_local = path.is_dir()
+        if not self.is_local and (path.is_absolute() or name.startswith(".") or name.count("/") > 1):
+            raise InputError(f"The folder {path} does not exist.")
+        self.name = str(path.resolve()) if self.is_local else name
+
+    def file(self, filename: str) -> Path | None:
+        """None if there is no such file."""
+        if self.is_local:
+            path = Path(self.name, filename)
+            return path if path.is_file() else None
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+        try:
+            return Path(hf_hub_download(self.name, filename))
+        except Exception as error:  # The hub client's errors have no common base.
+            # A hub that cannot be reached says nothing about whether the file exists.
+            if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+                return None
+            raise InputError(
+                f"{self.name} is not a folder, and the hub did not serve its {filename}: {reason_of(error)}"
+            ) from error
+
+    def json(self, filename: str) -> dict[str, Any] | None:
+        path = self.file(filename)
+        if path is None:
+            return None
+        try:
+            stored = json.loads(path.read_text(encoding="utf-8"))
+        except ValueError as error:
+            raise InputError(f"{path} is damaged: {error}.") from error
+        if not isinstance(stored, dict):
+            raise InputError(f"{path} is damaged: it does not hold a JSON object.")
+        return stored
+
+    def description(self) -> dict[str, Any]:
+        """config.json, as it is written."""
+        stored = self.json("config.json")
+        if stored is None:
+            raise InputError(f"{self.name} has no config.json, so it is not a transformers or timm model.")
+        return stored
+
+    def config(self, modality: str, supported: Collection[str]) -> Any:
+        """The transformers config with its defaults filled in, if its model type is one of `supported`."""
+        stored = self.description()
+        kind = str(stored.get("model_type", stored.get("architecture")))
+        refuse(self.name, {f"{kind} models have {what}": kind in kinds for what, kinds in _UNFIT.items()})
+        if kind not in supported:
+            raise InputError(
+                f"{self.name} is a {kind} model, which cannot be the {modality} tower. "
+                f"These types can: {', '.join(supported)}."
+            )
+        from transformers import CONFIG_MAPPING
+
+        try:
+            return CONFIG_MAPPING[kind].from_dict(stored)
+        except Exception as error:  # Each config class validates in its own way.
+            raise InputError(f"The config.json of {self.name} is not valid: {reason_of(error)}") from error
+
+    def tensors(self) -> Weights:
+        """The weights under their names on disk, which stay the same when transformers renames its modules."""
+        for filename in ("model.safetensors", "pytorch_model.bin"):
+            if path := self.file(filename):
+                return _read(path)
+            if index := self.json(f"{filename}.index.json"):
+                tensors: Weights = {}
+                for shard in sorted(set(index.get("weight_map", {}).values())):
+                    if not (path := self.file(shard)):
+                        raise InputError(f"{self.name} lacks {shard}, which {filename}.index.json lists.")
+                    tensors |= _read(path)
+                return tensors
+        raise InputError(f"{self.name} has no model.safetensors or pytorch_model.bin.")
+
+
+def _read(path: Path) -> Weights:
+    if path.suffix == ".safetensors":
+        return read_tensors(path)[0]
+    try:
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+    except Exception as error:  # The unpickler's, the archive reader's, or that it holds no mapping.
+        raise InputError(f"{path} is damaged, or holds more than tensors and is not safe to load.") from error

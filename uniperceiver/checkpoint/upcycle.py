@@ -1,0 +1,78 @@
+"""Turns a dense model into one with gated experts and the same outputs. E experts, k choices.
+
+The new gates score every expert 0, so in evaluation each route takes experts 0 to k - 1 in equal shares. Those differ
+from the dense weights by perturbations that cancel in the merge, which is what gives the gates a gradient.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from uniperceiver.errors import InputError
+from uniperceiver.model import ExpertConfig, ModelConfig, UniPerceiver
+from uniperceiver.model.initialization import initial_value
+from uniperceiver.seeding import generator
+
+__all__ = ["add_experts", "upcycle"]
+
+_PERTURBATION = 0.01
+"""As a share of a tensor's root mean square. Gate noise picks other experts in training, where it does not cancel."""
+
+_PROJECTION = re.compile(r"(encoder\.blocks\.(\d+)\.towers\.shared\.(qkv|out|mlp\.up|mlp\.down))\.(weight|bias)")
+
+
+def upcycle(weights: Mapping[str, Tensor], config: ModelConfig, seed: int = 0) -> dict[str, Tensor]:
+    """`weights`, with each dense projection that has experts in `config` replaced by those experts and their gate.
+
+    Everything else passes through. Outputs stay the same up to rounding, which `merge_in_half` makes coarser.
+    """
+    with torch.device("meta"):
+        expected = UniPerceiver(config).state_dict()
+    result, gates = {}, set()
+    for name, value in weights.items():
+        found = _PROJECTION.fullmatch(name)
+        if found is None or f"{found[1]}.experts.0.{found[4]}" not in expected:
+            result[name] = value
+            continue
+        stem, layer, part, kind = found.groups()
+        for index, expert in enumerate(_experts(value, config.experts, name, seed)):
+            result[f"{stem}.experts.{index}.{kind}"] = expert
+        own_gate = part == "mlp.down" and not config.experts.share_mlp_decision
+        gates.add(f"encoder.gates.{layer}.{'mlp_down' if own_gate else 'mlp' if 'mlp' in part else 'attention'}.")
+    for name, like in expected.items():
+        if name.startswith(tuple(gates)):
+            is_score = name.endswith(".score.weight")
+            result[name] = torch.zeros(like.shape) if is_score else initial_value(config, name, like.shape, seed)
+    return result
+
+
+def add_experts(model: UniPerceiver, experts: ExpertConfig, seed: int = 0) -> UniPerceiver:
+    """A copy of a dense `model` with `experts`, on its device, in its precision and in its mode."""
+    layers = range(model.config.depth)
+    if any(map(model.config.has_experts, layers)):
+        raise InputError("The model already has gated experts. Experts can be added to a dense model only.")
+    config = replace(model.config, experts=experts)
+    config.check()
+    if not any(map(config.has_experts, layers)) or not (experts.attention or experts.mlp):
+        raise InputError(
+            "These settings add no experts. Choose a router, attention or MLP experts, and layers in which a modality "
+            "uses the shared tower."
+        )
+    weights = upcycle({name: value.clone() for name, value in model.state_dict().items()}, config, seed)
+    return UniPerceiver(config, weights, seed).to(model.device, model.dtype).train(model.training)
+
+
+def _experts(dense: Tensor, experts: ExpertConfig, name: str, seed: int) -> list[Tensor]:
+    """E tensors near `dense`, whose first k merge to it."""
+    dense = dense.detach().float()
+    noise = torch.stack(
+        [torch.randn(dense.shape, generator=generator(seed, name, index)) for index in range(experts.num_experts)]
+    ).to(dense.device)
+    noise[: experts.top_k] -= noise[: experts.top_k].mean(dim=0)
+    # A single choice is weighted by its raw probability, 1 / E.
+    gain = experts.num_experts if experts.top_k == 1 else 1
+    size = _PERTURBATION * dense.square().mean().sqrt()
+    return [gain * (dense + size * each) for each in noise]
