@@ -15,6 +15,12 @@ _DROPPED = frozenset(["''", "'", "``", "`", ".", "?", "!", ",", ":", "-", "--", 
 # Most of a caption is words that no rule could extend.
 _PLAIN = re.compile(rf" *([A-Za-z]{{1,{MAX_TOKEN}}}|[.,](?! \.))(?= )")
 _UNUSUAL = re.compile(r"[^ -~]")
+# Symbols that CoreNLP does not know: rarer punctuation and currencies, CJK brackets, variation selectors and emoji.
+_UNKNOWN = re.compile(
+    "[\u2012\u2024\u2025\u2027\u203c\u203d\u2043\u2045-\u205e\u20a1-\u20a3\u20a5-\u20ab\u20ad-\u20ff"
+    "\u2150-\u2152\u215f-\u2182\u2185-\u218b\u2de0-\u2e2e\u2e30-\u2fff\u3003\u3004\u3007-\u3011\u3013-\u3030"
+    "\u3036-\u303a\u303d-\u303f\u3099-\u309c\u30a0\ufe00-\ufe6f\uffe2-\uffe4\uffe8-\U0010ffff]"
+)
 
 
 def tokenize(text: str) -> list[str]:
@@ -54,5 +60,5 @@ def _readable(match: re.Match[str]) -> str:
         return " "
     if character == "\xad":  # a soft hyphen is invisible
         return ""
-    unreadable = character > "\uffff" or unicodedata.category(character).startswith("C")
+    unreadable = _UNKNOWN.match(character) or unicodedata.category(character).startswith("C")
     return "\0" if unreadable and character not in SPELLINGS else character

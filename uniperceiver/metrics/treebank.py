@@ -24,7 +24,8 @@ _FRACTIONS = {"¼": "1/4", "½": "1/2", "¾": "3/4", "⅓": "1/3", "⅔": "2/3"}
 _CURRENCIES = {"¢": "cents", "£": "#", **dict.fromkeys("¤€₠\x80", "$")}
 _ENTITIES = {"&amp;": "&", "&lt;": "<", "&gt;": ">", "&quot;": "''", "&apos;": "'", "&nbsp;": ""}
 _DASHES = dict.fromkeys([*"–—―\x96\x97", "&md;", "&mdash;", "&ndash;"], "--")
-SPELLINGS = {**_BRACKETS, **_QUOTES, **_FRACTIONS, **_CURRENCIES, **_ENTITIES, **_DASHES, "…": "..."}
+_HYPHENS = dict.fromkeys("\u2010\u2011", "-")
+SPELLINGS = {**_BRACKETS, **_QUOTES, **_FRACTIONS, **_CURRENCIES, **_ENTITIES, **_DASHES, **_HYPHENS, "…": "..."}
 
 # Abbreviations keep their full stop. These may end a sentence.
 _FINAL_ABBREVIATIONS = (
@@ -80,10 +81,10 @@ _DOTTED_COMPOUND = rf"[A-Za-z0-9][A-Za-z0-9.,]*+(?:-(?:{_ACRONYM}\.|[A-Za-z0-9]+
 _FIRM = r"[A-Z]++(?:(?:&amp;|[+&])[A-Z]++)++"
 _SLASHED = r"[A-Za-z0-9]++(?:-[A-Za-z]++){0,2}"
 _NAME = r"[A-Za-z][A-Za-z0-9_:.-]*+"
-_TAG = rf"""<(?:[!?][A-Za-z-][^>]*+|/{_NAME}|{_NAME}(?: ++{_NAME}(?: *= *(?:'[^']*'|"[^"]*"))?)*+ */?) *>"""
-_URL_PATH = r"""[^ "<>|()]+[^ "<>|(){}.!?,-]"""
-_MAILBOX = r"""[^ "<>|(){}]"""
-_MAIL_HOST = r"""[^ "<>|(){}.]++"""
+_TAG = rf"""<(?:[!?][A-Za-z-][^\0>]*+|/{_NAME}|{_NAME}(?: ++{_NAME}(?: *= *(?:'[^\0']*'|"[^\0"]*"))?)*+ */?) *>"""
+_URL_PATH = r"""[^\0 "<>|()]+[^\0 "<>|(){}.!?,-]"""
+_MAILBOX = r"""[^\0 "<>|(){}]"""
+_MAIL_HOST = r"""[^\0 "<>|(){}.]++"""
 _EYE = r"[-^x=~<>']"
 
 
@@ -130,9 +131,9 @@ RULES = (
     _rule(rf"{_APOSTROPHE}\d\d", " "),
     # The web.
     _rule(_TAG, spell=_unbroken),
-    _rule(r"""(?i:https?)://[^ "<>|(){}]+[^ "<>|(){}.!?,-]"""),
-    _rule(rf"""(?i:www)\.(?:[^ "<>|(){{}}.!?,]++\.)+[A-Za-z]{{2,4}}(?:/{_URL_PATH})?"""),
-    _rule(rf"""(?:[^ "`'<>|(){{}}.!?$,-_]++\.)+(?i:com|edu|net|org)(?:/{_URL_PATH})?"""),
+    _rule(r"""(?i:https?)://[^\0 "<>|(){}]+[^\0 "<>|(){}.!?,-]"""),
+    _rule(rf"""(?i:www)\.(?:[^\0 "<>|(){{}}.!?,]++\.)+[A-Za-z]{{2,4}}(?:/{_URL_PATH})?"""),
+    _rule(rf"""(?:[^\0 "`'<>|(){{}}.!?$,-_]++\.)+(?i:com|edu|net|org)(?:/{_URL_PATH})?"""),
     _rule(rf"<?[A-Za-z0-9]{_MAILBOX}*@{_MAIL_HOST}(?:\.{_MAIL_HOST})*>?"),
     _rule(rf"@[A-Za-z_][A-Za-z0-9_]*|#(?:{_LETTER}|{_MARK})+"),
     _rule(_any_case(" ".join(name for name in SPELLINGS if name.startswith("&"))), spell=_respell),
