@@ -1,0 +1,87 @@
+"""Report missing, unreadable and duplicate files, bad texts, class counts and leaks between splits."""
+
+import argparse
+import json
+import sys
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from uniperceiver.errors import InputError
+
+if TYPE_CHECKING:
+    from uniperceiver.data.check import Report
+    from uniperceiver.data.records import Record
+
+_SHOWN = 50
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", type=Path, metavar="D", help="an annotation file, or a folder with a folder per class")
+    parser.add_argument("--media", type=Path, metavar="DIR", help="the folder of the images or videos")
+    parser.add_argument("--split", metavar="S", help="check only this split: its name, or a file that lists it")
+    parser.add_argument(
+        "--columns", nargs="+", default=[], metavar="FIELD=NAME", help="columns with unusual names: captions=Legende"
+    )
+    parser.add_argument("--records", action="store_true", help="print each record as it was understood")
+    parser.add_argument("--json", action="store_true", help="print one JSON object per line")
+
+
+def run(args: argparse.Namespace) -> int:
+    from uniperceiver.data.check import check_data
+    from uniperceiver.data.records import Source
+
+    for pair in args.columns:
+        if "=" not in pair:
+            raise InputError(f"--columns takes FIELD=NAME, such as captions=Legende, not {pair!r}.")
+    report = check_data(Source(args.data, args.media, args.split, dict(pair.split("=", 1) for pair in args.columns)))
+    if args.records:
+        for record in report.records:
+            fields = _fields(record)
+            text = "  ".join(f"{name}={value!r}" for name, value in fields.items())
+            _print(json.dumps(fields) if args.json else text, sys.stdout)
+    if args.json and not args.records:
+        findings = {"problems": list(map(asdict, report.problems)), "warnings": list(map(asdict, report.warnings))}
+        print(json.dumps({"kind": report.kind, **report.counts(), **findings}))
+    else:
+        _print("\n".join(_summary(report)), sys.stderr if args.json else sys.stdout)
+    return 1 if report.problems else 0
+
+
+def _print(text: str, stream: TextIO) -> None:
+    """File names and captions may hold letters that the terminal's encoding lacks."""
+    encoding = stream.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+def _fields(record: "Record") -> dict[str, Any]:
+    fields = {
+        "file": record.file and str(record.file),
+        "id": record.id,
+        "captions": list(record.captions),
+        "label": record.label,
+        "question": record.question,
+        "answers": list(record.answers),
+        "texts": list(record.texts),
+    }
+    return {name: value for name, value in fields.items() if value is not None and value != []}
+
+
+def _summary(report: "Report") -> list[str]:
+    lines = []
+    seen: Counter[str] = Counter()
+    for prefix, findings in (("", report.problems), ("warning, ", report.warnings)):
+        for finding in findings:
+            seen[finding.kind] += 1
+            if seen[finding.kind] <= _SHOWN:
+                lines.append(f"{prefix}{finding.kind}: {finding.origin}: {finding.message}")
+    lines += [f"{kind}: {count - _SHOWN} more; --json lists all." for kind, count in seen.items() if count > _SHOWN]
+    lines.append(f"kind: {report.kind}")
+    for name, value in report.counts().items():
+        if isinstance(value, dict) and value:
+            shown = ", ".join(f"{key} {count}" for key, count in list(value.items())[:_SHOWN])
+            lines.append(f"{name} ({len(value)}): {shown}{', ...' if len(value) > _SHOWN else ''}")
+        elif value:
+            lines.append(f"{name.replace('_', ' ')}: {value}")
+    return [*lines, f"problems: {len(report.problems)}"]

@@ -1,0 +1,154 @@
+"""Finding what is wrong with a data set before a long run does."""
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from tqdm import tqdm
+
+from uniperceiver.data.entries import Reading
+from uniperceiver.data.read import empty_field, make_records
+from uniperceiver.data.read_sources import read_source
+from uniperceiver.data.records import Need, Record, Source
+from uniperceiver.errors import InputError
+from uniperceiver.processing.images import load_image
+from uniperceiver.processing.media_files import is_video
+from uniperceiver.processing.video import check_video
+
+__all__ = ["Finding", "Report", "check_data"]
+
+MAX_CAPTION_LENGTH = 1000
+"""In characters; also for labels, questions and answers."""
+MAX_PASSAGE_LENGTH = 20_000
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something wrong, and where it was written."""
+
+    kind: Literal["missing", "unreadable", "empty", "too_long", "duplicate", "leak", "copy", "class"]
+    origin: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a source holds. Problems spoil training or evaluation; warnings may be intended."""
+
+    kind: Need
+    records: list[Record]
+    problems: list[Finding]
+    warnings: list[Finding]
+
+    def counts(self) -> dict[str, int | dict[str, int]]:
+        """The numbers of records, files and captions, and of records in each split and class."""
+        return {
+            "records": len(self.records),
+            "files": len({record.file for record in self.records if record.file}),
+            "caption_count": sum(len(record.captions) for record in self.records),
+            "splits": dict(Counter(record.split for record in self.records if record.split)),
+            "classes": dict(sorted(Counter(record.label for record in self.records if record.label).items())),
+        }
+
+
+def check_data(source: Source) -> Report:
+    """Read a source and decode each of its files. A source that cannot be read at all raises InputError."""
+    reading = read_source(source, None)
+    records = make_records(reading)
+    origins = {record.file: record.origin for record in reversed(records) if record.file}
+    files = list(dict.fromkeys(record.file for record in records if record.file))
+    findings = list(_text_findings(reading))
+    digests = {}
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool, tqdm(total=len(files), disable=None) as progress:
+        for start in range(0, len(files), 256):  # In parts, so that Ctrl-C does not wait for every file.
+            part = files[start : start + 256]
+            for file, result in zip(part, pool.map(_inspect, part, map(origins.get, part)), strict=True):
+                if isinstance(result, Finding):
+                    findings.append(result)
+                else:
+                    digests[file] = result
+            progress.update(len(part))
+    findings += [*_repeats(records, reading.kind, digests), *_repeated_ids(records), *_class_findings(records)]
+    problems = [finding for finding in findings if finding.kind not in ("copy", "class")]
+    return Report(
+        reading.kind, records, problems, [finding for finding in findings if finding.kind in ("copy", "class")]
+    )
+
+
+def _inspect(file: Path, origin: str) -> bytes | Finding:
+    """A digest of the file's content, or what is wrong with it."""
+    if not os.path.exists(file):
+        return Finding("missing", origin, f"{file} is missing. Correct the name, or give its folder with --media.")
+    try:
+        if is_video(file):
+            check_video(file)
+        else:
+            load_image(file)
+        with file.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").digest()
+    except (InputError, OSError) as error:
+        return Finding("unreadable", origin, str(error))
+
+
+def _text_findings(reading: Reading) -> Iterator[Finding]:
+    for entry in reading.entries:
+        of = f" of {entry.file.name}" if entry.file else ""
+        if field := empty_field(entry, reading.kind):
+            yield Finding("empty", entry.origin, f"the {field}{of} is empty. Fill it in or remove it.")
+        short = (*entry.captions, *entry.answers, entry.question or "", entry.label or "")
+        for texts, limit in ((short, MAX_CAPTION_LENGTH), (entry.texts, MAX_PASSAGE_LENGTH)):
+            if (length := max(map(len, texts), default=0)) > limit:
+                message = f"a text{of} is too long: {length:,} characters, above {limit:,}. Shorten or split it."
+                yield Finding("too_long", entry.origin, message)
+
+
+def _repeats(records: list[Record], kind: Need, digests: dict[Path, bytes]) -> Iterator[Finding]:
+    """The same file, content or sentences twice: across splits a leak, within one a duplicate."""
+    if kind == "text":  # Headings and stock phrases recur in any corpus.
+        return
+    firsts: dict[object, dict[str | None, Record]] = {}
+    listed: dict[tuple[Path | None, str | None], Record] = {}
+    for record in records:
+        file = record.file
+        by_split = firsts.setdefault(digests.get(file, file) if file else record.texts, {})
+        is_new_split = record.split not in by_split
+        first, same = by_split.setdefault(record.split, record), listed.setdefault((file, record.split), record)
+        other = next((found for split, found in by_split.items() if split and split != record.split), None)
+        if is_new_split and record.split and other:
+            copy = f" as {other.file}" if other.file != file else ""
+            message = f"{file or 'this text'} is in {record.split} and also in {other.split}{copy} ({other.origin})."
+            yield Finding("leak", record.origin, f"{message} Keep it in one split.")
+        elif file and same is not record:
+            if kind != "question":
+                yield Finding("duplicate", record.origin, f"{file} is already listed ({same.origin}). Keep one.")
+        elif file and first is not record:
+            message = f"{file} is a duplicate of {first.file} ({first.origin})"
+            if first.label != record.label:
+                yield Finding("duplicate", record.origin, f"{message}, which has another label. Keep one.")
+            else:
+                yield Finding("copy", record.origin, f"{message}.")
+
+
+def _repeated_ids(records: list[Record]) -> Iterator[Finding]:
+    firsts: dict[tuple[str, str | None], Record] = {}
+    for record in records:
+        if record.id is not None and record.file:
+            first = firsts.setdefault((str(record.id), record.split), record)
+            if first.file != record.file:
+                yield Finding("duplicate", record.origin, f"the id {record.id} is also that of {first.file}.")
+
+
+def _class_findings(records: list[Record]) -> Iterator[Finding]:
+    firsts = {record.label: record for record in reversed(records) if record.label}
+    trained = {record.label for record in records if record.split == "train"}
+    spellings: dict[str, str] = {}
+    for label, record in sorted(firsts.items()):
+        if trained and label not in trained:
+            yield Finding("class", record.origin, f"the class {label!r} is not in the train split.")
+        if (other := spellings.setdefault(" ".join(label.replace("_", " ").casefold().split()), label)) != label:
+            yield Finding("class", record.origin, f"{label!r} and {other!r} count as two classes.")

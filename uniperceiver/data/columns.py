@@ -1,0 +1,193 @@
+"""Which column or key holds which field of a record."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from uniperceiver.data.entries import MEDIA_KINDS, Entry, as_id, as_text, as_texts, is_media_name, plain
+from uniperceiver.data.records import Need
+from uniperceiver.errors import InputError, suggest
+
+# Plain forms, the most telling first.
+_USUAL = {
+    "file": "filepath imagepath imgpath videopath path relativepath relpath file filename imagefile imagefilename "
+    "imagename imgname imgfile videofile videoname fname image img video photo picture pic clip media images files "
+    "imageid videoid imgid photoid clipid youtubeid",
+    "folder": "filepath folder directory dir subfolder path",
+    "id": "imageid videoid cocoid id imgid uid",
+    "captions": "caption sentence description raw text comment alttext alt desc cap txt reference annotation title",
+    "label": "goldlabel label class classname labelname category categoryname classlabel labels target isduplicate "
+    "sentiment quality classid labelid classindex categoryid species breed action tag",
+    "question": "question questiontext query prompt q questions",
+    "answers": "answer multiplechoiceanswer answertext ans response a label",
+    "texts": "sentence text review content passage document body tweet sentences",
+    "split": "split subset set partition fold phase stage datasplit",
+}
+_PAIRS = (
+    "sentence1 sentence2, 1string 2string, question1 question2, question sentence, premise hypothesis, text1 text2, "
+    "texta textb, sentencea sentenceb"
+)
+# Failing a usual name, a short name with one of these words will do: "English caption", "Class (final)".
+_KEYWORDS = {
+    "captions": {"caption", "captions", "description"},
+    "label": {"label", "class", "category"},
+    "question": {"question"},
+    "answers": {"answer", "answers"},
+    "split": {"split"},
+}
+_ABOUT = {"id", "ids", "no", "nr", "num", "number", "index", "idx", "count", "length", "len", "type", "score", "source"}
+_REQUIRED: dict[Need, tuple[str, ...]] = {
+    "question": ("file", "question", "answers"),
+    "captions": ("file", "captions"),
+    "label": ("file", "label"),
+    "labelled_text": ("texts", "label"),
+    "text": ("texts",),
+}
+_FIELDS = ("file", "id", "captions", "label", "question", "answers", "texts", "split")
+_FIELD_SYNONYMS = {"image": "file", "video": "file", "caption": "captions", "answer": "answers", "text": "texts"}
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The positions in a row of each field that it has."""
+
+    kind: Need
+    positions: Mapping[str, Sequence[int]]
+
+    @property
+    def width(self) -> int:
+        """How many cells a row must have. Of several captions or answers, only the first is needed."""
+        return 1 + max(min(at) if name in ("captions", "answers") else max(at) for name, at in self.positions.items())
+
+    def entry(self, row: Sequence[Any], origin: str) -> Entry:
+        """Read a row, in which None stands for a cell or key that is absent."""
+        entry = Entry(origin)
+        for name, positions in self.positions.items():
+            values = [row[at] for at in positions if at < len(row)]
+            if len(values) > 1 and name != "texts":
+                values = [value for value in values if value is not None and value != ""]
+            first = values[0] if values else None
+            if name in ("captions", "answers", "texts"):
+                setattr(entry, name, tuple(text for value in values for text in as_texts(value, origin, name[:-1])))
+            elif name == "file":
+                entry.name = as_text(first, origin, name)
+            elif name == "folder":
+                entry.folder = as_text(first, origin, name)
+            elif name == "id":
+                entry.id = as_id(first, origin)
+            elif name in _REQUIRED[self.kind] or not isinstance(first, list | dict):
+                setattr(entry, name, as_text(first, origin, name) or None)
+        if self.kind in MEDIA_KINDS and not entry.name:
+            raise InputError(f"{origin}: no file is named. Give every row its image or video, or remove the row.")
+        return entry
+
+
+def choose_columns(
+    names: Sequence[str], sample: Sequence[Sequence[Any]], mapping: Mapping[str, str], need: Need | None
+) -> Columns | None:
+    """The columns that make records of the kind needed, or of the richest kind; None if there are none.
+
+    `sample` holds a few rows, which show where the file names are. `mapping` is `Source.columns`.
+    """
+    keys = [plain(name) for name in names]
+    given = _mapped(names, keys, mapping)
+    if given is None:
+        return None
+    taken = {at for positions in given.values() for at in positions}
+    keys = ["" if at in taken else key for at, key in enumerate(keys)]
+    media = [at for at in range(len(keys)) if any(at < len(row) and is_media_name(row[at]) for row in sample)]
+    files = given.get("file") or _files(keys, [at for at in media if at not in taken])
+    found = {"file": files, "texts": _texts(keys)}
+    free = ["" if at in files else key for at, key in enumerate(keys)]
+    for name in ("captions", "label", "question", "answers", "split"):
+        found[name] = _named(name, free) or _by_keyword(name, names, free)
+    found["folder"] = [at for at in _named("folder", free) if at not in media]
+    found["id"] = _named("id", keys)
+    found |= given
+    # "fold", "set" and the like also name things that are not splits.
+    if "split" not in given and (at := found["split"]) and "split" not in keys[at[0]]:
+        cells = " ".join(str(row[at[0]]) for row in sample if at[0] < len(row) and isinstance(row[at[0]], str))
+        found["split"] = at if re.search("train|val|dev|test", cells, re.IGNORECASE) else []
+
+    def complete() -> Need | None:
+        kinds = [need] if need else list(_REQUIRED)
+        if not need and found["question"] and found["file"]:  # Questions without answers are not captions.
+            kinds = ["question"]
+        return next((kind for kind in kinds if all(found[name] for name in _REQUIRED[kind])), None)
+
+    kind = complete()
+    if kind is None and not found["file"]:  # Many tables name files only by an id without a suffix.
+        found["file"] = [keys.index(key) for key in ("id", "name") if key in keys][:1]
+        kind = complete()
+    if kind is None:
+        return None
+    if kind == "question" and "id" not in given:
+        found["id"] = [keys.index(key) for key in ("questionid", "qid", "id") if key in keys][:1]
+    elif kind not in MEDIA_KINDS and not found["id"]:
+        found["id"] = [keys.index(key) for key in ("idx", "index") if key in keys][:1]
+    extras = ["id", "split", *(["folder"] if kind in MEDIA_KINDS else []), *(["label"] if kind == "captions" else [])]
+    return Columns(kind, {name: found[name] for name in (*_REQUIRED[kind], *extras) if found[name]})
+
+
+def unknown_columns(where: str, names: Sequence[str], mapping: Mapping[str, str], need: Need | None) -> InputError:
+    """The error for a table in which `choose_columns` found nothing."""
+    listed = ", ".join(repr(name[:40]) for name in names[:20]) + (", ..." if len(names) > 20 else "")
+    keys = [plain(name) for name in names]
+    for field, column in mapping.items():
+        if _mapped(names, keys, {field: column}) is None:
+            return InputError(f"{where}: COLUMNS.{field} is {column!r}, but the columns are {listed}.")
+    wanted = " and ".join(_REQUIRED[need]) if need else "file with captions, label, or question and answers; or texts"
+    return InputError(
+        f"{where}: expected columns for {wanted}, but found {listed}. Rename them, or say which is which in COLUMNS."
+    )
+
+
+def _mapped(names: Sequence[str], keys: list[str], mapping: Mapping[str, str]) -> dict[str, list[int]] | None:
+    given = {}
+    for typed, column in mapping.items():
+        field = _FIELD_SYNONYMS.get(plain(typed), plain(typed))
+        if field not in _FIELDS:
+            raise InputError(f"COLUMNS.{typed} is not a field of a record. {suggest(typed, _FIELDS)}")
+        wanted = [column] if plain(column) in keys else column.split(",")
+        if not all(plain(name) in keys for name in wanted):
+            return None
+        given[field] = [names.index(name) if name in names else keys.index(plain(name)) for name in wanted]
+    return given
+
+
+def _files(keys: list[str], media: list[int]) -> list[int]:
+    named = [at for usual in _USUAL["file"].split() for at, key in enumerate(keys) if key == usual]
+    if both := [at for at in named if at in media]:
+        return both
+    local = [at for at in media if "url" not in keys[at] and keys[at] not in _USUAL["captions"].split()]
+    if len(local) == 1:
+        return local
+    if len(named) > 1 and keys[named[0]] in _USUAL["folder"].split():  # A folder, then a name without a suffix.
+        return named[1:2]
+    return named[:1] or ([] if local else [at for at in media if "url" in keys[at]][:1])
+
+
+def _named(field: str, keys: list[str]) -> list[int]:
+    for usual in _USUAL[field].split():
+        pattern = re.compile(usual + (r"s?\d*" if field in ("captions", "answers") and len(usual) > 1 else ""))
+        if found := [at for at, key in enumerate(keys) if pattern.fullmatch(key)]:
+            return found
+    return []
+
+
+def _by_keyword(field: str, names: Sequence[str], keys: list[str]) -> list[int]:
+    found = []
+    for at, name in enumerate(names):
+        words = re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name[:80]).casefold())
+        if keys[at] and len(words) <= 3 and _KEYWORDS[field].intersection(words) and _ABOUT.isdisjoint(words):
+            found.append(at)
+    # Numbered columns belong together. Others, such as one per language, need the user's choice.
+    return found if len({re.sub(r"\d", "", keys[at]) for at in found}) == 1 else []
+
+
+def _texts(keys: list[str]) -> list[int]:
+    for pair in _PAIRS.split(","):
+        if all(key in keys for key in pair.split()):
+            return [keys.index(key) for key in pair.split()]
+    return _named("texts", keys)[:1]

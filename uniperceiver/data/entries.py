@@ -1,0 +1,121 @@
+"""One row of an annotation file, before its file is found and its rows are grouped; and how values become text."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from uniperceiver.data.records import Need
+from uniperceiver.errors import InputError
+from uniperceiver.processing.media_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+
+MEDIA_SUFFIX = r"\.(?i:" + "|".join(sorted(suffix[1:] for suffix in {*IMAGE_SUFFIXES, *VIDEO_SUFFIXES})) + ")"
+"""A regular expression for the suffix of an image or a video."""
+MEDIA_KINDS = ("captions", "label", "question")
+
+_MEDIA_END = re.compile(MEDIA_SUFFIX + r"\Z")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# Where JSON has an object in place of a text, as Karpathy's sentences and VQA's answers do, one of these holds it.
+_TEXT_KEYS = ("raw", "caption", "answer", "sentence", "text", "label", "path", "filename", "name")
+
+
+@dataclass(slots=True)
+class Entry:
+    """The fields of a `Record` for one row. Texts are trimmed, and empty ones are still there."""
+
+    origin: str
+    name: str = ""
+    """The media file as the row names it."""
+    folder: str = ""
+    """The folder that the row says it is in."""
+    file: Path | None = None
+    id: str | int | None = None
+    captions: tuple[str, ...] = ()
+    label: str | None = None
+    question: str | None = None
+    answers: tuple[str, ...] = ()
+    texts: tuple[str, ...] = ()
+    split: str | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The entries of a source, and what kind of record they make."""
+
+    kind: Need
+    entries: list[Entry]
+    by_id: bool = False
+    """Whether ids, rather than files, say which captions belong together."""
+    class_file: Path | None = None
+    """A file of class names that the layout itself provides."""
+
+
+@lru_cache(maxsize=4096)
+def plain(name: str) -> str:
+    """A column name or key without its case, spacing and punctuation."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def by_plain_key(value: dict[str, Any]) -> dict[str, Any]:
+    """A JSON object under the plain forms of its keys."""
+    return {plain(key): item for key, item in value.items()}
+
+
+def is_media_name(value: Any) -> bool:
+    """Whether this is a text that ends in the suffix of an image or a video."""
+    return isinstance(value, str) and _MEDIA_END.search(value.rstrip()[-12:]) is not None
+
+
+def without_suffix(name: str) -> str:
+    """A name less its image or video suffix. Other dots are part of the name."""
+    return name.rpartition(".")[0] if is_media_name(name) else name
+
+
+def as_text(value: Any, origin: str, what: str) -> str:
+    """A cell or JSON value as the one text that was typed; null is empty."""
+    if isinstance(value, list) and len(value) <= 1:
+        value = value[0] if value else None
+    if isinstance(value, dict):
+        keyed = by_plain_key(value)
+        if key := next((key for key in _TEXT_KEYS if key in keyed), None):
+            value = keyed[key]
+        elif isinstance(tokens := keyed.get("tokens"), list) and all(isinstance(token, str) for token in tokens):
+            value = " ".join(tokens)
+    if isinstance(value, str):
+        # Half of an emoji, left by a cut in UTF-16, cannot be tokenized. In a file name it stands for a byte.
+        return (value if value.isascii() or what == "file" else _SURROGATE.sub("\ufffd", value)).strip()
+    if isinstance(value, list | dict):
+        found = "a list" if isinstance(value, list) else "an object"
+        raise InputError(f"{origin}: the {what} is {found}. Give one text.")
+    return "" if value is None else str(value).lower()
+
+
+def as_texts(value: Any, origin: str, what: str) -> tuple[str, ...]:
+    """One text or a list of them. A list inside the list is a text that was split into words."""
+    return tuple(
+        as_text(
+            " ".join(as_text(word, origin, what) for word in item) if isinstance(item, list) else item, origin, what
+        )
+        for item in (value if isinstance(value, list) else [value])
+    )
+
+
+def as_id(value: Any, origin: str) -> str | int | None:
+    """An id in the type that it had."""
+    return value if type(value) is int else as_text(value, origin, "id") or None
+
+
+def captions_or_labels(values: Sequence[Any]) -> Need:
+    """For texts that nothing names: captions are mostly three words or more, or come several to a file."""
+    sample = values[:: max(len(values) // 1000, 1)]
+    wordy = sum(len(value) > 1 if isinstance(value, list) else False for value in sample)
+    texts = [value[0] if isinstance(value, list) and len(value) == 1 else value for value in sample]
+    wordy += sum(isinstance(text, str) and (len(text.split()) > 2 or _is_unspaced_prose(text)) for text in texts)
+    return "captions" if 2 * wordy >= len(sample) else "label"
+
+
+def _is_unspaced_prose(text: str) -> bool:
+    return sum(unicodedata.east_asian_width(letter) == "W" for letter in text[:20]) > 5

@@ -1,0 +1,218 @@
+"""Finding the files that annotations name.
+
+A place is chosen for many rows at once, by how many of them it holds. Looking everywhere for each row would quietly
+put `test/1.jpg` in the stead of a missing `train/1.jpg`.
+"""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from uniperceiver.data.entries import Entry, is_media_name, without_suffix
+from uniperceiver.data.splits import split_name, splits_in
+from uniperceiver.errors import InputError
+
+MEDIA_FOLDER = re.compile(
+    r"image|(?<![a-z])imgs?\b|photo|picture|\bpics\b|video|clips|^media$|^data$|flicke?r.*dataset"
+)
+"""Matches the lower-case names of folders that usually hold media."""
+
+_SAMPLE = 48
+_MAX_SUBFOLDERS = 1000
+_ABSOLUTE = re.compile(r"/|[A-Za-z]:/|[a-z]+://")
+_COCO_NAME = re.compile(r"\A(?:(?:coco|abstract_v002)_[a-z]+\d{4}_|(?=\d{12}(?!\d)))0*(?=\d)")
+
+
+def _loose(name: str) -> str:
+    """A name without the differences that come of moving between systems, and without COCO's padding of ids."""
+    return _COCO_NAME.sub("", unicodedata.normalize("NFC", name).casefold().replace(" ", "_"))
+
+
+class _Listings:
+    """Each folder is listed once, which is far cheaper than asking about each file."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, set[str]] = {}
+        self._loose: dict[str, dict[str, list[str]]] = {}
+
+    def names(self, folder: str) -> set[str]:
+        if folder not in self._names:
+            try:
+                self._names[folder] = set(os.listdir(folder))
+            except (OSError, ValueError):
+                self._names[folder] = set()
+        return self._names[folder]
+
+    def subfolders(self, folder: str) -> list[str]:
+        names = sorted(name for name in self.names(folder) if not is_media_name(name) and name[0] != ".")
+        return [name for name in names[: 10 * _MAX_SUBFOLDERS] if os.path.isdir(os.path.join(folder, name))]
+
+    def find(self, folder: str, parts: Sequence[str]) -> str | None:
+        for at, part in enumerate(parts, 1):
+            exact = part == ".." or part in self.names(folder)
+            if not exact or (at == len(parts) and not is_media_name(part)):
+                near = self._near(folder, part) or self._near(folder, unquote(part))
+                near = [name for name in near if is_media_name(name) == (at == len(parts))]
+                if len(near) == 1 or (near and len({without_suffix(name) for name in near}) == 1):
+                    part = near[0]
+                elif not exact or os.path.isdir(os.path.join(folder, part)):
+                    return None
+            folder = os.path.join(folder, part)
+        return folder
+
+    def _near(self, folder: str, name: str) -> list[str]:
+        if folder not in self._loose:
+            index = self._loose[folder] = {}
+            for found in sorted(self.names(folder)):
+                for key in {_loose(found), _loose(without_suffix(found))}:
+                    index.setdefault(key, []).append(found)
+        return self._loose[folder].get(_loose(name), [])
+
+
+@dataclass(frozen=True)
+class _Place:
+    root: str
+    keep: int = 0
+    """How many trailing parts of a name to use; 0 is all."""
+    by_label: bool = False
+    guessed: bool = False
+
+    def find(self, listings: _Listings, entry: Entry) -> str | None:
+        name = entry.name.replace("\\", "/")
+        if not self.keep and _ABSOLUTE.match(name):
+            if self.root:
+                return None
+            folder, base = os.path.split(name.removeprefix("file://"))
+            return listings.find(folder, [base]) or listings.find("/", _parts(name.removeprefix("file://")))
+        parts = _parts(name)[-self.keep :]
+        if not parts or not self.root:
+            return None
+        return listings.find(self.root, [entry.label or "", *parts] if self.by_label else parts)
+
+
+def _parts(name: str) -> list[str]:
+    return [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
+
+
+def locate(entries: list[Entry], annotations: Path, media: Path | None) -> None:
+    """Set `file` in each entry that lacks it. A file that is nowhere gets the path at which it was expected."""
+    if media is not None and not media.is_dir():
+        raise InputError(f"{media} is not a folder. Give the folder that holds the images or videos.")
+    listings = _Listings()
+    groups: dict[tuple[str, str | None], list[Entry]] = {}
+    for entry in entries:
+        if entry.file is None:
+            groups.setdefault((entry.folder, entry.split), []).append(entry)
+    # Leading folders can be dropped, as from another machine's paths, only while the names stay distinct.
+    names = {tuple(_parts(entry.name)) for group in groups.values() for entry in group}
+    depth = max(map(len, names), default=0)
+    keeps = [0, *(keep for keep in (3, 2, 1) if keep < depth and len({name[-keep:] for name in names}) == len(names))]
+    roots: dict[str | None, list[tuple[str, bool]]] = {}
+    for (folder, split), group in groups.items():
+        if split not in roots:
+            roots[split] = list(_roots(listings, annotations, media, split))
+        stated = [(_descend(listings, root, folder), guessed) for root, guessed in roots[split] if folder]
+        stated += [(folder, False)] if os.path.isabs(folder) else []
+        labelled = (False, True) if any(entry.label for entry in group) else (False,)
+        places = [
+            _Place(root, keep, by_label, guessed)
+            for keep in keeps
+            for root, guessed in dict.fromkeys([*stated, *roots[split]])
+            for by_label in labelled
+            if root
+        ]
+        places.insert(len(places) if media else 0, _Place(""))  # Absolute paths as they are.
+        home = _Place(os.path.join(roots[split][0][0], *_parts(folder)))
+        _assign(listings, group, places, home, annotations)
+
+
+def _descend(listings: _Listings, root: str, folder: str) -> str:
+    for part in _parts(folder):
+        near = [part] if part in listings.names(root) else listings.subfolders(root)
+        found = [name for name in near if _loose(name) == _loose(part)]
+        if not found:
+            return ""
+        root = os.path.join(root, found[0])
+    return root
+
+
+def _roots(listings: _Listings, annotations: Path, media: Path | None, split: str | None) -> Iterator[tuple[str, bool]]:
+    """Folders to try, the likeliest first, each with whether it is a mere guess."""
+    here = os.path.abspath(media or annotations.parent)
+    stem = annotations.stem.casefold()
+    splits = {split_name(split)} if split else splits_in(annotations.stem)
+
+    def own(folder: str) -> list[str]:
+        """The subfolders named after this split or this file: `train2017` for `captions_train2017.json`."""
+        names = [name for name in listings.subfolders(folder) if splits & splits_in(name) or name.casefold() == split]
+        names = [name for name in names if len(re.findall("[a-z]+", name.lower())) <= 2]
+        return [os.path.join(folder, name) for name in sorted(names, key=lambda name: name.casefold() not in stem)]
+
+    def usual(folder: str) -> list[str]:
+        names = [name for name in listings.subfolders(folder) if MEDIA_FOLDER.search(name.lower())]
+        return [os.path.join(folder, name) for name in sorted(names, key=len) if not splits_in(name)]
+
+    likely = []
+    for base in [here] if media else [here, os.path.dirname(here)]:
+        likely += [base, *own(base), *(inner for folder in own(base) for inner in usual(folder))]
+        for folder in usual(base):
+            likely += [folder, *own(folder), *usual(folder)]
+    yield from ((folder, False) for folder in likely)
+    for base in [here, *usual(here)]:
+        others = [os.path.join(base, name) for name in listings.subfolders(base)[:_MAX_SUBFOLDERS]]
+        yield from ((folder, True) for folder in others if folder not in likely)
+    if not media:  # COCO's published splits draw on both train2014 and val2014.
+        above = os.path.dirname(here)
+        years = [name for name in listings.subfolders(above) if re.fullmatch(r"(train|val|test)\d{4}", name)]
+        yield from ((os.path.join(above, name), True) for name in years)
+
+
+def _spread(entries: list[Entry]) -> list[Entry]:
+    return entries[:: max(len(entries) // _SAMPLE, 1)]
+
+
+def _assign(listings: _Listings, entries: list[Entry], places: list[_Place], home: _Place, annotations: Path) -> None:
+    """Take the place that holds the most, then others that hold only what is still missing."""
+    found: list[Entry] = []
+    missing = entries
+    while missing:
+        sample, best, most, rival = _spread(missing), None, 0, None
+        for place in places:
+            if most == len(sample) and best and not best.guessed:
+                break
+            hits = [hit for entry in sample if (hit := place.find(listings, entry))]
+            if not hits or len(hits) < most or any(_conflicts(listings, place, entry) for entry in _spread(found)):
+                continue
+            if len(hits) > most:
+                best, most, rival = place, len(hits), None
+            elif best and best.guessed:
+                other = [entry for entry in sample if (mine := best.find(listings, entry)) and mine not in hits]
+                rival = place if any(place.find(listings, entry) for entry in other) else rival
+        if best is None:
+            break
+        if rival:
+            raise InputError(
+                f"{annotations}: its files are in both {best.root} and {rival.root}. Say which with MEDIA or --media."
+            )
+        home = home if found or not best.root else best
+        files: dict[tuple[str, str | None], Path | None] = {}
+        for entry in missing:
+            key = (entry.name, entry.label)
+            if key not in files:
+                files[key] = Path(os.path.normpath(hit)) if (hit := best.find(listings, entry)) else None
+            entry.file = files[key]
+        found += [entry for entry in missing if entry.file]
+        missing = [entry for entry in missing if not entry.file]
+    for entry in missing:
+        name = unicodedata.normalize("NFC", entry.name).replace("\\", "/")
+        parts = [name] if name.startswith("/") and not home.keep else _parts(name)[-home.keep :]
+        entry.file = Path(os.path.normpath(os.path.join(home.root, (entry.label or "") * home.by_label, *parts)))
+
+
+def _conflicts(listings: _Listings, place: _Place, entry: Entry) -> bool:
+    hit = place.find(listings, entry)
+    return hit is not None and Path(os.path.normpath(hit)) != entry.file
