@@ -1,5 +1,6 @@
 """Choosing frames of a video, and decoding just those, as a player shows them."""
 
+import contextlib
 import itertools
 import math
 import os
@@ -82,7 +83,7 @@ class Video:
     times: np.ndarray
     """[N] timestamps in order; empty where the file has none that can be trusted, and frames are counted instead."""
     keys: np.ndarray
-    """[K, 2]: the number of each frame at which decoding can start, and the timestamp to seek to for it."""
+    """[K, 4]: for each frame at which decoding can start, its number, the time to seek to, its time and its bytes."""
 
     def __len__(self) -> int:
         return len(self.shown)
@@ -91,32 +92,34 @@ class Video:
 def scan_video(path: str | os.PathLike[str]) -> Video:
     """Read through a file without decoding it. A cut-off, sound-only or oversized one is an InputError."""
     stamps, keys = array("q"), array("q")
-    timed, cut_off, last_dts, latest, last_length = True, False, -math.inf, -math.inf, 0
+    timed, cut_off, last_dts, latest, last_length = True, False, None, -math.inf, 0
     with open_video(path) as (container, stream):
-        # MPEG streams have no index, and are searched by decoding time.
-        seek_by_dts = container.format.name in ("mpeg", "mpegts")
-        for count, packet in enumerate(each for each in container.demux(stream) if each.size):
+        tick, stated_fps = float(stream.time_base or 0), float(stream.guessed_rate or DEFAULT_FPS)
+        broadcast = container.format.name in ("mpeg", "mpegts")
+        for count, packet in enumerate(_packets(container, stream)):
             if count == MAX_FRAMES:
                 raise InputError(f"{path} has more than {MAX_FRAMES:,} frames: split it into shorter videos.")
-            dts, cut_off = packet.dts, packet.is_corrupt
-            pts = dts if packet.pts is None else packet.pts
-            if pts is None or (dts is not None and dts < last_dts):  # Joined recordings start their clock again.
+            pts, cut_off = _time(packet), packet.is_corrupt
+            if packet.dts is not None:
+                # Where recordings were joined the clock jumps, and players carry straight on.
+                step, last_dts = (0 if last_dts is None else packet.dts - last_dts), packet.dts
+                timed = timed and step >= 0 and not (broadcast and step * tick > 10)
+            if pts is None:
                 timed, pts = False, 0
-            last_dts = last_dts if dts is None else dts
             if packet.is_keyframe:
-                keys.extend((pts, dts if seek_by_dts and dts is not None else pts))
+                # Those streams have no index, and a search in them is inexact, so it aims a second early.
+                keys.extend((0, pts - round(1 / tick) if broadcast else pts, pts, packet.size))
             if not packet.is_discard:  # Trimming without re-encoding leaves frames that are never shown.
                 stamps.append(pts)
                 if pts > latest:
                     latest, last_length = pts, packet.duration or 0
-        tick, stated_fps = float(stream.time_base or 0), float(stream.guessed_rate or DEFAULT_FPS)
     if cut_off or not stamps:
         raise InputError(f"{path} {'is cut off' if cut_off else 'has no frames'}: copy or download it again.")
 
     times, total = np.sort(stamps), len(stamps)
     gaps = np.diff(times)
     if not (timed and tick and total > 1 and gaps.min() > 0):
-        return Video(path, stated_fps, np.arange(total), np.empty(0, np.int64), np.empty((0, 2), np.int64))
+        return Video(path, stated_fps, np.arange(total), np.empty(0, np.int64), np.empty((0, 4), np.int64))
     span = float(times[-1]) - float(times[0])
     # The last frame's stated length counts only where it is held: otherwise it is a rounded or missing gap.
     usual = span / (total - 1)
@@ -125,8 +128,8 @@ def scan_video(path: str | os.PathLike[str]) -> Video:
     fps = 1 / (interval * tick)
     # Timestamps are rounded, often to milliseconds, so a stated rate that agrees with them is the more exact.
     fps = stated_fps if abs(total / stated_fps - total / fps) <= 2 * tick else fps
-    starts = np.array(keys, dtype=np.int64).reshape(-1, 2)
-    starts[:, 0] = np.searchsorted(times, starts[:, 0])
+    starts = np.array(keys, dtype=np.int64).reshape(-1, 4)
+    starts[:, 0] = np.searchsorted(times, starts[:, 2])
     return Video(path, fps, shown, times, starts)
 
 
@@ -136,7 +139,7 @@ def read_frames(video: Video, indices: Iterable[int]) -> Iterator[tuple[int, Ima
     # Should a seek fail or land too late, what is left is decoded from the start.
     for may_seek in (True, False):
         with open_video(video.path) as (container, stream):
-            frames, reformatter = _decode(container, stream, video, seeked=False), VideoReformatter()
+            frames, reformatter = _decode(container, stream, video, None), VideoReformatter()
             number, frame = next(frames, (0, None))
             if frame is None:
                 break
@@ -150,9 +153,9 @@ def read_frames(video: Video, indices: Iterable[int]) -> Iterator[tuple[int, Ima
                         container.seek(int(video.keys[key, 1]), stream=stream)
                     except av.FFmpegError:
                         break
-                    frames = _decode(container, stream, video, seeked=True)
+                    frames = _decode(container, stream, video, video.keys[key])
                     number, frame = next(frames, (0, None))
-                    if frame is None or number > wanted:
+                    if frame is None:
                         break
                 while number < wanted and (following := next(frames, None)):
                     number, frame = following
@@ -172,19 +175,28 @@ def check_video(path: str | os.PathLike[str]) -> None:
         pass
 
 
+def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
+    # PyAV raises IndexError after the last packet if a further stream turned up on the way.
+    with contextlib.suppress(IndexError):
+        yield from (packet for packet in container.demux(stream) if packet.size)
+
+
+def _time(packet: av.Packet) -> int | None:
+    return packet.dts if packet.pts is None else packet.pts
+
+
 def _decode(
-    container: InputContainer, stream: av.VideoStream, video: Video, seeked: bool
+    container: InputContainer, stream: av.VideoStream, video: Video, key: np.ndarray | None
 ) -> Iterator[tuple[int, av.VideoFrame]]:
-    """Frames from the container's position on, each with its number."""
-    packets: Iterator[av.Packet] = container.demux(stream)
-    if seeked:
-        packets = itertools.dropwhile(lambda packet: not packet.is_keyframe, packets)
+    """Frames from the container's position on, or from `key` (a row of `video.keys`), each with its number."""
+    packets = _packets(container, stream)
+    if key is not None:
+        # Just after a seek, a scrap of one frame can carry another's time, so the size must match as well.
+        packets = itertools.dropwhile(lambda packet: (_time(packet), packet.size) != (key[2], key[3]), packets)
     # AVI and ASF store no display times, so with reordered frames only a keyframe's can be believed.
     in_turn = container.format.name in ("avi", "asf") and stream.codec_context.has_b_frames
     number = -1
-    for packet in packets:
-        if not packet.size and packet.dts is not None:
-            continue  # A dropped frame, which the decoder would take for the end of the file.
+    for packet in itertools.chain(packets, [None]):  # None draws out the frames that the decoder holds back.
         try:
             frames = stream.decode(packet)
         except av.InvalidDataError:
@@ -199,7 +211,8 @@ def _decode(
 
 def _turns(frame: av.VideoFrame) -> list[Image.Transpose]:
     """The flips that carry out the display matrix, to the nearest quarter turn."""
-    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")
+    # Not `frame.side_data`, which the frame keeps: that cycle would hold its pixels until the next collection.
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
     if matrix is None:
         return []
     a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))  # (x, y) is shown at (ax + cy, bx + dy).
