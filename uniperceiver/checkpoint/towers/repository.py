@@ -11,6 +11,7 @@ from uniperceiver.checkpoint.towers.source import Weights, reason_of, refuse
 from uniperceiver.errors import InputError
 from uniperceiver.model.storage import read_tensors
 
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _UNFIT = {
     "rotary positions": ("dinov3_vit", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gpt_neox", "gptj",
                          "phi", "modernbert"),
@@ -37,14 +38,16 @@ class Repository:
         if self.is_local:
             path = Path(self.name, filename)
             return path if path.is_file() else None
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
         from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
         try:
             return Path(hf_hub_download(self.name, filename))
         except Exception as error:  # The hub client's errors have no common base.
-            # A hub that cannot be reached says nothing about whether the file exists.
-            if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+            if isinstance(error, LocalEntryNotFoundError):  # Offline, only the cache knows what does not exist.
+                if try_to_load_from_cache(self.name, filename) is _CACHED_NO_EXIST:
+                    return None
+            elif isinstance(error, EntryNotFoundError):
                 return None
             raise InputError(
                 f"{self.name} is not a folder, and the hub did not serve its {filename}: {reason_of(error)}"
@@ -88,17 +91,27 @@ class Repository:
 
     def tensors(self) -> Weights:
         """The weights under their names on disk, which stay the same when transformers renames its modules."""
-        for filename in ("model.safetensors", "pytorch_model.bin"):
-            if path := self.file(filename):
-                return _read(path)
-            if index := self.json(f"{filename}.index.json"):
-                tensors: Weights = {}
-                for shard in sorted(set(index.get("weight_map", {}).values())):
-                    if not (path := self.file(shard)):
-                        raise InputError(f"{self.name} lacks {shard}, which {filename}.index.json lists.")
-                    tensors |= _read(path)
-                return tensors
-        raise InputError(f"{self.name} has no model.safetensors or pytorch_model.bin.")
+        found = self._weights_file()
+        if not found.endswith(".json"):
+            shards = [found]
+        else:
+            shards = sorted(set((self.json(found) or {}).get("weight_map", {}).values()))
+        tensors: Weights = {}
+        for shard in shards:
+            if not (path := self.file(shard)):
+                raise InputError(f"{self.name} lacks {shard}, which {found} lists.")
+            tensors |= _read(path)
+        return tensors
+
+    def _weights_file(self) -> str:
+        errors = []
+        for filename in _WEIGHTS:
+            try:
+                if self.file(filename):
+                    return filename
+            except InputError as error:  # Some mirrors answer for a missing file as if they were out of reach.
+                errors.append(error)
+        raise errors[0] if errors else InputError(f"{self.name} has no model.safetensors or pytorch_model.bin.")
 
 
 def _read(path: Path) -> Weights:
