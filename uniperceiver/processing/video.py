@@ -12,7 +12,6 @@ from dataclasses import dataclass
 import av
 import numpy as np
 from av.container import InputContainer
-from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 
@@ -211,8 +210,7 @@ def _decode(
 
 def _turns(frame: av.VideoFrame) -> list[Image.Transpose]:
     """The flips that carry out the display matrix, to the nearest quarter turn."""
-    # Not `frame.side_data`, which the frame keeps: that cycle would hold its pixels until the next collection.
-    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return []
     a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))  # (x, y) is shown at (ax + cy, bx + dy).
