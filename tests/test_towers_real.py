@@ -73,10 +73,12 @@ def test_dinov2_with_a_word_table(photos, size):
     short = 128 if size else 256
     photos = [photo for photo in photos if max(photo.size) * short // min(photo.size) % 4 != 3]
     image = Segment(prepared(dinov2, processor, photos, **sizes), IMAGE)
-    theirs = hf.AutoModel.from_pretrained(dinov2)(image.data)
-    close("DINOv2 states", states(model, image), theirs.last_hidden_state)
-    close("DINOv2 pooled", model.encode([image], project=False), theirs.pooler_output)
+    source = hf.AutoModel.from_pretrained(dinov2)
+    close("DINOv2 pooled", model.encode([image], project=False), source(image.data).pooler_output)
     assert model.encoder.embeddings.text.words.equal(hf.AutoModel.from_pretrained(minilm).get_input_embeddings().weight)
+    # Rounding alone moves the source's own fp32 patch states by 2e-4, so they are compared in fp64.
+    hidden = source.double()(image.data.double()).last_hidden_state
+    close("DINOv2 states in fp64", states(model.double(), image), hidden, tolerance=1e-9)
 
 
 def test_siglip_gives_its_similarities(photos):
