@@ -56,9 +56,10 @@ def read_text(path: Path, *, max_bytes: int | None = None) -> str:
     if len(data) > limit:
         raise InputError(too_large)
     text = _decode(path, data, encoding)
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(f"{path}, line {line}: holds zero bytes, so it is damaged or not text. Save it as UTF-8.")
+    if (hole := text.find("\0" * 64)) >= 0:  # What a crash leaves. A few are padding from a fixed-width export.
+        line = text.count("\n", 0, hole) + 1
+        raise InputError(f"{path}, line {line}: holds a run of zero bytes, so it is damaged. Copy or save it again.")
+    text = text.replace("\0", "")
     # Doubled returns come from CSV written in text mode on Windows; marks inside, from files joined end to end.
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
     return text.lstrip("\ufeff").removesuffix("\x1a")
@@ -86,14 +87,14 @@ def _encoding(path: Path, head: bytes) -> str:
         if head.startswith("\ufeff".encode(encoding)):
             return encoding
     # Without a mark, the right decoding is the one that shows the separators and line ends as ASCII.
-    ascii_share = {}
-    for encoding in _WIDE if b"\0" in head else ("utf-8",):
+    ascii_share, has_zeros = {}, b"\0" in head
+    for encoding in ("utf-8", *_WIDE) if has_zeros else ("utf-8",):
         text = codecs.getincrementaldecoder(encoding)("replace").decode(head)
-        damage = len(_CONTROL.findall(text)) + (text.count("\ufffd") if encoding in _WIDE else 0)
-        if "\0" not in text and damage <= 1 + len(text) // 100:
+        damage = len(_CONTROL.findall(text)) + (text.count("\ufffd") if has_zeros else 0)
+        if damage <= 1 + len(text) // 100 and 8 * text.count("\0") <= len(text):
             ascii_share[encoding] = len(text.encode("ascii", "ignore")) / max(len(text), 1)
     best = max(ascii_share, key=ascii_share.__getitem__, default=None)
-    if best is None or (best in _WIDE and ascii_share[best] < 0.01):
+    if best is None or (has_zeros and ascii_share[best] < 0.01):
         raise InputError(f"{path} is not a text file: it holds binary data. Give a file saved as UTF-8 text.")
     return best
 

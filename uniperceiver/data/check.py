@@ -11,7 +11,7 @@ from typing import Literal
 
 from tqdm import tqdm
 
-from uniperceiver.data.entries import Reading
+from uniperceiver.data.entries import Reading, plain
 from uniperceiver.data.read import empty_field, make_records
 from uniperceiver.data.read_sources import read_source
 from uniperceiver.data.records import Need, Record, Source
@@ -60,8 +60,11 @@ def check_data(source: Source) -> Report:
     """Read a source and decode each of its files. A source that cannot be read at all raises InputError."""
     reading = read_source(source, None)
     records = make_records(reading)
-    origins = {record.file: record.origin for record in reversed(records) if record.file}
-    files = list(dict.fromkeys(record.file for record in records if record.file))
+    origins: dict[Path, str] = {}
+    for entry in reading.entries:
+        if entry.file:
+            origins.setdefault(entry.file, entry.origin)
+    files = list(origins)
     findings = list(_text_findings(reading))
     digests = {}
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool, tqdm(total=len(files), disable=None) as progress:
@@ -88,7 +91,7 @@ def _inspect(file: Path, origin: str) -> bytes | Finding:
         if is_video(file):
             check_video(file)
         else:
-            load_image(file)
+            load_image(file, at_least=64)
         with file.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").digest()
     except (InputError, OSError) as error:
@@ -150,5 +153,5 @@ def _class_findings(records: list[Record]) -> Iterator[Finding]:
     for label, record in sorted(firsts.items()):
         if trained and label not in trained:
             yield Finding("class", record.origin, f"the class {label!r} is not in the train split.")
-        if (other := spellings.setdefault(" ".join(label.replace("_", " ").casefold().split()), label)) != label:
+        if (other := spellings.setdefault(plain(label) if label[0].isalpha() else label, label)) != label:
             yield Finding("class", record.origin, f"{label!r} and {other!r} count as two classes.")

@@ -86,7 +86,8 @@ def as_text(value: Any, origin: str, what: str) -> str:
             value = " ".join(tokens)
     if isinstance(value, str):
         # Half of an emoji, left by a cut in UTF-16, cannot be tokenized. In a file name it stands for a byte.
-        return (value if value.isascii() or what == "file" else _SURROGATE.sub("\ufffd", value)).strip()
+        value = value if value.isascii() or what == "file" else _SURROGATE.sub("\ufffd", value)
+        return value.replace("\0", "").strip()
     if isinstance(value, list | dict):
         found = "a list" if isinstance(value, list) else "an object"
         raise InputError(f"{origin}: the {what} is {found}. Give one text.")

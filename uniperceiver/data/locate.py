@@ -13,7 +13,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from uniperceiver.data.entries import Entry, is_media_name, without_suffix
-from uniperceiver.data.splits import split_name, splits_in
+from uniperceiver.data.read_splits import split_name, splits_in
 from uniperceiver.errors import InputError
 
 MEDIA_FOLDER = re.compile(

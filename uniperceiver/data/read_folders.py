@@ -27,7 +27,7 @@ def contents(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def _media_below(folder: Path) -> list[Path]:
-    media, pending, seen = [], [folder], set()
+    media, pending, seen = [], [folder], {folder.parent.resolve()}
     while pending:
         current = pending.pop()
         if (real := current.resolve()) not in seen:  # Links can make a circle.

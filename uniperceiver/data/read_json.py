@@ -17,8 +17,8 @@ from uniperceiver.data.entries import (
 )
 from uniperceiver.data.jsonfiles import parse_json
 from uniperceiver.data.read_published import read_published
+from uniperceiver.data.read_splits import SPLITS, split_name
 from uniperceiver.data.records import Need, Source
-from uniperceiver.data.splits import SPLITS, split_name
 from uniperceiver.errors import InputError
 
 MAX_KEYS = 1000

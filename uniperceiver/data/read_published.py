@@ -55,8 +55,13 @@ def _objects(path: Path, top: Any, key: str) -> Iterator[tuple[str, dict[str, An
 def _id(row: dict[str, Any], key: str, origin: str) -> str | int:
     found = as_id(row.get(key), origin)
     if found is None:
-        raise InputError(f"{origin}: has no {key.removesuffix('id')}{'_id' if key != 'id' else 'id'}. Add it.")
+        raise InputError(f"{origin}: has no {re.sub('(?<=.)id$', '_id', key)}. Add it.")
     return found
+
+
+def _key(image_id: str | int) -> str:
+    """The two lists of one file may write an id as 7, "7" or, having been through a data frame, 7.0."""
+    return str(image_id).removesuffix(".0")
 
 
 def _first(row: dict[str, Any], keys: tuple[str, ...], origin: str) -> str:
@@ -76,8 +81,8 @@ def _read_coco(source: Source, top: dict[str, Any], notes: str, need: Need | Non
             name, folder = folder, ""
         split = as_text(row.get(mapping.get("split", "split")), origin, "split") or None
         image = Entry(origin, name or str(image_id), folder, id=image_id, split=split)
-        if images.setdefault(str(image_id), image).name != image.name:
-            raise InputError(f"{origin}: the id {image_id} is also that of {images[str(image_id)].name}. Change one.")
+        if (first := images.setdefault(_key(image_id), image)).name != image.name:
+            raise InputError(f"{origin}: the id {image_id} is also that of {first.name}. Change one.")
 
     names = [link, *sorted(keys - {link})]
     wanted = {field: column for field, column in mapping.items() if field not in ("file", "split", "id")}
@@ -90,10 +95,10 @@ def _read_coco(source: Source, top: dict[str, Any], notes: str, need: Need | Non
     for origin, row in _objects(path, top, notes):
         image_id = _id(row, link, origin)
         said = columns.entry([row.get(name) for name in names], origin)
-        image = images.get(str(image_id)) or Entry(origin, str(image_id), id=image_id)
+        image = images.get(_key(image_id)) or Entry(origin, str(image_id), id=image_id)
         label = as_text(classes.get(said.label or "", said.label), origin, "label") or None
         entry = replace(image, origin=origin, captions=said.captions, label=label, split=image.split or said.split)
-        grouped.setdefault(str(image_id), []).append(entry)
+        grouped.setdefault(_key(image_id), []).append(entry)
     return Reading(columns.kind, [entry for key, own in grouped.items() for entry in own or [images[key]]], by_id=True)
 
 

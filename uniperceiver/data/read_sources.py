@@ -12,9 +12,9 @@ from uniperceiver.data.read_folders import contents, read_caption_files, read_cl
 from uniperceiver.data.read_json import read_json
 from uniperceiver.data.read_labels import name_labels
 from uniperceiver.data.read_lines import read_headerless, read_plain_text
+from uniperceiver.data.read_splits import SPLITS, select_split, split_name, splits_in
 from uniperceiver.data.read_tables import find_header, read_table
 from uniperceiver.data.records import Need, Source
-from uniperceiver.data.splits import SPLITS, select_split, split_name, splits_in
 from uniperceiver.errors import InputError
 from uniperceiver.textfiles import read_text
 
@@ -51,6 +51,8 @@ def _read_file(source: Source, need: Need | None) -> Reading:
     text = read_text(path)
     if not text.strip():
         raise InputError(f"{path} is empty.")
+    if need != "text" and text.startswith("```"):  # Pasted from a chat or a README. The lines keep their numbers.
+        text = re.sub(r"\A```\w*", "", text.rstrip().removesuffix("```"))
     if is_json(path, text):
         return read_json(source, text, need)
     is_table = path.suffix.lower() in _TABLE_SUFFIXES or bool(source.columns)
@@ -104,7 +106,8 @@ def _read_folder(source: Source, need: Need | None) -> Reading:
         raise InputError(f"{root} has a folder of annotations. Give one of the files in {root / 'annotations'}.")
     if need in (None, "captions") and (reading := read_caption_files(root)).entries:
         return reading
-    if len(folders) == 1 and contents(folders[0])[0]:  # An unpacked archive, or `images/` around the classes.
+    # An unpacked archive, or `images/` around the classes.
+    if len(folders) == 1 and not folders[0].is_symlink() and contents(folders[0])[0]:
         return _read_folder(replace(source, path=folders[0]), need)
     if need in (None, "label") and (reading := read_class_folders(root)).entries:
         return _unless_one_class(reading, source)
