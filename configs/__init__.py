@@ -1,0 +1,1 @@
+"""Makes the shipped configs part of the wheel, as `uniperceiver.shipped_configs`."""

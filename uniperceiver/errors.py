@@ -4,10 +4,20 @@ import difflib
 from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 
 class InputError(ValueError):
     """A mistake in a file, key or argument. The command line prints the message alone, with no traceback."""
+
+
+class UnreadableInputs(InputError):
+    """Some inputs of a prediction could not be read. `results` has, for each input, its result or its own error."""
+
+    def __init__(self, results: list[Any]) -> None:
+        errors = [str(result) for result in results if isinstance(result, InputError)]
+        super().__init__(errors[0] + (f" ({len(errors) - 1} more could not be read.)" if errors[1:] else ""))
+        self.results = results
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -14,6 +14,10 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from uniperceiver.errors import InputError
 
 
+class NewerFormatError(InputError):
+    """A file from a later release, which must not be mistaken for a damaged one."""
+
+
 def _flush(path: Path) -> None:
     if path.is_dir() and os.name == "nt":  # Windows cannot open a folder.
         return
@@ -38,15 +42,18 @@ def atomic_file(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty temporary folder that takes the place of `path` if the block succeeds."""
+def atomic_folder(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield an empty temporary folder that takes the place of `path` if the block succeeds.
+
+    `durable` waits for the disk first, so that a power cut cannot leave it with empty files.
+    """
     temporary, previous = path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.previous")
     recover_folder(path)
     shutil.rmtree(temporary, ignore_errors=True)
     temporary.mkdir(parents=True)
     try:
         yield temporary
-        for written in [*temporary.rglob("*"), temporary]:
+        for written in [*temporary.rglob("*"), temporary] if durable else []:
             _flush(written)
         if path.exists():
             path.rename(previous)
@@ -85,7 +92,7 @@ def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
     if not isinstance(version, int):
         raise InputError(f"{path} was not written by uniperceiver: it has no format_version.")
     if version > newest:
-        raise InputError(
+        raise NewerFormatError(
             f"{path} has format version {version}; this release reads up to {newest}. Upgrade uniperceiver."
         )
     return stored

@@ -59,6 +59,9 @@ class EncodedImage(NamedTuple):
     keys_values: Tensor
     """[B, layers that text enters, 2, H, L, D / H]. It has no layers where no text is read with the image."""
 
+    def to(self, device: torch.device | str) -> "EncodedImage":
+        return EncodedImage(self.pooled.to(device), self.keys_values.to(device))
+
 
 @dataclass(frozen=True)
 class Segment:

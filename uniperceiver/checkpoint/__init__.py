@@ -1,0 +1,1 @@
+"""Resume state, and importers of other people's weights."""

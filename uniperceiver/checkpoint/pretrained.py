@@ -18,3 +18,5 @@ class Pretrained:
     image_format: ImageFormat = ImageFormat()
     tokenizer: TextTokenizer | None = None
     """None if the source has no text side."""
+    vocabularies: dict[str, Tensor] = field(default_factory=dict)
+    """Encoded with exactly these weights."""

@@ -1,0 +1,1 @@
+"""Annotation readers, splits, and the order in which training sees samples."""

@@ -42,3 +42,10 @@ class Record:
     texts: tuple[str, ...] = ()
     """A passage, a sentence or a pair of sentences."""
     split: str | None = None
+
+    @property
+    def key(self) -> str | int:
+        """What a saved prediction calls it: its id, or else its file's name, or else its origin."""
+        if self.id is not None:
+            return self.id
+        return self.origin if self.file is None else self.file.name

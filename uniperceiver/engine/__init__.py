@@ -1,0 +1,1 @@
+"""Training, evaluation and prediction, from typed arguments."""

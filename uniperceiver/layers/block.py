@@ -51,7 +51,7 @@ class Branch(nn.Module):
             change = F.dropout(change, dropout) if dropout else change
             if paths is not None:
                 scale = paths[index] if scale is None else paths[index] * scale
-            return x + change if scale is None else torch.addcmul(x, change, scale)
+            return x + (change if scale is None else change * scale)
 
         x = add(x, self.out(attended, choices.out), self.scale1, 0)
         return add(x, self.mlp(self.norm2(x), choices.up, choices.down), self.scale2, 1)

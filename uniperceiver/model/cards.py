@@ -65,6 +65,8 @@ class TaskCard:
     """The name of its learned logit scale. By default that of its kind."""
     labels: tuple[str, ...] = ()
     """Class names or answers."""
+    label_texts: tuple[str, ...] = ()
+    """The words that stand for each label, where they are not the label itself."""
     template: str = "{}"
     """The text around a class name, or around the sentences of a text classification."""
     class_prompts: bool = False

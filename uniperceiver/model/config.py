@@ -9,6 +9,13 @@ from uniperceiver.layers.mlp import Activation
 from uniperceiver.model.cards import Media, TaskCard
 from uniperceiver.segments import Modality, Route
 
+_RELATED = {
+    "classification": "retrieval",
+    "retrieval": "classification",
+    "vqa": "caption",
+    "text_classification": "masked_words",
+}
+
 
 @dataclass(frozen=True)
 class TowerConfig:
@@ -191,24 +198,19 @@ class ModelConfig:
         return shared and self.experts.router != "none" and layer in self.experts.layers
 
     def card(self, kind: str, media: Media = "image", name: str | None = None) -> TaskCard:
-        """The stored task called `name`, or else the best way that this model has to do a `kind` of task on `media`.
+        """The best way that this model has to do a `kind` of task on `media`, or to do it as the task `name` would.
 
-        Images and clips stand in for one another, and so do classification and retrieval, which read the same routes.
-        A model that was trained on none of these still gets a card: it can be tried zero-shot.
+        Images and clips stand in for one another, and a related task lends its route and temperature. A model that
+        was trained on none of these still gets a card, so that it can be tried zero-shot.
         """
-        if name is not None:
-            named = {card.name: card for card in self.tasks if card.kind == kind}
-            if name not in named:
-                raise InputError(f"The model has no {kind} task called {name!r}. {suggest(name, named)}")
-            return named[name]
-        similar = {"classification": "retrieval", "retrieval": "classification", "vqa": "caption",
-                   "text_classification": "masked_words"}.get(kind)  # fmt: skip
-        candidates = [card for card in self.tasks if card.kind in (kind, similar)]
+        if name is None:
+            candidates = [card for card in self.tasks if card.kind in (kind, _RELATED.get(kind))]
+        elif not (candidates := [card for card in self.tasks if card.name == name]):
+            raise InputError(f"The model has no task called {name!r}. {suggest(name, (c.name for c in self.tasks))}")
         if not candidates:
             return TaskCard(kind, kind, media, max_length=min(TaskCard.max_length, self.text.max_length))
         best = min(candidates, key=lambda card: (card.kind != kind, card.media != media))
         if best.kind == kind:
             return best
-        return replace(
-            best, kind=kind, temperature=best.temperature_name, labels=(), template="{}", class_prompts=False
-        )
+        unlabelled = replace(best, labels=(), label_texts=(), template="{}", class_prompts=False)
+        return replace(unlabelled, kind=kind, temperature=best.temperature_name)

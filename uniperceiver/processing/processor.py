@@ -54,7 +54,7 @@ class UniPerceiverProcessor:
         """`pixel_values` [B, 3, S, S] for images; `input_ids` and `attention_mask` [B, L] for text."""
         result = {}
         if images is not None:
-            each = images if isinstance(images, list | tuple) else [images]
+            each = images if isinstance(images, Sequence) and not isinstance(images, str) else [images]
             crop = self.image_format.crop if crop is None else crop
             result["pixel_values"] = torch.stack([prepare_image(load_image(x), self.image_format, crop) for x in each])
         if text is not None:

@@ -79,12 +79,19 @@ class TextTokenizer:
             words.setdefault(word, []).append(token)
         return list(words.values())
 
+    @property
+    def start_length(self) -> int:
+        return int(self.format.start_id is not None)
+
+    def room(self, max_length: int) -> int:
+        """How many tokens of its own a whole text of `max_length` can hold."""
+        return min(max_length, self.format.pad_to or max_length) - 1 - self.start_length
+
     def pad(self, rows: Sequence[Sequence[int]], max_length: int) -> tuple[Tensor, Tensor]:
         """Make whole texts: cut, add the start and end tokens, and pad. Returns ids [B, L] and which are real."""
         form = self.format
         start = [] if form.start_id is None else [form.start_id]
-        limit = min(max_length, form.pad_to or max_length)
-        texts = [[*start, *row][: limit - 1] + [form.end_id] for row in rows]
+        texts = [[*start, *row[: self.room(max_length)], form.end_id] for row in rows]
         length = form.pad_to or max(map(len, texts))
         ids = torch.tensor([text + [form.pad_id] * (length - len(text)) for text in texts])
         return ids, torch.arange(length) < torch.tensor([form.pad_to or len(text) for text in texts])[:, None]

@@ -1,0 +1,54 @@
+"""Fitting stored weights to a model that is being fine-tuned with other settings."""
+
+import logging
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from uniperceiver.checkpoint.upcycle import upcycle
+from uniperceiver.errors import InputError
+from uniperceiver.layers.embeddings import resize_positions
+from uniperceiver.model import ModelConfig, UniPerceiver
+from uniperceiver.model.storage import describe_mismatches, mismatches
+
+SPATIAL, TEMPORAL = "encoder.embeddings.image.spatial", "encoder.embeddings.image.temporal"
+
+logger = logging.getLogger(__name__)
+
+
+def adapt_weights(
+    weights: Mapping[str, Tensor], stored: ModelConfig, wanted: ModelConfig, source: str, *, partial: bool, seed: int
+) -> dict[str, Tensor]:
+    """The weights of a `stored` model for a `wanted` one.
+
+    Position tables are resized, a dense model gets experts that keep its outputs, and new prompts and temperatures
+    are left to be initialised. Any other misfit is an error or, with `partial`, is left to be initialised too.
+    """
+    with torch.device("meta"):
+        expected = UniPerceiver(wanted).state_dict()
+    fitted = dict(weights)
+    if stored.image.patch == wanted.image.patch and stored.width == wanted.width:
+        if len(fitted[SPATIAL]) != len(expected[SPATIAL]):
+            fitted[SPATIAL] = resize_positions(fitted[SPATIAL], wanted.image.size // wanted.image.patch)
+            logger.info("Interpolated the image positions from %d px to %d px.", stored.image.size, wanted.image.size)
+        if (frames := len(expected[TEMPORAL])) != len(fitted[TEMPORAL]):
+            logger.info("Interpolated the frame positions from %d to %d.", len(fitted[TEMPORAL]), frames)
+            fitted[TEMPORAL] = F.interpolate(fitted[TEMPORAL].T[None], frames, mode="linear", align_corners=True)[0].T
+    if stored.experts.router == "none" and wanted.experts.router != "none":
+        fitted = upcycle(fitted, wanted, seed)
+        logger.info("Turned the dense projections into experts that give the same outputs.")
+    problems = {
+        name: problem
+        for name, problem in mismatches(expected, fitted).items()
+        if name in fitted or not ("prompt" in name or name.startswith("logit_scales."))
+    }
+    if problems and not partial:
+        raise InputError(
+            f"{source} does not fit the model of this config: {describe_mismatches(problems)}. "
+            "Change the config, or set MODEL.PARTIAL_WEIGHTS true to initialise those anew."
+        )
+    if problems:
+        logger.warning("Not taken from %s: %s.", source, describe_mismatches(problems))
+    return {name: value for name, value in fitted.items() if name not in problems}

@@ -1,0 +1,58 @@
+"""Arguments that several commands share."""
+
+import argparse
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from uniperceiver.errors import InputError
+
+if TYPE_CHECKING:
+    from uniperceiver.engine.predictor import Predictor
+    from uniperceiver.tasks import Task
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a model folder or a Hugging Face id")
+    parser.add_argument("--device", help="by default the GPU if there is one")
+    parser.add_argument("--dtype", default="float32", help="float32 (the default), bfloat16 or float16")
+    parser.add_argument("--batch-size", type=int, default=16, metavar="N")
+    parser.add_argument(
+        "--as", dest="trained_task", metavar="NAME", help="the trained task whose experts and settings to use"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object per line")
+
+
+def load_predictor(options: argparse.Namespace) -> "Predictor":
+    from uniperceiver.engine.predictor import Predictor
+
+    return Predictor.from_pretrained(
+        options.model, device=options.device, dtype=options.dtype, batch_size=options.batch_size
+    )
+
+
+def add_plugin_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--plugin",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE.py",
+        help="run this file and add the tasks in its TASK_TYPES",
+    )
+
+
+def load_task_types(plugins: list[Path]) -> Mapping[str, type["Task"]]:
+    """Plug-ins are named on the command line and never in a config, which therefore cannot run code."""
+    from uniperceiver.tasks import TASK_TYPES, Task
+
+    types = dict(TASK_TYPES)
+    for path in plugins:
+        added = runpy.run_path(str(path)).get("TASK_TYPES")
+        if not isinstance(added, Mapping) or not all(
+            isinstance(each, type) and issubclass(each, Task) for each in added.values()
+        ):
+            raise InputError(f"{path} must define TASK_TYPES, a dict from a name to a subclass of Task.")
+        types.update(added)
+    return types

@@ -1,0 +1,45 @@
+"""`uniperceiver eval`."""
+
+import argparse
+from pathlib import Path
+
+from uniperceiver.cli.common import add_model_arguments, add_plugin_argument, load_predictor, load_task_types
+from uniperceiver.cli.output import emit_metrics
+from uniperceiver.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument(
+        "--task", required=True, help="caption, retrieval, classification, vqa, masked_words or text_classification"
+    )
+    parser.add_argument("--data", type=Path, required=True, help="an annotation file or a folder of class folders")
+    parser.add_argument("--media", type=Path, metavar="DIR", help="where the files that it names are")
+    parser.add_argument("--split", help="by default test, else val, else everything")
+    parser.add_argument("--label-names", type=Path, metavar="FILE", help="class names for folder names or indices")
+    parser.add_argument(
+        "--extra-metrics", nargs="+", default=[], choices=["METEOR", "SPICE"], help="for captions; they need Java"
+    )
+    parser.add_argument("--predictions", type=Path, metavar="FILE", help="save them; captions in COCO's results format")
+    add_plugin_argument(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    from uniperceiver.data.records import Source
+    from uniperceiver.files import write_json
+
+    if options.extra_metrics and options.task != "caption":
+        raise InputError("--extra-metrics applies to --task caption only.")
+    if options.predictions and options.task in ("retrieval", "masked_words"):
+        raise InputError(f"--task {options.task} makes no --predictions to save.")
+    result = load_predictor(options).evaluate(
+        options.task,
+        Source(options.data, options.media, options.split, label_names=options.label_names),
+        task=options.trained_task,
+        task_types=load_task_types(options.plugin),
+        extra_metrics=options.extra_metrics,
+    )
+    emit_metrics(options.json, result.metrics)
+    if options.predictions:
+        write_json(options.predictions, result.predictions)
+    return 0

@@ -1,0 +1,60 @@
+"""Parses the arguments, and turns a user's mistakes into one message and a status."""
+
+import argparse
+import io
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from uniperceiver import __version__
+from uniperceiver.cli import check_data, evaluate, predict, predict_text, score, train
+from uniperceiver.cli.output import logging_to_stderr
+from uniperceiver.errors import InputError
+
+_COMMANDS = (
+    ("train", "Train and evaluate a model from a config.", train.add_arguments, train.run),
+    ("caption", "Describe images and clips.", predict.add_caption_arguments, predict.caption),
+    ("classify", "Choose among labels for images and clips.", predict.add_classify_arguments, predict.classify),
+    ("match", "Compare images and clips with texts.", predict.add_match_arguments, predict.match),
+    ("answer", "Answer a question about images and clips.", predict.add_answer_arguments, predict.answer),
+    ("classify-text", "Choose among labels for sentences.", predict_text.add_classify_arguments, predict_text.classify),
+    ("fill", "Suggest words for each [MASK] in a text.", predict_text.add_fill_arguments, predict_text.fill),
+    ("eval", "Score a model on labelled data.", evaluate.add_arguments, evaluate.run),
+    ("score", "Score captions in COCO's files.", score.add_arguments, score.run),
+    ("check-data", "Find problems in data before a long run.", check_data.add_arguments, check_data.run),
+)
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("uniperceiver", description="One transformer for images, video and text.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary, add_arguments, run in _COMMANDS:
+        command = commands.add_parser(name, help=summary, description=summary)
+        add_arguments(command)
+        command.set_defaults(run=run)
+    # Only a parser with no subcommands lets options stand between its files or overrides.
+    if arguments and arguments[0] in commands.choices:
+        return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+    return parser.parse_args(arguments)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    options = _parse(list(sys.argv[1:] if arguments is None else arguments))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A caption or file name may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with logging_to_stderr():
+        try:
+            return options.run(options)
+        except BrokenPipeError:  # The reader has left, as `head` does.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        except (InputError, OSError) as error:
+            logging.getLogger(__name__).error("%s", error)
+            return 1
+        except KeyboardInterrupt as interrupt:
+            print(str(interrupt) or "Interrupted.", file=sys.stderr)
+            return 128 + getattr(interrupt, "number", signal.SIGINT)

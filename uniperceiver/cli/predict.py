@@ -1,0 +1,117 @@
+"""`uniperceiver caption`, `classify`, `match` and `answer`."""
+
+import argparse
+import logging
+from collections.abc import Callable, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from uniperceiver.cli.common import add_model_arguments, load_predictor
+from uniperceiver.cli.output import emit, ranked
+from uniperceiver.errors import InputError, UnreadableInputs
+from uniperceiver.processing.media_files import find_media
+
+logger = logging.getLogger(__name__)
+
+
+def _add_files(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("files", nargs="+", metavar="FILE", help="images, videos or folders of them")
+
+
+def add_caption_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_files(parser)
+    parser.add_argument("--beams", type=int, metavar="N", help="1 is greedy; by default as stored with the model")
+    parser.add_argument("--length-penalty", type=float, metavar="X", help="higher favours longer captions")
+    parser.add_argument("--max-tokens", type=int, metavar="N")
+    sampling = parser.add_argument_group("sampling", "Any of the first three turns it on.")
+    sampling.add_argument("--temperature", type=float, metavar="X")
+    sampling.add_argument("--top-k", type=int, metavar="N")
+    sampling.add_argument("--top-p", type=float, metavar="X")
+    sampling.add_argument("--seed", type=int, metavar="N")
+
+
+def add_classify_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_files(parser)
+    parser.add_argument(
+        "--labels", nargs="+", metavar="TEXT", help="by default the classes that the model was trained on"
+    )
+    parser.add_argument("--template", help="text around each label, such as 'a photo of {}'")
+
+
+def add_match_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_files(parser)
+    parser.add_argument("--texts", nargs="+", required=True, metavar="TEXT")
+
+
+def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_files(parser)
+    parser.add_argument("--question", required=True)
+    parser.add_argument("--answers", nargs="+", metavar="TEXT", help="by default those that the model was trained on")
+
+
+def caption(options: argparse.Namespace) -> int:
+    import torch
+
+    predictor = load_predictor(options)
+    generator = torch.Generator()
+    generator.manual_seed(generator.seed() if options.seed is None else options.seed % 2**64)
+    return _for_files(
+        options,
+        "caption",
+        lambda files: predictor.caption(
+            files,
+            beams=options.beams,
+            length_penalty=options.length_penalty,
+            max_tokens=options.max_tokens,
+            temperature=options.temperature,
+            top_k=options.top_k,
+            top_p=options.top_p,
+            generator=generator,
+            task=options.trained_task,
+        ),
+    )
+
+
+def classify(options: argparse.Namespace) -> int:
+    predictor, task = load_predictor(options), options.trained_task
+    return _for_files(
+        options, "scores", lambda files: predictor.classify(files, options.labels, template=options.template, task=task)
+    )
+
+
+def match(options: argparse.Namespace) -> int:
+    predictor = load_predictor(options)
+    return _for_files(options, "scores", lambda files: predictor.match(files, options.texts, task=options.trained_task))
+
+
+def answer(options: argparse.Namespace) -> int:
+    predictor, task = load_predictor(options), options.trained_task
+    return _for_files(
+        options, "answer", lambda files: predictor.answer(files, options.question, options.answers, task=task)
+    )
+
+
+def _for_files(options: argparse.Namespace, key: str, predict: Callable[[list[Path]], Sequence[Any]]) -> int:
+    """Print a result for each file as it comes. A bad file is reported and passed over, and the status is then 1."""
+    files, failed = find_media(options.files), 0
+    shown = None if getattr(options, "labels", None) or hasattr(options, "texts") else 5
+    with tqdm(unit="file", leave=False, delay=2, disable=None) as bar:
+        # Several batches go into a call, which encodes the labels anew.
+        while chunk := list(islice(files, 4 * options.batch_size)):
+            try:
+                results = predict(chunk)
+            except UnreadableInputs as error:
+                results = error.results
+            for file, result in zip(chunk, results, strict=True):
+                if isinstance(result, InputError):
+                    logger.error("%s", result)
+                    failed += 1
+                else:
+                    text = ranked(str(file), result, shown) if key == "scores" else f"{file}: {result}"
+                    emit(options.json, {"file": str(file), key: result}, text)
+            bar.update(len(chunk))
+    return 1 if failed else 0

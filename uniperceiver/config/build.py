@@ -1,0 +1,83 @@
+"""From a whole config to the typed objects of a run."""
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from itertools import chain
+from typing import NamedTuple
+
+from yacs.config import CfgNode
+
+from uniperceiver.config.build_model import build_model, build_tokenizer, describe_model, load_start
+from uniperceiver.config.build_tasks import build_card, build_options
+from uniperceiver.config.task_data import read_splits
+from uniperceiver.data.splits import evenly_spaced
+from uniperceiver.engine.devices import pick_device
+from uniperceiver.engine.jobs import Job
+from uniperceiver.engine.parameters import freeze
+from uniperceiver.engine.solver import Schedule
+from uniperceiver.errors import InputError, suggest
+from uniperceiver.model import UniPerceiver
+from uniperceiver.processing.processor import UniPerceiverProcessor
+from uniperceiver.tasks import TASK_TYPES, Task
+from uniperceiver.tasks.base import media_of
+
+
+class Experiment(NamedTuple):
+    model: UniPerceiver
+    processor: UniPerceiverProcessor
+    jobs: list[Job]
+
+
+def build_experiment(
+    config: CfgNode, weights: str | None, *, training: bool, task_types: Mapping[str, type[Task]] = TASK_TYPES
+) -> Experiment:
+    device, kinds = pick_device(config.MODEL.DEVICE), {}
+    for name, keys in config.TASKS.items():
+        if keys.TYPE not in task_types:
+            raise InputError(
+                f"TASKS.{name}.TYPE cannot be {keys.TYPE!r}. {suggest(keys.TYPE, task_types)} "
+                "A task of your own needs --plugin."
+            )
+        kinds[name] = task_types[keys.TYPE]
+    options = {name: build_options(name, keys) for name, keys in config.TASKS.items()}
+    splits = {name: read_splits(config, name, kind, training=training) for name, kind in kinds.items()}
+    start = load_start(config, weights)
+
+    cards = []
+    for name, keys in config.TASKS.items():
+        # Answers come from the training records alone. Classes are names, which give away no test label.
+        train, everything = splits[name].train, splits[name].all()
+        stored = next((card.labels for card in start.config.tasks if card.name == name and not train), ())
+        found = kinds[name].find_labels(
+            train if train and kinds[name].need == "question" else everything, options[name]
+        )
+        labels = tuple(keys.LABELS) or stored or found
+        cards.append(build_card(name, keys, media_of(everything), labels, start.config, start.image_format.crop))
+    texts = chain.from_iterable(kinds[card.name].texts(card, splits[card.name].train) for card in cards)
+    tokenizer = build_tokenizer(config, start, weights, texts)
+    described = describe_model(config, start, cards, tokenizer)
+    model = build_model(config, start, weights, described, training=training).to(device)
+    freeze(model, config.MODEL.FREEZE, config.MODEL.TRAIN_ONLY)
+    processor = UniPerceiverProcessor(replace(start.image_format, size=described.image.size), tokenizer)
+
+    jobs = []
+    for name, keys in config.TASKS.items():
+        task, data = (
+            kinds[name](described.card(keys.TYPE, name=name), described, processor, options[name]),
+            splits[name],
+        )
+        samples = task.samples(data.train)
+        if data.train and not samples:
+            raise InputError(f"TASKS.{name}: none of its {len(data.train)} training records can be used.")
+        val = evenly_spaced(data.val, keys.VAL_LIMIT) if config.SOLVER.EVAL_PERIOD else ()
+        jobs.append(Job(task, samples, val, data.test, keys.WEIGHT, keys.BATCH_SIZE, keys.LOSS_WEIGHT))
+    return Experiment(model, processor, jobs)
+
+
+def build_schedule(config: CfgNode) -> Schedule:
+    solver = config.SOLVER
+    if len(solver.BETAS) != 2:
+        raise InputError(f"SOLVER.BETAS takes two numbers, such as [0.9, 0.95], not {solver.BETAS}.")
+    values = {field.name: solver[field.name.upper()] for field in fields(Schedule) if field.name.upper() in solver}
+    values |= {"betas": tuple(solver.BETAS), "lr_factors": dict(solver.LR_FACTORS)}
+    return Schedule(**values, balance_loss=config.MOE.BALANCE_LOSS)

@@ -1,0 +1,136 @@
+"""From a YAML file and overrides to a checked, frozen config, and back to YAML."""
+
+import copy
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from yacs.config import CfgNode
+
+from uniperceiver.config import published
+from uniperceiver.config.schema import KEYS, TASK_KEY_TYPES, TASK_KEYS
+from uniperceiver.config.tree import Node, find_config, merge, nest, read_overrides, read_tree, shipped_configs
+from uniperceiver.config.values import Key, refuse_tag
+from uniperceiver.errors import InputError, suggest
+from uniperceiver.tasks import TASK_TYPES
+
+
+def load_config(file: str | os.PathLike[str], overrides: Sequence[str] = ()) -> CfgNode:
+    """Read a config file, a shipped config by name, or a config of the original Uni-Perceiver."""
+    path = find_config(str(file))
+    tree, changes = read_tree(path), read_overrides(overrides)
+    if published.is_published(tree):
+        tree, changes = published.translate(tree, changes)
+    for parts, node in changes:
+        tree = merge(tree, nest(parts, node))
+    assert isinstance(tree.value, dict)
+    sections = dict(tree.value)
+    tasks = sections.pop("TASKS", Node({}, str(path)))
+    given = dict(_read(Node(sections, tree.where), KEYS))
+    # With a starting model, a null says that the value is that model's.
+    inherits = any(given.get(name) for name in ("MODEL.WEIGHTS", "MODEL.INIT.IMAGE", "MODEL.INIT.TEXT"))
+    values = {name: None if inherits and key.field else copy.copy(key.default) for name, key in KEYS.items()}
+    values |= {name: value for name, value in given.items() if value is not None}
+    names = {shipped.resolve(): name for name, shipped in shipped_configs().items()}
+    values["OUTPUT_DIR"] = values["OUTPUT_DIR"] or f"runs/{names.get(path.resolve(), path.stem)}"
+    config = CfgNode({**_nested(values), "TASKS": _read_tasks(tasks)})
+    config.freeze()
+    return config
+
+
+def _read(node: Node, keys: Mapping[str, Key], prefix: str = "", shown: str = "") -> Iterator[tuple[str, Any]]:
+    """The typed value of each key under `node`, which stands for `prefix`. Messages put `shown` before a key."""
+    refuse_tag(shown + prefix.rstrip("."), node)
+    if node.is_null:
+        return
+    if not isinstance(node.value, dict):
+        example = next(name for name in keys if name.startswith(prefix))
+        raise InputError(
+            f"{node.where}: {(shown + prefix).rstrip('.')} is a section, with keys such as {shown}{example}."
+        )
+    for part, child in node.value.items():
+        name = prefix + part
+        if name in keys:
+            yield name, keys[name].read(shown + name, child)
+        elif any(known.startswith(f"{name}.") for known in keys):
+            yield from _read(child, keys, f"{name}.", shown)
+        else:
+            while isinstance(child.value, dict) and child.value:
+                part, child = next(iter(child.value.items()))
+                name += f".{part}"
+            same_end = [known for known in keys if known.rpartition(".")[2] == part.upper()]
+            hint = f"Did you mean {same_end[0]}?" if same_end else suggest(name, keys)
+            raise InputError(f"{child.where}: {shown}{name} is not a config key. {hint}")
+
+
+def _read_tasks(node: Node) -> dict[str, Any]:
+    refuse_tag("TASKS", node)
+    if not isinstance(node.value, dict) and not node.is_null:
+        raise InputError(f"{node.where}: TASKS is a mapping from a name of your choice to that task's keys.")
+    tasks = {}
+    entries = node.value if isinstance(node.value, dict) else {}
+    for name, entry in entries.items():
+        if entry.is_null:  # How a config or an override drops an inherited task.
+            continue
+        if not re.fullmatch(r"\w[\w -]{0,99}", name):
+            raise InputError(f"{entry.where}: the task name {name!r} may hold only letters, digits, spaces, _ and -.")
+        given = dict(_read(entry, TASK_KEYS, shown=f"TASKS.{name}."))
+        if not given.get("TYPE"):
+            others = [other for other in entries if other != name]
+            hint = f" If it should be an existing task: {suggest(name, others)}" if others else ""
+            raise InputError(f"{entry.where}: TASKS.{name} needs a TYPE: one of {', '.join(TASK_TYPES)}.{hint}")
+        for key, value in given.items():
+            kinds = next((kinds for prefix, kinds in TASK_KEY_TYPES.items() if key.startswith(prefix)), TASK_TYPES)
+            if given["TYPE"] in TASK_TYPES and given["TYPE"] not in kinds and value != TASK_KEYS[key].default:
+                raise InputError(
+                    f"{entry.where}: TASKS.{name}.{key} has no effect on a {given['TYPE']} task; remove it."
+                )
+        tasks[name] = _nested({key: copy.copy(each.default) for key, each in TASK_KEYS.items()} | given)
+    if not tasks:
+        raise InputError(f"{node.where}: the config has no TASKS.")
+    return tasks
+
+
+def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    root: dict[str, Any] = {}
+    for name, value in flat.items():
+        *sections, last = name.split(".")
+        place = root
+        for section in sections:
+            place = place.setdefault(section, {})
+        place[last] = value
+    return root
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Dotted keys and their values."""
+    flat = {}
+    for name, value in config.items():
+        flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value})
+    return flat
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_data(self, data: Any) -> yaml.Node:
+        if data == "None":  # Unquoted, it would come back as a cleared value.
+            return self.represent_scalar("tag:yaml.org,2002:str", data, style="'")
+        if isinstance(data, list):
+            return self.represent_sequence("tag:yaml.org,2002:seq", list(data), flow_style=True)
+        return super().represent_data(dict(data) if isinstance(data, CfgNode) else data)
+
+
+def dump_config(config: CfgNode) -> str:
+    """YAML that `load_config` reads back to the same config."""
+    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+def changes_between(old: CfgNode, new: CfgNode) -> dict[str, tuple[Any, Any]]:
+    before, after = flatten(old), flatten(new)
+    return {name: (before.get(name), after.get(name)) for name in before | after if before.get(name) != after.get(name)}
+
+
+def data_path(config: CfgNode, name: str | None) -> Path | None:
+    return None if name is None else Path(config.DATA_ROOT).expanduser() / Path(name.replace("\\", "/")).expanduser()

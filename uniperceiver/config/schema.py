@@ -1,0 +1,195 @@
+"""Every config key, with its type, default and meaning. `docs/config.md` is generated from here."""
+
+from functools import reduce
+from typing import Any, get_args
+
+from uniperceiver.config.values import Key
+from uniperceiver.layers.mlp import Activation
+from uniperceiver.model import ModelConfig
+
+
+def _model(field: str, doc: str, choices: tuple[str, ...] = (), low: float = 0, high: float = float("inf")) -> Key:
+    default: Any = reduce(getattr, field.split("."), ModelConfig())
+    return Key(type(default), default, doc, choices, low, high, field=field)
+
+
+def _modality(name: str, pools: tuple[str, ...]) -> dict[str, Key]:
+    prefix = f"MODEL.{name.upper()}"
+    return {
+        f"{prefix}.FIRST_LAYER": _model(f"{name}.first_layer", f"The layer at which {name} enters the stack."),
+        f"{prefix}.POOL": _model(f"{name}.pool", "How a sequence becomes one feature.", pools),
+        f"{prefix}.FEATURE_DROPOUT": _model(
+            f"{name}.feature_dropout", "Dropout on that feature, before its projection.", high=0.99
+        ),
+    }
+
+
+# fmt: off
+KEYS: dict[str, Key] = {
+    "OUTPUT_DIR": Key(str, None, "Where the run is written. By default `runs/<name of the config>`."),
+    "DATA_ROOT": Key(str, ".", "Where relative data paths start."),
+    "SEED": Key(int, 0, "Fixes initial weights, the order of data, augmentation, dropout and gate noise."),
+
+    "MODEL.DEVICE": Key(str, None, "By default the GPU if there is one."),
+    "MODEL.WEIGHTS": Key(str, None, "A model folder, Hugging Face id or published `.pth` file to start from."),
+    "MODEL.PARTIAL_WEIGHTS": Key(bool, False, "Leave out stored tensors that do not fit, rather than stop."),
+    "MODEL.ADD_VISUAL_TYPE": Key(bool, None, "For a `.pth` file: add its visual type row to the patch bias."),
+    "MODEL.INIT.IMAGE": Key(str, None, "A Hugging Face or timm name, or a folder, that fills the image tower."),
+    "MODEL.INIT.TEXT": Key(str, None, "The same for the text tower, or for the word table alone if it is BERT-like."),
+    "MODEL.FREEZE": Key(str, [], "Parameters to keep as they are: `image`, `text`, or parts of their names."),
+    "MODEL.TRAIN_ONLY": Key(str, [], "If given, only these are trained and saved. Written like `FREEZE`."),
+    "MODEL.WIDTH": _model("width", "The width of the hidden states.", low=1),
+    "MODEL.DEPTH": _model("depth", "The number of blocks.", low=1, high=1000),
+    "MODEL.HEADS": _model("heads", "Attention heads.", low=1),
+    "MODEL.FEATURE_WIDTH": _model("feature_width", "The width in which inputs meet targets; 0 for `WIDTH`."),
+    "MODEL.MLP_RATIO": _model("shared.mlp_ratio", "The MLP's inner width over `WIDTH`.", low=0.1),
+    "MODEL.ACTIVATION": _model("shared.activation", "The MLP's activation.", get_args(Activation)),
+    "MODEL.LAYER_SCALE": _model("shared.layer_scale", "The initial layer scale; 0 for none."),
+    "MODEL.PROJECTION": _model("shared.projection", "Whether a linear map follows the final norm."),
+    "MODEL.LEAD": _model("lead", "What opens a sequence. Published models use `marker`.", ("learned", "marker", "token")),
+    "MODEL.SHARE_EMBED_NORM": _model("share_embed_norm", "One norm for patch and word embeddings."),
+    "MODEL.CAPTIONS": _model("captions", "Predict a word at the word before it, or at a probe token.", ("next_token", "probe")),
+    "MODEL.VOCABULARY": _model("vocabulary", "Score words by their embeddings, or by encoding each.", ("tied", "encoded")),
+    "MODEL.TEMPERATURE": _model("initial_temperature", "Where learned temperatures start.", low=1e-4),
+    "MODEL.DROPOUT": _model("dropout", "Dropout on the output of each sub-layer.", high=0.99),
+    "MODEL.DROP_PATH": _model("drop_path", "Stochastic depth at the last block, ramped up from 0.", high=0.99),
+    "MODEL.CONSTANT_DROP_PATH": _model("constant_drop_path", "Give every block the full rate."),
+    "MODEL.IMAGE.SIZE": _model("image.size", "The side in pixels. Stored positions are interpolated to it.", low=1, high=4096),
+    "MODEL.IMAGE.PATCH": _model("image.patch", "The side of a patch.", low=1),
+    "MODEL.IMAGE.MAX_FRAMES": _model("image.max_frames", "Frame positions. Raised to what the tasks need.", low=1, high=1024),
+    "MODEL.IMAGE.POSITION_SCALE": _model("image.position_scale", "Stretches the sine table that positions start from."),
+    "MODEL.IMAGE.NORMALIZE_MEMORY": _model("image.normalize_memory", "Text reads a tower's keys and values normalised."),
+    **_modality("image", ("lead", "mean", "lead_mean", "attention")),
+    "MODEL.TEXT.MAX_LENGTH": _model("text.max_length", "Token positions.", low=2, high=65536),
+    "MODEL.TEXT.LEAD_ID": _model("text.lead_id", "The token that opens a sequence when `LEAD` is `token`."),
+    "MODEL.TEXT.TARGET_FIRST_LAYER": _model("text.target_first_layer", "Where target texts enter, if later. At `DEPTH` they skip every block."),
+    **_modality("text", ("lead", "mean", "last")),
+
+    "MOE.ROUTER": _model("experts.router", "What picks the experts.", ("none", "attribute", "modality", "task")),
+    "MOE.NUM_EXPERTS": _model("experts.num_experts", "Experts per projection.", low=1, high=1024),
+    "MOE.TOP_K": _model("experts.top_k", "Experts merged for each route.", low=1),
+    "MOE.LAYERS": Key(int, "every_other", "The layers with experts, counted from 0.", ("all", "every_other", "every_fourth"), many=True, field="experts.layers"),
+    "MOE.ATTENTION": _model("experts.attention", "Experts in the QKV and attention output projections."),
+    "MOE.MLP": _model("experts.mlp", "Experts in both MLP projections."),
+    "MOE.SHARE_MLP_DECISION": _model("experts.share_mlp_decision", "Both MLP projections follow one gate."),
+    "MOE.GATE_ACTIVATION": _model("experts.gate_activation", "A GELU inside the gates."),
+    "MOE.NOISE": _model("experts.noise", "Training noise on gate scores; its deviation is this over `NUM_EXPERTS`."),
+    "MOE.BALANCE_LOSS": Key(float, 0.0, "The weight of the loss that spreads a batch's routes over the experts."),
+
+    "PROMPT.INPUT_LENGTH": _model("prompts.input_length", "Deep prompts per layer for inputs."),
+    "PROMPT.TARGET_LENGTH": _model("prompts.target_length", "Deep prompts per layer for targets."),
+    "PROMPT.SHARED": _model("prompts.shared", "Targets use the inputs' deep prompts."),
+    "PROMPT.TARGET_TOKENS": _model("prompts.target_tokens", "Learned vectors after the lead of every target."),
+    "PROMPT.LABEL": _model("prompts.label", "A learned vector for each class of the classification task."),
+    "PROMPT.FC": _model("prompts.fc", "A linear classifier added to that task's similarities."),
+    "PROMPT.CLASSES": _model("prompts.classes", "The classes that `LABEL` and `FC` cover; 0 counts the task's."),
+    "PROMPT.MARKER": _model("prompts.marker", "A learned vector added to the marker token."),
+
+    "TOKENIZER.NAME": Key(str, None, "A Hugging Face name, a folder, or `published`. By default the starting model's, or else a BPE trained on the training text."),
+    "TOKENIZER.BPE": Key(str, None, "CLIP's merges file, for `published`. By default it comes from the hub."),
+    "TOKENIZER.VOCAB_SIZE": Key(int, 4096, "The most tokens that a trained BPE has.", low=259, high=2**20),
+    "TOKENIZER.LOWERCASE": Key(bool, True, "Whether a trained BPE lower-cases."),
+
+    "SOLVER.OPTIMIZER": Key(str, "adamw", "The optimizer.", ("adamw", "lamb")),
+    "SOLVER.MAX_ITER": Key(int, 1000, "Steps."),
+    "SOLVER.BASE_LR": Key(float, 1e-3, "The peak learning rate."),
+    "SOLVER.MIN_LR": Key(float, 0.0, "Where the cosine ends."),
+    "SOLVER.WARMUP_ITERS": Key(int, 100, "Steps of linear warm-up."),
+    "SOLVER.LAYER_DECAY": Key(float, 1.0, "Each layer's rate is this times that of the layer above.", high=1),
+    "SOLVER.LR_FACTORS": Key(float, {}, "Factors on the rate of parameters, named as in `MODEL.FREEZE`."),
+    "SOLVER.WEIGHT_DECAY": Key(float, 0.05, "On weight matrices; not on norms, biases, tables or prompts."),
+    "SOLVER.BETAS": Key(float, [0.9, 0.95], "The decay of the two moments.", high=0.999999),
+    "SOLVER.EPS": Key(float, 1e-6, "Added to the root of the second moment."),
+    "SOLVER.CLIP_NORM": Key(float, 1.0, "The largest global gradient norm; 0 for no clipping."),
+    "SOLVER.ACCUMULATE": Key(int, 1, "Microbatches that each batch is split into. It saves memory and changes no gradient.", low=1),
+    "SOLVER.TASKS_PER_STEP": Key(int, 1, "Tasks drawn for each step, by `WEIGHT`; 0 for all."),
+    "SOLVER.NORMALIZE_TASK_GRADIENTS": Key(bool, False, "Scale each task's gradient to the norm `LOSS_WEIGHT`."),
+    "SOLVER.PRECISION": Key(str, "fp32", "Autocast. `auto` is `bf16` where the device computes it natively.", ("fp32", "bf16", "fp16", "auto")),
+    "SOLVER.FORCE_EXPERT_ADDING_FP16": _model("experts.merge_in_half", "Merge expert weights in half precision."),
+    "SOLVER.EMA_DECAY": Key(float, 0.0, "Evaluate and save a moving average of the weights; 0 for none.", high=1),
+    "SOLVER.LOG_PERIOD": Key(int, 20, "Steps between lines of `metrics.jsonl`.", low=1),
+    "SOLVER.CHECKPOINT_PERIOD": Key(int, 500, "Steps between checkpoints; 0 for the last step alone."),
+    "SOLVER.EVAL_PERIOD": Key(int, 0, "Steps between validations, which keep `best/`; 0 for none."),
+
+    "DATALOADER.NUM_WORKERS": Key(int, None, "Loader processes. By default none on a CPU, and up to 8 with a GPU.", high=256),
+    "DATALOADER.MAX_BAD_FILES": Key(int, 100, "Training stops when more files than this were unreadable."),
+    "DATALOADER.CACHE_IMAGES": Key(bool, True, "Encode images once and keep them on disk, if their tower is frozen."),
+    "EVAL.SPLIT": Key(str, "test", "What the final scores are taken on. A task with no test split uses `val`.", ("test", "val")),
+}
+
+TASK_KEYS: dict[str, Key] = {
+    "TYPE": Key(str, None, "`caption`, `retrieval`, `classification`, `vqa`, `masked_words`, `text_classification`, or a plug-in's."),
+    "WEIGHT": Key(float, 1.0, "How often it is drawn. At 0 it is only scored, before and after training."),
+    "BATCH_SIZE": Key(int, 32, "Samples per step.", low=1),
+    "EVAL_BATCH_SIZE": Key(int, 32, "Samples at a time in evaluation.", low=1),
+    "LOSS_WEIGHT": Key(float, 1.0, "A factor on its loss."),
+    "LABEL_SMOOTHING": Key(float, 0.0, "Uniform label smoothing.", high=1),
+
+    "DATA": Key(str, None, "An annotation file or a folder of class folders, under `DATA_ROOT`."),
+    "MEDIA": Key(str, None, "The folder of the files that it names. By default they are looked for beside it."),
+    "TRAIN_SPLIT": Key(str, None, "A split name or list file. By default all that is not marked `val` or `test`."),
+    "TRAIN_FRACTION": Key(float, 1.0, "The share of the training records to use.", low=1e-9, high=1),
+    "VAL_DATA": Key(str, None, "By default `DATA`."),
+    "VAL_MEDIA": Key(str, None, "By default `MEDIA`."),
+    "VAL_SPLIT": Key(str, None, "By default all of `VAL_DATA`, or the records of `DATA` marked `val`."),
+    "VAL_FRACTION": Key(float, 0.1, "The share held out if validation is needed and there is no split; at most 1,000 files. At 0 the task goes unscored.", high=0.9),
+    "VAL_LIMIT": Key(int, 0, "Periodic validation uses this many records, evenly spaced; 0 for all."),
+    "TEST_DATA": Key(str, None, "By default `DATA`."),
+    "TEST_MEDIA": Key(str, None, "By default `MEDIA`."),
+    "TEST_SPLIT": Key(str, None, "By default all of `TEST_DATA`, or the records of `DATA` marked `test`."),
+    "COLUMNS": Key(str, {}, "For a field such as `file` or `captions`, the column that holds it."),
+    "LABEL_NAMES": Key(str, None, "A file of class names for folder names or indices."),
+
+    "LABELS": Key(str, [], "The classes or answers, in order. By default those of the data."),
+    "LABEL_TEXTS": Key(str, [], "The words that stand for each of `LABELS`."),
+    "TEMPLATE": Key(str, None, "Text around a class name (`a photo of {}`), or around sentences (`{a} it is {mask}`)."),
+    "MAX_ANSWERS": Key(int, 3000, "A `vqa` task chooses among this many of the commonest training answers.", low=1),
+    "MAX_LENGTH": Key(int, 32, "Texts are cut to this many tokens.", low=2),
+    "CANDIDATES": Key(int, 1024, "Encode only the right targets and this many sampled others in a step; 0 for all."),
+    "CAPTIONS_PER_IMAGE": Key(int, 5, "The most captions packed behind one image in a step.", low=1),
+    "MASK_RATE": Key(float, 0.15, "The share of words that `masked_words` predicts.", low=1e-3, high=1),
+    "ROUTE": Key(str, None, "The trained task whose experts it borrows under the `task` router."),
+    "TEMPERATURE": Key(str, None, "The name of its learned temperature. By default one per type."),
+    "EXTRA_METRICS": Key(str, [], "`METEOR` or `SPICE`, which need Java and the `coco` extra."),
+    "CROP": Key(float, None, "The share of the short side that evaluation keeps. By default the starting model's, or 1.", low=0.1, high=1),
+
+    "DECODE.BEAMS": Key(int, 3, "Beams; 1 is greedy.", low=1, high=1024),
+    "DECODE.LENGTH_PENALTY": Key(float, 1.0, "A caption's score is divided by its length to this power.", low=-10, high=10),
+    "DECODE.MAX_TOKENS": Key(int, 24, "The longest caption.", low=1),
+
+    "VIDEO.FRAMES": Key(int, None, "Frames per clip. By default 4 if the data are videos.", low=1, high=1024),
+    "VIDEO.STRIDE": Key(int, 0, "The step between frames at 30 a second; 0 spreads them over the video."),
+    "VIDEO.VIEWS": Key(int, 1, "Clips averaged in evaluation.", low=1, high=64),
+    "VIDEO.INTERLEAVE": Key(int, 1, "Sample this many times as densely, for as many more views.", low=1, high=64),
+    "VIDEO.CONSECUTIVE": Key(bool, False, "Those views are stretches one after another, not interleaved."),
+    "VIDEO.CROPS": Key(int, 1, "1, or 3 crops along the long side.", low=1, high=3),
+    "VIDEO.RANDOM_OFFSET": Key(bool, False, "In training, shift the frame positions at random."),
+
+    "AUGMENT.MIN_SCALE": Key(float, 1.0, "Below 1, a random crop of at least this share of the area.", low=0.01, high=1),
+    "AUGMENT.FLIP": Key(float, 0.0, "The chance of a horizontal flip.", high=1),
+    "AUGMENT.COLOR_JITTER": Key(float, 0.0, "Its strength.", high=1),
+    "AUGMENT.AUTO_AUGMENT": Key(str, None, "A timm policy, such as `rand-m9-mstd0.5-inc1`."),
+    "AUGMENT.ERASE": Key(float, 0.0, "The chance of random erasing.", high=1),
+    "AUGMENT.MIXUP": Key(float, 0.0, "Mixup's alpha, for classification."),
+    "AUGMENT.CUTMIX": Key(float, 0.0, "CutMix's alpha, for classification."),
+    "AUGMENT.MIX_PROBABILITY": Key(float, 1.0, "The chance that a pair is mixed.", high=1),
+    "AUGMENT.MIX_SWITCH": Key(float, 0.5, "The chance of CutMix where both are on.", high=1),
+}
+# fmt: on
+
+TASK_KEY_TYPES: dict[str, tuple[str, ...]] = {
+    "LABELS": ("classification", "vqa", "text_classification"),
+    "LABEL_NAMES": ("classification", "text_classification"),
+    "LABEL_TEXTS": ("classification", "text_classification"),
+    "TEMPLATE": ("classification", "text_classification"),
+    "MAX_ANSWERS": ("vqa",),
+    "CANDIDATES": ("caption", "classification", "vqa", "masked_words"),
+    "CAPTIONS_PER_IMAGE": ("caption",),
+    "MASK_RATE": ("masked_words",),
+    "EXTRA_METRICS": ("caption",),
+    "DECODE.": ("caption",),
+    "AUGMENT.MIX": ("classification",),
+    "AUGMENT.CUTMIX": ("classification",),
+    **dict.fromkeys(("CROP", "VIDEO.", "AUGMENT."), ("caption", "retrieval", "classification", "vqa")),
+}
+"""The built-in task types on which the keys with each prefix have an effect. Other keys apply to all."""

@@ -1,0 +1,174 @@
+"""YAML as a tree of untyped text that remembers its lines. The schema, not YAML, decides what a value means."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import yaml
+
+from uniperceiver.errors import InputError, suggest
+from uniperceiver.textfiles import read_text
+
+MAX_BYTES, MAX_DEPTH, MAX_NODES, MAX_BASES = 8 << 20, 32, 500_000, 64
+
+
+@dataclass(frozen=True)
+class Node:
+    value: "str | list[Node] | dict[str, Node]"
+    where: str
+    """The file and line, or `the command line`."""
+    quoted: bool = False
+    tag: str = ""
+    """An explicit YAML tag. It is kept as text and never acted on."""
+
+    @property
+    def is_null(self) -> bool:
+        return not self.quoted and self.value in ("", "~", "null", "Null", "NULL", "None")
+
+
+def shipped_configs() -> dict[str, Path]:
+    """The configs that come with the package, by names such as `demo` and `models/tiny`."""
+    package = Path(__file__).parent.parent
+    root = package / "shipped_configs" if (package / "shipped_configs").is_dir() else package.parent / "configs"
+    return {path.relative_to(root).with_suffix("").as_posix(): path for path in sorted(root.rglob("*.yaml"))}
+
+
+def find_config(name: str, beside: Path = Path(), where: str = "") -> Path:
+    path = beside / Path(name.replace("\\", "/")).expanduser()
+    try:
+        if path.is_file():
+            return path
+    except (OSError, ValueError):
+        pass  # Not a possible file name, which the message below covers.
+    shipped = shipped_configs()
+    short = name.removeprefix("configs/").removesuffix(".yaml")
+    if short not in shipped:
+        raise InputError(f"{where}{path} is neither a file nor a shipped config. {suggest(short, shipped)}")
+    return shipped[short]
+
+
+def read_tree(path: Path) -> Node:
+    """The mapping in a file, merged over those of its `_BASE_` files."""
+    opened = 0
+
+    def read(path: Path, chain: tuple[Path, ...]) -> Node:
+        nonlocal opened
+        if path.resolve() in chain:
+            raise InputError(f"_BASE_ goes in a circle: {' -> '.join(map(str, (*chain, path)))}.")
+        if (opened := opened + 1) > MAX_BASES:
+            raise InputError(f"{chain[0]} draws on more than {MAX_BASES} _BASE_ files.")
+        tree = parse(read_text(path, max_bytes=MAX_BYTES), str(path))
+        if tree.is_null:
+            return Node({}, tree.where)
+        if not isinstance(tree.value, dict):
+            raise InputError(f"{tree.where}: a config is a mapping, with lines such as `SEED: 0`.")
+        merged = Node({}, tree.where)
+        if (bases := tree.value.pop("_BASE_", None)) and not bases.is_null:
+            for base in bases.value if isinstance(bases.value, list) else [bases]:
+                if not isinstance(base.value, str):
+                    raise InputError(f"{base.where}: _BASE_ takes a file name or a list of them.")
+                found = find_config(base.value, path.parent, f"{base.where}: _BASE_ ")
+                merged = merge(merged, read(found, (*chain, path.resolve())))
+        return merge(merged, tree)
+
+    return read(path, ())
+
+
+def merge(base: Node, over: Node) -> Node:
+    """Mappings merge; anything else is replaced."""
+    if not (isinstance(base.value, dict) and isinstance(over.value, dict)):
+        return over
+    merged = {key: merge(base.value[key], node) if key in base.value else node for key, node in over.value.items()}
+    return replace(over, value=base.value | merged)
+
+
+def read_overrides(words: Sequence[str]) -> list[tuple[list[str], Node]]:
+    """`KEY VALUE` or `KEY=VALUE` words, as the parts of each key and its value."""
+    where, pairs, remaining = "the command line", [], iter(words)
+    for word in remaining:
+        key, equals, text = word.partition("=")
+        value = text if equals else next(remaining, None)
+        if value is None:
+            raise InputError(f"The override {key} has no value. Overrides come in pairs: KEY VALUE.")
+        if value[:1] + value[-1:] == "()":  # Detectron2's way to write a list.
+            value = f"[{value[1:-1]}]"
+        structured = value[:1] + value[-1:] in ("[]", "''", '""') or (value[:1] + value[-1:] == "{}" and ": " in value)
+        pairs.append((key.split("."), parse(value, where, lines=False) if structured else Node(value, where)))
+    return pairs
+
+
+def nest(parts: Sequence[str], node: Node) -> Node:
+    for part in reversed(parts):
+        node = Node({part: node}, node.where)
+    return node
+
+
+def parse(text: str, source: str, *, lines: bool = True) -> Node:
+    """Build the tree straight from the parser's events, so that depth and aliases are bounded before they cost."""
+
+    def place(mark: yaml.Mark | None) -> str:
+        return f"{source}, line {mark.line + 1}" if lines and mark is not None else source
+
+    anchors: dict[str, tuple[Node, int]] = {}
+    count = 0
+
+    def build(event: yaml.Event, depth: int) -> Node:
+        nonlocal count
+        where, before = place(event.start_mark), count
+        if depth > MAX_DEPTH or count > MAX_NODES:
+            raise InputError(
+                f"{where}: more than {MAX_DEPTH} levels of nesting or {MAX_NODES} values, aliases included."
+            )
+        count += 1
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchors:
+                raise InputError(f"{where}: *{event.anchor} names no finished anchor. Quote text that starts with *.")
+            node, size = anchors[event.anchor]
+            count += size
+            return node
+        assert isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent)
+        if isinstance(event, yaml.ScalarEvent):
+            node = Node(event.value, where, quoted=bool(event.style), tag=event.tag or "")
+        else:
+            items = []
+            while not isinstance(inner := next(events), yaml.CollectionEndEvent):
+                items.append(build(inner, depth + 1))
+            node = Node(
+                items if isinstance(event, yaml.SequenceStartEvent) else _mapping(items), where, tag=event.tag or ""
+            )
+        if event.anchor:
+            anchors[event.anchor] = node, count - before
+        return node
+
+    try:
+        events = yaml.parse(text, yaml.SafeLoader)
+        documents = [build(next(events), 0) for event in events if isinstance(event, yaml.DocumentStartEvent)]
+    except yaml.MarkedYAMLError as error:
+        hint = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check the indentation and quotes."
+        if "escape" in str(error.problem):
+            hint = "Put a Windows path in single quotes, or use forward slashes."
+        raise InputError(f"{place(error.problem_mark)}: not valid YAML: {error.problem}. {hint}") from error
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        raise InputError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from error
+    documents = [document for document in documents if not document.is_null]
+    if len(documents) > 1:
+        raise InputError(f"{documents[1].where}: a second YAML document begins; remove the `---` before it.")
+    return documents[0] if documents else Node("", source)
+
+
+def _mapping(items: list[Node]) -> dict[str, Node]:
+    inherited: dict[str, Node] = {}
+    own: dict[str, Node] = {}
+    for key, node in zip(items[::2], items[1::2], strict=True):
+        if not isinstance(key.value, str):
+            raise InputError(f"{key.where}: a key must be plain text. Quote a value that starts with a brace.")
+        if key.value == "<<" and not key.quoted:
+            for source in node.value if isinstance(node.value, list) else [node]:
+                if not isinstance(source.value, dict):
+                    raise InputError(f"{key.where}: << takes a mapping or a list of mappings.")
+                inherited = source.value | inherited
+        elif key.value in own:
+            raise InputError(f"{key.where}: {key.value} is given twice (also at {own[key.value].where}); keep one.")
+        else:
+            own[key.value] = replace(node, where=key.where)
+    return inherited | own

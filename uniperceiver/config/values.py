@@ -1,0 +1,105 @@
+"""The types that config values can have, and the reading of text as them."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from uniperceiver.config.tree import Node
+from uniperceiver.errors import InputError, suggest
+
+_FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+@dataclass(frozen=True)
+class Key:
+    type: type
+    """Of the value, or of each entry of a list or mapping."""
+    default: Any
+    """None makes the key optional, and a list or dict makes it one."""
+    doc: str
+    choices: tuple[str, ...] = ()
+    """All that text may be. For a list, words that may stand in its place."""
+    low: float = 0
+    high: float = math.inf
+    many: bool = False
+    """Whether it is a list, though its default is not."""
+    field: str = ""
+    """The part of `ModelConfig` that it sets. A starting model's value applies unless the key is given."""
+
+    @property
+    def is_list(self) -> bool:
+        return self.many or isinstance(self.default, list)
+
+    def describe(self) -> str:
+        noun = _NOUNS[self.type]
+        if self.is_list:
+            return " or ".join([*self.choices, f"a list, each entry {noun}"])
+        if isinstance(self.default, dict):
+            return f"a mapping from text to {noun}"
+        return " or ".join(self.choices) or noun
+
+    def read(self, name: str, node: Node) -> Any:
+        refuse_tag(name, node)
+        if node.is_null:
+            if self.default is None or self.field:
+                return None
+            if isinstance(self.default, list | dict):
+                return type(self.default)()
+            raise InputError(f"{node.where}: {name} needs a value: {self.describe()}.")
+        if isinstance(self.default, dict):
+            if not isinstance(node.value, dict):
+                raise self._wrong(name, node)
+            return {key: self._scalar(f"{name}.{key}", item) for key, item in node.value.items()}
+        if not self.is_list:
+            return self._scalar(name, node)
+        if node.value in self.choices:
+            return node.value
+        return [self._scalar(name, item) for item in (node.value if isinstance(node.value, list) else [node])]
+
+    def _scalar(self, name: str, node: Node) -> Any:
+        refuse_tag(name, node)
+        if not isinstance(node.value, str):
+            raise self._wrong(name, node)
+        if self.type is str:
+            if "\0" in node.value:
+                raise InputError(f"{node.where}: {name} holds a NUL character.")
+            if not self.choices:
+                return node.value
+            if node.value.lower() not in self.choices:
+                raise InputError(f"{node.where}: {name} cannot be {node.value!r}. {suggest(node.value, self.choices)}")
+            return node.value.lower()
+        text = node.value.strip().lower()
+        if self.type is bool:
+            if text not in _FLAGS:
+                raise self._wrong(name, node)
+            return _FLAGS[text]
+        try:
+            number = int(text) if re.fullmatch(r"[+-]?\d{1,18}", text) else float(text)
+        except ValueError:
+            raise self._wrong(name, node) from None
+        if not math.isfinite(number) or (self.type is int and (number != int(number) or abs(number) >= 2**63)):
+            raise self._wrong(name, node)
+        if not self.low <= number <= self.high:
+            bounds = f"at least {self.low:g}" if self.high == math.inf else f"between {self.low:g} and {self.high:g}"
+            raise InputError(f"{node.where}: {name} is {node.value}, but must be {bounds}.")
+        return self.type(number)
+
+    def _wrong(self, name: str, node: Node) -> InputError:
+        found = (
+            repr(node.value[:60])
+            if isinstance(node.value, str)
+            else f"a {'list' if isinstance(node.value, list) else 'mapping'}"
+        )
+        hint = " Put text with braces or brackets in quotes." if self.type is str and not self.is_list else ""
+        kind = "" if self.is_list or self.choices else f" ({self.type.__name__})"
+        return InputError(f"{node.where}: {name} must be {self.describe()}{kind}, not {found}.{hint}")
+
+
+def refuse_tag(name: str, node: Node) -> None:
+    harmless = ("", "!", *(f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "seq", "map")))
+    if node.tag not in harmless:
+        raise InputError(
+            f"{node.where}: {name} has the YAML tag {node.tag}. Tags are never run; write the plain value."
+        )

@@ -1,0 +1,54 @@
+"""Which tasks and samples each step gets. It depends on the seed and the step alone, so resuming needs no state."""
+
+import random
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from uniperceiver.seeding import derive_seed, generator
+
+
+class Pool(NamedTuple):
+    name: str
+    size: int
+    batch_size: int
+    weight: float
+
+
+class Plan(NamedTuple):
+    step: int
+    """Counted from 1."""
+    samples: dict[str, list[int]]
+    """For each task of this step, the indices of its samples."""
+
+
+def draw_tasks(pools: Sequence[Pool], per_step: int, seed: int, step: int) -> list[Pool]:
+    """`per_step` different tasks, by weight; 0 for all."""
+    if per_step == 0 or per_step >= len(pools):
+        return list(pools)
+    draw = random.Random(derive_seed(seed, "tasks", step))
+    # The first to ring of exponential clocks are a weighted sample without replacement.
+    return sorted(pools, key=lambda pool: draw.expovariate(pool.weight))[:per_step]
+
+
+def plans(pools: Sequence[Pool], per_step: int, seed: int, done: int, last: int) -> Iterator[Plan]:
+    """The plans of steps `done` + 1 to `last`. Each task goes through its samples in a new order every epoch."""
+    used = {pool.name: 0 for pool in pools}
+    orders: dict[str, tuple[int, torch.Tensor]] = {}
+
+    def take(pool: Pool, start: int) -> list[int]:
+        indices: list[int] = []
+        while len(indices) < pool.batch_size:
+            epoch, at = divmod(start + len(indices), pool.size)
+            if pool.name not in orders or orders[pool.name][0] != epoch:
+                orders[pool.name] = epoch, torch.randperm(pool.size, generator=generator(seed, pool.name, epoch))
+            indices += orders[pool.name][1][at : at + pool.batch_size - len(indices)].tolist()
+        return indices
+
+    for step in range(1, last + 1):
+        drawn = draw_tasks(pools, per_step, seed, step)
+        if step > done:
+            yield Plan(step, {pool.name: take(pool, used[pool.name]) for pool in drawn})
+        for pool in drawn:
+            used[pool.name] += pool.batch_size

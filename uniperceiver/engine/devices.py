@@ -1,0 +1,31 @@
+"""Devices and dtypes by name."""
+
+import torch
+
+from uniperceiver.errors import InputError, suggest
+
+_DTYPES = {
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
+
+
+def pick_device(name: str | torch.device | None) -> torch.device:
+    """By default the GPU if there is one."""
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.zeros(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"The device {str(name)!r} is not available here; `cpu` always is.") from error
+    return torch.device(name)
+
+
+def pick_dtype(name: str | torch.dtype) -> torch.dtype:
+    if isinstance(name, str) and name not in _DTYPES:
+        raise InputError(f"Unknown dtype {name!r}. {suggest(name, _DTYPES)}")
+    return _DTYPES[name] if isinstance(name, str) else name

@@ -1,0 +1,65 @@
+"""Scoring a model on records, and keeping what it predicted."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from uniperceiver.data.records import Record
+from uniperceiver.engine.jobs import Job
+from uniperceiver.engine.pictures import draw_captions
+from uniperceiver.errors import InputError
+from uniperceiver.files import write_json
+from uniperceiver.metrics.report import format_scores
+from uniperceiver.model import UniPerceiver
+from uniperceiver.model.encoder import evaluating
+from uniperceiver.tasks import Caption, Evaluation, Task
+
+SHOWN = 12
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate(model: UniPerceiver, task: Task, records: Sequence[Record]) -> Evaluation:
+    with evaluating(model):
+        return task.evaluate(model, records)
+
+
+def check_files(jobs: Sequence[Job]) -> None:
+    """Fail before a long run, rather than after it, if a file that will be scored is not there."""
+    for job in jobs:
+        missing = [record for record in (*job.val, *job.test) if record.file is not None and not record.file.is_file()]
+        if missing:
+            raise InputError(
+                f"{missing[0].origin}: {missing[0].file} does not exist ({len(missing)} held-out records of the task "
+                f"{job.name} have no file). Fix or remove them, or set TASKS.{job.name}.MEDIA."
+            )
+
+
+def evaluate_jobs(model: UniPerceiver, jobs: Sequence[Job], folder: Path) -> dict[str, dict[str, float]]:
+    """Write `eval.json` and `predictions/` into `folder`, with a picture of some captions for each caption task."""
+    scores = {}
+    for job in (job for job in jobs if job.test):
+        result = evaluate(model, job.task, job.test)
+        scores[job.name] = result.metrics
+        if result.predictions:
+            write_json(folder / "predictions" / f"{job.name}.json", result.predictions)
+        if isinstance(job.task, Caption):
+            shown = list(zip(job.test, (entry["caption"] for entry in result.predictions), strict=True))
+            shown = shown[:: max(len(shown) // SHOWN, 1)][:SHOWN]
+            picture = folder / "predictions" / f"{job.name}.png"
+            draw_captions(shown, picture)
+            lines = [f"  {record.file}\n    {caption}" for record, caption in shown[:3]]
+            logger.info("Captions of held-out files (%s shows more)\n%s", picture, "\n".join(lines))
+    write_json(folder / "eval.json", scores)
+    logger.info("Scores, saved in %s\n%s", folder / "eval.json", format_scores(scores))
+    return scores
+
+
+def report_changes(
+    jobs: Sequence[Job], before: Mapping[str, Mapping[str, float]], after: Mapping[str, Mapping[str, float]]
+) -> None:
+    """Say how training moved the tasks that were scored before it."""
+    for job in (job for job in jobs if job.name in before and job.name in after):
+        metric = job.task.main_metric
+        old, new = before[job.name][metric], after[job.name][metric]
+        logger.info("%s, not trained: %s went from %.1f to %.1f (%+.1f).", job.name, metric, old, new, new - old)

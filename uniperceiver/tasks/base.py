@@ -1,0 +1,151 @@
+"""What every task is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm import tqdm
+
+from uniperceiver.data.read import read_records
+from uniperceiver.data.records import Need, Record, Source
+from uniperceiver.errors import InputError
+from uniperceiver.model import Features, ModelConfig, TaskCard, UniPerceiver
+from uniperceiver.model.cards import Media
+from uniperceiver.processing.augment import Augment
+from uniperceiver.processing.media_files import is_video
+from uniperceiver.processing.processor import UniPerceiverProcessor
+from uniperceiver.segments import Batch, Route, Segment
+from uniperceiver.tasks.visuals import Visual, VisualLoader
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    """How a task is trained and scored. Unlike its card, this is not stored with the model."""
+
+    label_smoothing: float = 0.0
+    augment: Augment = Augment()
+    mixup: float = 0.0
+    cutmix: float = 0.0
+    mix_probability: float = 1.0
+    mix_switch: float = 0.5
+    random_frame_offset: bool = False
+    candidates: int = 1024
+    captions_per_image: int = 5
+    mask_rate: float = 0.15
+    max_answers: int = 3000
+    eval_batch_size: int = 32
+    extra_metrics: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: dict[str, float]
+    """Times 100 where papers print them so, and `n`, the number of samples."""
+    predictions: list[dict[str, Any]] = field(default_factory=list)
+
+
+def media_of(records: Sequence[Record]) -> Media:
+    """`video` if any record names one."""
+    files = [record.file for record in records if record.file is not None]
+    return "video" if any(map(is_video, files)) else "image" if files else "text"
+
+
+class Task(ABC):
+    """Subclasses say which records they need, make a `Batch` of them, and evaluate.
+
+    `batch` runs in loader processes and draws from the ambient generators, which the caller has seeded.
+    """
+
+    need: ClassVar[Need]
+    main_metric: ClassVar[str]
+    """The metric, higher for better, by which the best model is kept."""
+    reads_image_with_text: ClassVar[bool] = False
+    """Whether text attends to the image, rather than meeting only its pooled feature."""
+
+    def __init__(
+        self, card: TaskCard, config: ModelConfig, processor: UniPerceiverProcessor, options: TaskOptions | None = None
+    ) -> None:
+        self.card, self.config, self.tokenizer = card, config, processor.tokenizer
+        self.options = options or TaskOptions()
+        self.visuals = VisualLoader(processor.image_format, card, self.options.augment)
+
+    @classmethod
+    def read(cls, source: Source) -> list[Record]:
+        return read_records(source, cls.need)
+
+    @classmethod
+    def find_labels(cls, records: Sequence[Record], options: TaskOptions) -> tuple[str, ...]:
+        """The classes or answers to choose among, where the config lists none."""
+        return tuple(sorted({record.label for record in records if record.label is not None}))
+
+    @classmethod
+    def texts(cls, card: TaskCard, records: Sequence[Record]) -> Iterator[str]:
+        """The text that a new tokenizer learns from."""
+        for record in records:
+            yield from (*record.captions, *record.texts, *record.answers, record.question or "")
+        # Labels come up in every step, so they deserve short spellings however rare they are in the rest.
+        yield from [card.template, *(card.label_texts or card.labels)] * 100
+
+    def samples(self, records: Sequence[Record]) -> Sequence[Record]:
+        """What training draws its batches from."""
+        return records
+
+    @abstractmethod
+    def batch(self, records: Sequence[Record], visuals: Visual | None) -> Batch:
+        """A training batch. `visuals` has one view of each record's file, if the records have files."""
+
+    def loss(self, model: UniPerceiver, features: Features, batch: Batch) -> Tensor:
+        """The mean over the batch's predictions."""
+        classes = None if batch.targets is None else batch.targets.classes
+        logits = model.similarity(features.inputs, features.targets, self.card.temperature_name, classes)
+        logits = logits if batch.offsets is None else logits + batch.offsets
+        return F.cross_entropy(logits, batch.answers(), label_smoothing=self.options.label_smoothing)
+
+    @abstractmethod
+    def evaluate(self, model: UniPerceiver, records: Sequence[Record]) -> Evaluation:
+        """Score every record. The model is in evaluation mode, with gradients off."""
+
+    def training_image(self, visuals: Visual | None, route: Route) -> Segment:
+        """The image segment of a training batch."""
+        assert visuals is not None
+        if not (self.options.random_frame_offset and isinstance(visuals, Tensor)):
+            return Segment(visuals, route)
+        count, frames = visuals.shape[:2]
+        offset = torch.randint(self.config.image.max_frames - frames + 1, ())
+        return Segment(visuals, route, positions=(torch.arange(frames) + offset).repeat(count, 1))
+
+    def text(self, texts: Iterable[str], route: Route) -> Segment:
+        """Whole texts, cut to the task's length."""
+        ids, real = self.tokenizer.pad([self.tokenizer.encode(text) for text in texts], self.card.max_length)
+        return Segment(ids, route, real=real)
+
+    def encode_texts(self, model: UniPerceiver, texts: Segment) -> Tensor:
+        """The features [n, F] of any number of texts."""
+        size = 8 * self.options.eval_batch_size
+        return torch.cat([model.encode([texts[at : at + size].to(model.device)]) for at in range(0, len(texts), size)])
+
+    def in_batches(self, records: Sequence[Record]) -> Iterator[Sequence[Record]]:
+        """The records of an evaluation, a batch at a time, behind a progress bar."""
+        size = self.options.eval_batch_size
+        with tqdm(total=len(records), desc=f"Evaluating {self.card.name}", leave=False, delay=1, disable=None) as bar:
+            for start in range(0, len(records), size):
+                yield records[start : start + size]
+                bar.update(min(size, len(records) - start))
+
+    def load(self, records: Sequence[Record]) -> list[Visual]:
+        """The evaluation views of each record's file. An unreadable one is an error, so that no score loses samples."""
+        visuals = []
+        for record in records:
+            if record.file is None:
+                raise InputError(f"{record.origin} names no file.")
+            try:
+                visuals.append(self.visuals.views(record.file))
+            except InputError as error:
+                raise InputError(
+                    f"{record.origin}: {error} Evaluation skips nothing; `uniperceiver check-data` lists such files."
+                ) from error
+        return visuals

@@ -1,0 +1,52 @@
+"""Captioning images and clips."""
+
+import random
+from collections.abc import Sequence
+
+import torch
+
+from uniperceiver.data.records import Record
+from uniperceiver.metrics.captions import caption_scores
+from uniperceiver.metrics.coco_toolkit import toolkit_scores
+from uniperceiver.model import UniPerceiver, captions
+from uniperceiver.segments import Batch
+from uniperceiver.tasks.base import Evaluation, Task
+from uniperceiver.tasks.candidates import word_batch
+from uniperceiver.tasks.visuals import Visual, middle_view, over_views
+
+
+class Caption(Task):
+    need = "captions"
+    main_metric = "CIDEr"
+    reads_image_with_text = True
+
+    def batch(self, records: Sequence[Record], visuals: Visual | None) -> Batch:
+        task, most = self.card.route_name, self.options.captions_per_image
+        rows = [
+            [self._tokens(text) for text in random.sample(record.captions, min(most, len(record.captions)))]
+            for record in records
+        ]
+        words, labels = captions.teacher_forced(self.config, task, rows)
+        image = self.training_image(visuals, captions.image_route(task))
+        return word_batch(self.config, task, (image, *words), labels, self.options.candidates)
+
+    def _tokens(self, text: str) -> list[int]:
+        return [*self.tokenizer.encode(text)[: self.card.max_length - 1], self.config.text.end_id]
+
+    def predict(
+        self, model: UniPerceiver, visuals: Sequence[Visual], generator: torch.Generator | None = None
+    ) -> list[str]:
+        rows = over_views(
+            [middle_view(visual) for visual in visuals],
+            lambda views, _: model.generate(views.to(model.device), task=self.card, generator=generator),
+        )
+        return [self.tokenizer.decode(ids[0].tolist()).strip() for ids in rows]
+
+    def evaluate(self, model: UniPerceiver, records: Sequence[Record]) -> Evaluation:
+        written = [text for some in self.in_batches(records) for text in self.predict(model, self.load(some))]
+        references = [record.captions for record in records]
+        metrics = caption_scores(written, references)
+        if self.options.extra_metrics:
+            metrics |= toolkit_scores(written, references, self.options.extra_metrics)
+        results = [{"image_id": record.key, "caption": text} for record, text in zip(records, written, strict=True)]
+        return Evaluation({**metrics, "n": len(records)}, results)

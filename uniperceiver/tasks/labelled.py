@@ -1,0 +1,73 @@
+"""What tasks that choose among named labels have in common."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from uniperceiver.data.records import Record
+from uniperceiver.errors import InputError, suggest
+from uniperceiver.model import UniPerceiver
+from uniperceiver.segments import Route, Segment
+from uniperceiver.tasks.base import Task
+
+
+class EncodedLabels(NamedTuple):
+    features: Tensor
+    """[labels, F]"""
+    classes: Tensor | None
+
+
+class LabelledTask(Task):
+    """The targets are the texts of `card.labels`, or of any other labels given at prediction."""
+
+    def label_route(self) -> Route:
+        return Route.of_words(self.card.route_name)
+
+    def label_text(self, words: str) -> str:
+        return words
+
+    def targets(self, labels: Sequence[str]) -> Segment:
+        """One text per label. Those that the model was trained on keep their wording and their prompts."""
+        card = self.card
+        wording = dict(zip(card.labels, card.label_texts, strict=False))
+        targets = self.text([self.label_text(wording.get(label, label)) for label in labels], self.label_route())
+        if card.class_prompts and all(label in self.indices for label in labels):
+            return replace(targets, classes=torch.tensor([self.indices[label] for label in labels]))
+        if card.class_prompts and not card.labels and len(labels) == self.config.prompts.classes:
+            return replace(targets, classes=torch.arange(len(labels)))  # A checkpoint that stored no class names.
+        return targets
+
+    @cached_property
+    def indices(self) -> dict[str, int]:
+        return {label: index for index, label in enumerate(self.card.labels)}
+
+    @cached_property
+    def own_targets(self) -> Segment:
+        return self.targets(self.card.labels)
+
+    def samples(self, records: Sequence[Record]) -> Sequence[Record]:
+        self.label_indices(records)
+        return records
+
+    def label_indices(self, records: Sequence[Record]) -> Tensor:
+        for record in records:
+            if record.label not in self.indices:
+                raise InputError(
+                    f"{record.origin}: {record.label!r} is not among the labels of the task {self.card.name}. "
+                    f"{suggest(str(record.label), self.indices)}"
+                )
+        return torch.tensor([self.indices[str(record.label)] for record in records])
+
+    def encode_labels(self, model: UniPerceiver, labels: Sequence[str]) -> EncodedLabels:
+        """Encode labels once, to compare many inputs with them."""
+        targets = self.targets(labels).to(model.device)
+        return EncodedLabels(self.encode_texts(model, targets), targets.classes)
+
+    def label_probabilities(self, model: UniPerceiver, inputs: Sequence[Segment], labels: EncodedLabels) -> Tensor:
+        """[B, labels]"""
+        features = model.encode([segment.to(model.device) for segment in inputs])
+        return model.similarity(features, labels.features, self.card.temperature_name, labels.classes).softmax(dim=1)

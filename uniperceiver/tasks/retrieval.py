@@ -1,0 +1,61 @@
+"""Matching images or clips with texts."""
+
+import random
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from uniperceiver.data.records import Record
+from uniperceiver.metrics.retrieval import recall_at_k
+from uniperceiver.model import Features, UniPerceiver
+from uniperceiver.seeding import derive_seed
+from uniperceiver.segments import Batch, Route, Segment
+from uniperceiver.tasks.base import Evaluation, Task
+from uniperceiver.tasks.visuals import Visual, over_views
+
+
+class Retrieval(Task):
+    need = "captions"
+    main_metric = "t2i_R@5"
+
+    def _routes(self) -> tuple[Route, Route]:
+        task = self.card.route_name
+        return Route.of(task, "image", reads=("image",)), Route.of(task, "text", reads=("image",), target=True)
+
+    def batch(self, records: Sequence[Record], visuals: Visual | None) -> Batch:
+        """Its labels [B, 2] identify each pair's file and text, to tell which pairs also match one another."""
+        texts = [random.choice(record.captions) for record in records]
+        labels = [(derive_seed(record.file), derive_seed(text)) for record, text in zip(records, texts, strict=True)]
+        image_route, text_route = self._routes()
+        image = self.training_image(visuals, image_route)
+        return Batch((image,), self.text(texts, text_route), torch.tensor(labels), paired=True)
+
+    def loss(self, model: UniPerceiver, features: Features, batch: Batch) -> Tensor:
+        """The sum of both directions."""
+        logits = model.similarity(features.inputs, features.targets, self.card.temperature_name)
+        matches = (batch.labels[:, None] == batch.labels[None]).any(dim=2).float()
+        shares, smoothing = matches / matches.sum(dim=1, keepdim=True), self.options.label_smoothing
+        to_text, to_image = (F.cross_entropy(each, shares, label_smoothing=smoothing) for each in (logits, logits.T))
+        return to_text + to_image
+
+    def embed_visuals(self, model: UniPerceiver, visuals: Sequence[Visual]) -> Tensor:
+        """Unit vectors [n, F], each the mean over its views."""
+        route = self._routes()[0]
+        rows = over_views(visuals, lambda views, _: model.encode([Segment(views, route).to(model.device)]))
+        return F.normalize(torch.stack([F.normalize(views.float(), dim=1).mean(dim=0) for views in rows]), dim=1)
+
+    def embed_texts(self, model: UniPerceiver, texts: Sequence[str]) -> Tensor:
+        """Unit vectors [n, F]."""
+        # Batching by length wastes the least on padding.
+        order, size = sorted(range(len(texts)), key=lambda index: len(texts[index])), 8 * self.options.eval_batch_size
+        chunks = ([texts[index] for index in order[at : at + size]] for at in range(0, len(order), size))
+        features = torch.cat([self.encode_texts(model, self.text(chunk, self._routes()[1])) for chunk in chunks])
+        return F.normalize(features.float(), dim=1)[torch.tensor(order).argsort()]
+
+    def evaluate(self, model: UniPerceiver, records: Sequence[Record]) -> Evaluation:
+        images = torch.cat([self.embed_visuals(model, self.load(some)) for some in self.in_batches(records)])
+        texts = self.embed_texts(model, [text for record in records for text in record.captions])
+        owners = torch.tensor([index for index, record in enumerate(records) for _ in record.captions])
+        return Evaluation({**recall_at_k(images, texts, owners.to(images.device)), "n": len(records)})

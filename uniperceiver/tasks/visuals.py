@@ -1,0 +1,66 @@
+"""How a task gets at images and clips, and runs a model over their views."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from uniperceiver.model import TaskCard
+from uniperceiver.processing.augment import Augment
+from uniperceiver.processing.formats import ImageFormat
+from uniperceiver.processing.images import ImageInput
+from uniperceiver.processing.views import load_training_view, load_views
+from uniperceiver.seeding import seeded
+from uniperceiver.segments import EncodedImage
+
+Visual = Tensor | EncodedImage
+"""Views of images or clips: pixels [n, T, 3, S, S], or what a frozen tower made of them."""
+
+
+class VisualLoader:
+    """Reads files as one task wants them."""
+
+    def __init__(self, format: ImageFormat, card: TaskCard, augment: Augment) -> None:
+        self.format, self.card, self.augment = format, card, augment
+        self.is_fixed = card.media == "image" and augment == Augment()
+        """Whether training sees a file exactly as evaluation does."""
+
+    def training_view(self, file: Path, key: tuple[object, ...]) -> Visual:
+        """One view, whose random choices depend on `key` alone."""
+        # Seeding costs as much as reading a small image, so it is left out where nothing is drawn.
+        with nullcontext() if self.is_fixed else seeded(*key):
+            frames = load_training_view(file, self.format, self.card.clips, self.card.crop, self.augment)
+        # A still among clips is shown for the length of one, so that they share a batch.
+        return frames.expand(self.card.clips.frames, -1, -1, -1)[None]
+
+    def views(self, source: ImageInput) -> Visual:
+        """All views that a prediction averages over."""
+        return load_views(source, self.format, self.card.clips, self.card.crop)
+
+
+def concatenate(visuals: Sequence[Visual]) -> Visual:
+    pixels = [each for each in visuals if isinstance(each, Tensor)]
+    return torch.cat(pixels) if pixels else EncodedImage(*map(torch.cat, zip(*visuals, strict=True)))
+
+
+def middle_view(visual: Visual) -> Visual:
+    return visual[len(visual) // 2][None] if isinstance(visual, Tensor) else visual
+
+
+def over_views(visuals: Sequence[Visual], run: Callable[[Visual, list[int]], Tensor]) -> list[Tensor]:
+    """For each visual, the rows [views, ...] that `run` gives for its views.
+
+    `run` gets views of equal length in one batch, and for each the index of its visual.
+    """
+    by_frames: dict[int, list[int]] = {}
+    for index, visual in enumerate(visuals):
+        by_frames.setdefault(visual.shape[1] if isinstance(visual, Tensor) else 1, []).append(index)
+    counts = [len(visual) if isinstance(visual, Tensor) else len(visual.pooled) for visual in visuals]
+    results = {}
+    for members in by_frames.values():
+        owners = [index for index in members for _ in range(counts[index])]
+        rows = run(concatenate([visuals[index] for index in members]), owners)
+        results.update(zip(members, rows.split([counts[index] for index in members]), strict=True))
+    return [results[index] for index in range(len(visuals))]
