@@ -12,11 +12,13 @@ from uniperceiver.errors import InputError, suggest
 # Plain forms, the most telling first.
 _USUAL = {
     "file": "filepath imagepath imgpath videopath path relativepath relpath file filename imagefile imagefilename "
-    "imagename imgname imgfile videofile videoname fname image img video photo picture pic clip media images files "
+    "imagename imgname imgfile photoname picturename videofile videoname fname "
+    "image img video photo picture pic clip media images files "
     "imageid videoid imgid photoid clipid youtubeid",
     "folder": "filepath folder directory dir subfolder path",
     "id": "imageid videoid cocoid id imgid uid",
-    "captions": "caption sentence description raw text comment alttext alt desc cap txt reference annotation title",
+    "captions": "caption sentence description raw text comment alttext alt desc cap txt reference annotation "
+    "title prompt",
     "label": "goldlabel label class classname labelname category categoryname classlabel labels target isduplicate "
     "sentiment quality classid labelid classindex categoryid species breed action tag",
     "question": "question questiontext query prompt q questions",
@@ -36,6 +38,10 @@ _KEYWORDS = {
     "answers": {"answer", "answers"},
     "split": {"split"},
 }
+# A text may happen to end in a file name.
+_PROSE = re.compile(
+    "(" + "|".join(f"{_USUAL['captions']} {_USUAL['texts']} {_PAIRS}".replace(",", "").split()) + r")s?\d*"
+)
 _ABOUT = {"id", "ids", "no", "nr", "num", "number", "index", "idx", "count", "length", "len", "type", "score", "source"}
 _REQUIRED: dict[Need, tuple[str, ...]] = {
     "question": ("file", "question", "answers"),
@@ -72,6 +78,8 @@ class Columns:
                 setattr(entry, name, tuple(text for value in values for text in as_texts(value, origin, name[:-1])))
             elif name == "file":
                 entry.name = as_text(first, origin, name)
+                if "#" in entry.name:  # Flickr's token files number the captions in the name.
+                    entry.name = re.sub(r"(\.\w+)#\d+\Z", r"\1", entry.name)
             elif name == "folder":
                 entry.folder = as_text(first, origin, name)
             elif name == "id":
@@ -112,7 +120,7 @@ def choose_columns(
 
     def complete() -> Need | None:
         kinds = [need] if need else list(_REQUIRED)
-        if not need and found["question"] and found["file"]:  # Questions without answers are not captions.
+        if not need and found["question"] and found["file"] and not found["captions"]:  # Do not pass over questions.
             kinds = ["question"]
         return next((kind for kind in kinds if all(found[name] for name in _REQUIRED[kind])), None)
 
@@ -160,7 +168,7 @@ def _files(keys: list[str], media: list[int]) -> list[int]:
     named = [at for usual in _USUAL["file"].split() for at, key in enumerate(keys) if key == usual]
     if both := [at for at in named if at in media]:
         return both
-    local = [at for at in media if "url" not in keys[at] and keys[at] not in _USUAL["captions"].split()]
+    local = [at for at in media if "url" not in keys[at] and not _PROSE.fullmatch(keys[at])]
     if len(local) == 1:
         return local
     if len(named) > 1 and keys[named[0]] in _USUAL["folder"].split():  # A folder, then a name without a suffix.

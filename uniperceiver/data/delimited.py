@@ -55,12 +55,14 @@ def split_rows(
         line += text.count("\n", start, position)
 
 
-def uses_quoting(path: Path, text: str) -> bool:
-    """Whether tab-separated text was written with CSV's quoting. Much of it is not, and then a quote is a letter."""
+def uses_quoting(path: Path, text: str, separator: str) -> bool:
+    """Whether text was written with CSV's quoting. With tabs or bars much is not, and then a quote is a letter."""
+    if separator in ",;":
+        return True
     if '"' not in text:
         return False
-    rest = re.sub(r'(?<![^\t\n]) *+"(?:[^"]++|"")*+" *+(?![^\t\n])', "", text)
+    rest = re.sub(rf'(?<![^{separator}\n]) *+"(?:[^"]++|"")*+" *+(?![^{separator}\n])', "", text)
     try:
-        return '"' not in rest and all(split_rows(path, text, "\t", quoted=True))
+        return '"' not in rest and all(split_rows(path, text, separator, quoted=True))
     except InputError:
         return False

@@ -112,11 +112,13 @@ def as_id(value: Any, origin: str) -> str | int | None:
 def captions_or_labels(values: Sequence[Any]) -> Need:
     """For texts that nothing names: captions are mostly three words or more, or come several to a file."""
     sample = values[:: max(len(values) // 1000, 1)]
-    wordy = sum(len(value) > 1 if isinstance(value, list) else False for value in sample)
+    wordy = sum(isinstance(value, list) and len(value) > 1 for value in sample)
     texts = [value[0] if isinstance(value, list) and len(value) == 1 else value for value in sample]
-    wordy += sum(isinstance(text, str) and (len(text.split()) > 2 or _is_unspaced_prose(text)) for text in texts)
+    wordy += sum(isinstance(text, str) and _is_prose(text) for text in texts)
     return "captions" if 2 * wordy >= len(sample) else "label"
 
 
-def _is_unspaced_prose(text: str) -> bool:
+def _is_prose(text: str) -> bool:
+    if len(text.split()) > 2 or (" " in text and text.endswith(".")):
+        return True
     return sum(unicodedata.east_asian_width(letter) == "W" for letter in text[:20]) > 5

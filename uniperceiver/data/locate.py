@@ -37,6 +37,7 @@ class _Listings:
 
     def __init__(self) -> None:
         self._names: dict[str, set[str]] = {}
+        self._subfolders: dict[str, list[str]] = {}
         self._loose: dict[str, dict[str, list[str]]] = {}
 
     def names(self, folder: str) -> set[str]:
@@ -48,8 +49,11 @@ class _Listings:
         return self._names[folder]
 
     def subfolders(self, folder: str) -> list[str]:
-        names = sorted(name for name in self.names(folder) if not is_media_name(name) and name[0] != ".")
-        return [name for name in names[: 10 * _MAX_SUBFOLDERS] if os.path.isdir(os.path.join(folder, name))]
+        if folder not in self._subfolders:
+            names = sorted(name for name in self.names(folder) if not is_media_name(name) and name[0] != ".")
+            names = [name for name in names if not name.endswith((".txt", ".json", ".xml"))][: 10 * _MAX_SUBFOLDERS]
+            self._subfolders[folder] = [name for name in names if os.path.isdir(os.path.join(folder, name))]
+        return self._subfolders[folder]
 
     def find(self, folder: str, parts: Sequence[str]) -> str | None:
         for at, part in enumerate(parts, 1):
@@ -80,6 +84,7 @@ class _Place:
     """How many trailing parts of a name to use; 0 is all."""
     by_label: bool = False
     guessed: bool = False
+    """Whether nothing but its contents speaks for this folder."""
 
     def find(self, listings: _Listings, entry: Entry) -> str | None:
         name = entry.name.replace("\\", "/")
@@ -115,15 +120,17 @@ def locate(entries: list[Entry], annotations: Path, media: Path | None) -> None:
     for (folder, split), group in groups.items():
         if split not in roots:
             roots[split] = list(_roots(listings, annotations, media, split))
-        stated = [(_descend(listings, root, folder), guessed) for root, guessed in roots[split] if folder]
-        stated += [(folder, False)] if os.path.isabs(folder) else []
+        likely = [root for root, guessed in roots[split] if not guessed]
+        stated = [inner for root in likely if folder and (inner := _descend(listings, root, folder))]
+        stated += [folder] if os.path.isabs(folder) and listings.names(folder) else []
+        # Where a row says which folder it is in and that folder exists, no other will do.
+        candidates = [(root, False) for root in stated] or roots[split]
         labelled = (False, True) if any(entry.label for entry in group) else (False,)
         places = [
             _Place(root, keep, by_label, guessed)
             for keep in keeps
-            for root, guessed in dict.fromkeys([*stated, *roots[split]])
+            for root, guessed in dict.fromkeys(candidates)
             for by_label in labelled
-            if root
         ]
         places.insert(len(places) if media else 0, _Place(""))  # Absolute paths as they are.
         home = _Place(os.path.join(roots[split][0][0], *_parts(folder)))
@@ -187,11 +194,14 @@ def _assign(listings: _Listings, entries: list[Entry], places: list[_Place], hom
             hits = [hit for entry in sample if (hit := place.find(listings, entry))]
             if not hits or len(hits) < most or any(_conflicts(listings, place, entry) for entry in _spread(found)):
                 continue
+            others = [entry for entry in sample if best and (mine := best.find(listings, entry)) and mine not in hits]
+            disagrees = any(place.find(listings, entry) for entry in others)
+            if best and disagrees and not best.guessed and splits_in(os.path.basename(best.root)) and place.guessed:
+                continue  # The split's own folder, however incomplete, outranks another with the same names.
             if len(hits) > most:
                 best, most, rival = place, len(hits), None
-            elif best and best.guessed:
-                other = [entry for entry in sample if (mine := best.find(listings, entry)) and mine not in hits]
-                rival = place if any(place.find(listings, entry) for entry in other) else rival
+            elif best and best.guessed and disagrees:
+                rival = place
         if best is None:
             break
         if rival:

@@ -69,15 +69,17 @@ def _read_value(source: Source, value: Any, where: str, need: Need | None, depth
     wrappers = [key for key in tables if plain(key) in _WRAPPERS] or tables
     if len(wrappers) == 1:
         return _read_value(source, nested[wrappers[0]], f"{where}, {wrappers[0]}", need, depth + 1)
-    if choose_columns(list(value)[:MAX_KEYS], [], source.columns, need):
+    if not wrappers[1:] and choose_columns(list(value)[:MAX_KEYS], [], source.columns, need):
         return _read_rows(source, [(where, value)], need)
     # What is left may map ids to texts, but settings and other stray JSON must not pass for that.
-    if len(set(map(type, value.values())) - {str, list}) == 0 or len(set(map(type, value.values()))) == 1:
+    types = {type(item) for item in value.values() if item is not None}
+    if types <= {str, list} or len(types) == 1:
         first = next(iter(value.values()))
         if isinstance(first, list) and first and is_media_name(first[0]) and need in (None, "label"):
             files = [(label, name) for label, names in value.items() for name in as_texts(names, where, "file")]
             return Reading("label", [Entry(f"{where}, key {label!r}", name, label=label) for label, name in files])
-        if isinstance(first, dict) or all(any(map(str.isdigit, key)) for key in value) or (need and not wrappers):
+        has_ids = all(any(map(str.isdigit, key)) for key in value)
+        if isinstance(first, dict) or has_ids or (need and not wrappers and isinstance(first, str | list)):
             return _read_map(source, value, where, need)
     raise unknown_columns(where, list(value), source.columns, need)
 
@@ -144,7 +146,7 @@ def _read_rows(source: Source, rows: _Rows, need: Need | None) -> Reading:
         return Reading("text", [Entry(origin, texts=as_texts(row, origin, "text")) for origin, row in rows])
     if all(isinstance(row, list) for _, row in rows):
         if is_media_name(rows[0][1][0]) and all(len(row) == 2 for _, row in rows):
-            return _read_pairs([(origin, *row) for origin, row in rows], need)
+            return _read_pairs([(origin, row[0], row[1]) for origin, row in rows], need)
         header = as_texts(rows[0][1], rows[0][0], "header")
         for origin, row in rows:
             if len(row) != len(header):

@@ -15,8 +15,8 @@ from uniperceiver.errors import InputError
 from uniperceiver.textfiles import numbered_lines
 
 _TOKEN = re.compile(rf'\s*+"?([^\t]{{1,500}}?{MEDIA_SUFFIX}(?:\.\d)?|[^\s#]++)#(?:enc#)?\d+"?(?:[\t ,;|](.*))?')
-_SPACED = re.compile(rf"\s*+([^\t]{{1,500}}?{MEDIA_SUFFIX})(?:\s++(.*))?")
-_BARE_NAME = re.compile(r"\s*+((?=\S*[\d/])\S++)\s++(.*)")
+_SPACED = re.compile(rf"\s*+([^\t]{{1,500}}?{MEDIA_SUFFIX})(?: ++(?![,;|])([^\t]*+)\s*+)?")
+_BARE_NAME = re.compile(r"\s*+((?=\S*[\d/])\S++)\s++([^\t]*+)\s*+")
 _IMAGENET_22K = re.compile(r"\s*+(n\d{8})\s++(\d++)\s++(\d++)\s*")
 _DAQUAR = re.compile(r"(.*?)(?: (?:in|on|of)(?: the| this)?)? (image\d+) ?\?\s*")
 _GLUE_LABEL = re.compile(r"-?\d+|entailment|not_entailment|neutral|contradiction")
@@ -42,6 +42,8 @@ def read_headerless(source: Source, text: str, need: Need | None) -> Reading:
             return _read_pairs(path, text, _IMAGENET_22K, "label")
         if need in (None, "question") and _mostly(_DAQUAR, head[::2]):
             return _read_daquar(path, text)
+        if need in (None, "labelled_text") and (reading := _read_glue(path, text)):
+            return reading
         if need in (None, "captions", "label"):
             if reading := _read_file_table(path, text, need):
                 return reading
@@ -49,8 +51,6 @@ def read_headerless(source: Source, text: str, need: Need | None) -> Reading:
                 return _read_pairs(path, text, _SPACED, need)
             if need and path.suffix.lower() != ".csv" and all(map(_BARE_NAME.fullmatch, head)):
                 return _read_pairs(path, text, _BARE_NAME, need)
-        if need in (None, "labelled_text") and (reading := _read_glue(path, text)):
-            return reading
         names_files = 2 * sum(bool(re.search(MEDIA_SUFFIX + r"\b", line)) for line in head) >= len(head)
         if need is None and not is_table and not names_files:
             return read_plain_text(path, text)
@@ -107,7 +107,7 @@ def _read_file_table(path: Path, text: str, need: Need | None) -> Reading | None
             continue
         other = used[1] if file == used[0] else used[0]
         body = text.split("\n", first - 1)[-1]
-        quoted = separator != "\t" or uses_quoting(path, body)
+        quoted = uses_quoting(path, body, separator)
         table = list(split_rows(path, body, separator, quoted=quoted, line=first))
         kind = need or captions_or_labels([cells[other] for _, cells in table if other < len(cells)])
         names = ["file" if at == file else kind if at == other else "" for at in range(used[1] + 1)]
@@ -119,6 +119,8 @@ def _read_file_table(path: Path, text: str, need: Need | None) -> Reading | None
 def _read_glue(path: Path, text: str) -> Reading | None:
     head = [cells for _, cells in islice(split_rows(path, text, "\t", quoted=False), MAX_TITLE_ROWS)]
     width = len(head[0]) if head else 0
+    if head and any(is_media_name(cell) and (width < 4 or " " not in cell.strip()) for cell in head[0]):
+        return None
     layouts = [_GLUE[width]] if width in _GLUE else []
     if width == 2:
         layouts = [([0], 1), ([1], 0)]

@@ -26,7 +26,7 @@ def read_published(source: Source, value: dict[str, Any], need: Need | None) -> 
         {"questionid", "answers"} <= note and "question" not in note
     ):
         reading = _read_vqa(path, top)
-    elif note & {"imageid", "videoid"} and "question" not in note:
+    elif note & {"imageid", "videoid"}:
         reading = _read_coco(source, top, notes, need)
     else:
         return None
@@ -86,10 +86,10 @@ def _read_coco(source: Source, top: dict[str, Any], notes: str, need: Need | Non
 
     names = [link, *sorted(keys - {link})]
     wanted = {field: column for field, column in mapping.items() if field not in ("file", "split", "id")}
-    columns = choose_columns(names, [], wanted | {"file": link}, "label" if need == "label" else "captions")
-    if columns is None or "bbox" in keys and columns.kind == "label":
+    columns = choose_columns(names, [], wanted | {"file": link}, need)
+    if columns is None or ("bbox" in keys and columns.kind == "label"):  # Boxes label objects, not images.
         found = [key for row in top[notes][:1] if isinstance(row, dict) for key in row]
-        raise unknown_columns(f"{path}, {notes}", found, wanted, "captions")
+        raise unknown_columns(f"{path}, {notes}", found, wanted, need or "captions")
     classes = {str(row.get("id")): row.get("name") for _, row in _objects(path, top, "categories")}
     grouped: dict[str, list[Entry]] = {key: [] for key in images}
     for origin, row in _objects(path, top, notes):
@@ -97,9 +97,11 @@ def _read_coco(source: Source, top: dict[str, Any], notes: str, need: Need | Non
         said = columns.entry([row.get(name) for name in names], origin)
         image = images.get(_key(image_id)) or Entry(origin, str(image_id), id=image_id)
         label = as_text(classes.get(said.label or "", said.label), origin, "label") or None
-        entry = replace(image, origin=origin, captions=said.captions, label=label, split=image.split or said.split)
+        entry = replace(said, name=image.name, folder=image.folder, label=label, split=image.split or said.split)
+        entry.id = said.id if columns.kind == "question" else image.id
         grouped.setdefault(_key(image_id), []).append(entry)
-    return Reading(columns.kind, [entry for key, own in grouped.items() for entry in own or [images[key]]], by_id=True)
+    entries = [entry for key, own in grouped.items() for entry in own or [images[key]]]
+    return Reading(columns.kind, entries, by_id=True)
 
 
 def _read_vqa(path: Path, top: dict[str, Any]) -> Reading:

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from uniperceiver.data.entries import MEDIA_KINDS, Reading, is_media_name
+from uniperceiver.data.entries import MEDIA_KINDS, Entry, Reading, is_media_name
 from uniperceiver.data.jsonfiles import JSON_SUFFIXES, is_json
 from uniperceiver.data.locate import MEDIA_FOLDER, locate
 from uniperceiver.data.read_folders import contents, read_caption_files, read_class_folders
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _TABLE_SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES)
 _SPLIT_FOLDER = re.compile(r"(?:seg_)?([a-z]+?)[ _-]?(?:\d{4}|set|data|images)?")
+_NOT_ANNOTATIONS = re.compile("readme|licen[cs]e|classes|notes", re.IGNORECASE)
 # The makers' own token file has five captions for this name, which is in no split and has no image.
 _FLICKR8K_STRAY = "2258277193_586949ec62.jpg.1"
 
@@ -37,7 +38,7 @@ def read_source(source: Source, need: Need | None) -> Reading:
     entries = select_split(entries, source)
     if reading.kind in MEDIA_KINDS:
         locate(entries, source.path, source.media)
-    if reading.kind == "label" and (names := source.label_names or reading.class_file):
+    if reading.kind in ("label", "labelled_text") and (names := source.label_names or reading.class_file):
         name_labels(entries, names, required=source.label_names is not None)
     return replace(reading, entries=entries)
 
@@ -69,6 +70,11 @@ def _split_of(folder: Path) -> str | None:
     return split_name(match[1]) if match and split_name(match[1]) in SPLITS else None
 
 
+def _is_labelled(folder: Path) -> bool:
+    folders, files = contents(folder)
+    return bool(folders) or any(file.suffix.lower() in (".txt", *_TABLE_SUFFIXES) for file in files)
+
+
 def _read_folder(source: Source, need: Need | None) -> Reading:
     root = source.path
     folders, files = contents(root)
@@ -79,15 +85,18 @@ def _read_folder(source: Source, need: Need | None) -> Reading:
     # One folder called "test" among many is a class. Beside "train" it is a split.
     if "train" not in split_folders.values() and len(split_folders) < len(folders):
         split_folders = {}
-    elif len(split_folders) == 1 and len(folders) > 2 and not contents(next(iter(split_folders)))[0]:
+    elif len(split_folders) == 1 < len(folders) and not _is_labelled(next(iter(split_folders))):
         split_folders = {}  # Trains, among other vehicles.
     if source.split and (own := root / source.split) in folders and contents(own)[0]:
         split_folders[own] = split_name(source.split)
     classes = [folder for folder in folders if not MEDIA_FOLDER.search(folder.name.lower())]
     has_classes = need in (None, "label") and not split_folders and (len(classes) > 1 or not tables)
+    has_classes = has_classes and not (root / "annotations").is_dir()
 
     if has_classes and not metadata and len(folders) > 1 and (reading := read_class_folders(root)).entries:
         return _unless_one_class(reading, source)
+    if need in (None, "label") and not metadata and any(len(contents(folder)[0]) > 1 for folder in split_folders):
+        return _read_parts(source, dict(split_folders), need)
     by_split = {file: min(splits_in(file.stem)) for file in tables if len(splits_in(file.stem)) == 1}
     if need == "text" and not tables:
         texts = [file for file in files if file.suffix.lower() in (".txt", ".tokens", ".raw")]
@@ -106,6 +115,9 @@ def _read_folder(source: Source, need: Need | None) -> Reading:
         raise InputError(f"{root} has a folder of annotations. Give one of the files in {root / 'annotations'}.")
     if need in (None, "captions") and (reading := read_caption_files(root)).entries:
         return reading
+    texts = [file for file in files if file.suffix.lower() == ".txt" and not _NOT_ANNOTATIONS.match(file.name)]
+    if len(texts) == 1:
+        return _read_parts(source, {texts[0]: None}, need)
     # An unpacked archive, or `images/` around the classes.
     if len(folders) == 1 and not folders[0].is_symlink() and contents(folders[0])[0]:
         return _read_folder(replace(source, path=folders[0]), need)
@@ -130,7 +142,8 @@ def _read_parts(source: Source, parts: dict[Path, str | None], need: Need | None
     """Join files or folders, each of which may be a split."""
     if wanted := {part: split for part, split in parts.items() if source.split and split == split_name(source.split)}:
         parts = dict(wanted)
-    entries, class_file, by_id = [], None, False
+    entries: list[Entry] = []
+    class_file, by_id = None, False
     for part, split in sorted(parts.items(), key=lambda item: item[1] != "train"):
         inner = replace(source, path=part, split=None)
         try:

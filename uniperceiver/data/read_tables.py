@@ -17,6 +17,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.textfiles import numbered_lines
 
 MAX_TITLE_ROWS = 50
+MAX_COLUMNS = 5000
 _MAX_HEADER_LENGTH = 100_000
 _STRING = r"""(?:"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')"""
 _LIST = re.compile(rf"\[\s*+{_STRING}(?:\s*+,\s*+{_STRING})*+\s*+\]")
@@ -51,8 +52,11 @@ def find_header(source: Source, text: str, need: Need | None) -> Header | None:
     for separator in SEPARATORS:
         rows = first_rows(source.path, text, separator)
         for at, (line, names) in enumerate(rows[: MAX_TITLE_ROWS + 1]):
-            if any(map(is_media_name, names)) and sum(map(bool, names)) > 1:
-                break
+            files = [name for name in names if is_media_name(name)]
+            if any(name.count(" ") < 2 for name in files) and sum(map(bool, names)) > 1:
+                break  # The data has begun. A title may mention a file too, but in a phrase.
+            if files or len(names) > MAX_COLUMNS:
+                continue
             if len(names) == 1 and (need not in (None, "text") or source.path.suffix.lower() not in (".csv", ".tsv")):
                 continue
             below = [cells for _, cells in rows[at + 1 : at + 20]]
@@ -75,7 +79,7 @@ def read_table(path: Path, text: str, header: Header) -> Reading:
         if len(set(keys)) < len(keys):
             raise InputError(f"{path}, line {header.line}: two columns are named {keys[0]!r}. Rename or remove one.")
     *above, body = (text + "\n").split("\n", header.line)
-    quoted = header.separator != "\t" or uses_quoting(path, body)
+    quoted = uses_quoting(path, body, header.separator)
     if header.separator == "\t" and header.columns.kind not in MEDIA_KINDS:
         # GLUE has whole sentences in quotes. A writer that quotes gives itself away by doubling them.
         quoted = quoted and ('""' in body or '"' in above[-1])
@@ -86,7 +90,7 @@ def read_table(path: Path, text: str, header: Header) -> Reading:
 def read_rows(path: Path, rows: Iterable[tuple[int, list[str]]], header: Header) -> Reading:
     """Make entries of rows, refusing those whose cells do not line up with the header."""
     columns, names, entries = header.columns, header.names, []
-    width, needed = max(len(list(_without_padding(names))), columns.width), columns.width
+    width, needed = max(len(_without_padding(names)), columns.width), columns.width
     lists = [at for field in ("captions", "answers") for at in columns.positions.get(field, ())]
     prose = [at for field in ("captions", "texts") for at in columns.positions.get(field, ())]
     for line, raw in rows:
@@ -121,11 +125,13 @@ def _without_padding(cells: list[str]) -> list[str]:
 
 
 def _is_remark(cells: list[str], columns: Columns) -> bool:
-    """A comment, or the rule under a header. In a table of sentences, either could be data."""
+    """A comment, a total, or the rule under a header. In a table of sentences, these could be data."""
     if columns.kind not in MEDIA_KINDS:
         return cells[0].startswith("#") and len(cells) < columns.width
     if cells[0].startswith("#"):
         return cells[0].startswith("# ") or (len(cells) < columns.width and not is_media_name(cells[0]))
+    if cells[0].rstrip(":").casefold() in ("total", "grand total"):
+        return not any(map(is_media_name, cells))
     return not any(cell.strip("-=: ") for cell in cells)
 
 
