@@ -11,7 +11,7 @@ from typing import Any
 
 from uniperceiver.data.columns import Columns, choose_columns
 from uniperceiver.data.delimited import SEPARATORS, split_rows, uses_quoting
-from uniperceiver.data.entries import MEDIA_KINDS, Reading, is_media_name, plain
+from uniperceiver.data.entries import MEDIA_KINDS, MEDIA_SUFFIX, Reading, is_media_name, plain
 from uniperceiver.data.records import Need, Source
 from uniperceiver.errors import InputError
 from uniperceiver.textfiles import numbered_lines
@@ -19,6 +19,7 @@ from uniperceiver.textfiles import numbered_lines
 MAX_TITLE_ROWS = 50
 MAX_COLUMNS = 5000
 _MAX_HEADER_LENGTH = 100_000
+_FILE = re.compile(MEDIA_SUFFIX + r"\b")
 _STRING = r"""(?:"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')"""
 _LIST = re.compile(rf"\[\s*+{_STRING}(?:\s*+,\s*+{_STRING})*+\s*+\]")
 
@@ -34,15 +35,24 @@ class Header:
 
 
 def first_rows(path: Path, text: str, separator: str) -> list[tuple[int, list[str]]]:
-    """The trimmed cells of the first lines, each read alone so that a quote in a title does no harm."""
-    rows = []
-    for number, line in islice(numbered_lines(path, text), MAX_TITLE_ROWS + 20):
-        line = line[:_MAX_HEADER_LENGTH]
+    """The trimmed cells of the first rows. A line with a stray quote, as a title may be, is split as it stands."""
+    head = dict(islice(numbered_lines(path, text), 200))
+    numbers, rows, next_line = list(head), [], 0
+    for at, number in enumerate(numbers):
+        if number < next_line:
+            continue
+        lines = [head[number][:_MAX_HEADER_LENGTH]]
+        if lines[0].count('"') % 2:  # A quoted cell may go on over the next lines.
+            lines += [head[later][:2000] for later in numbers[at + 1 : at + 50]]
         try:
-            split = list(split_rows(path, line, separator, quoted=True))
+            _, cells = next(split_rows(path, "\n".join(lines), separator, quoted=True), (0, []))
         except InputError:
-            split = list(split_rows(path, line, separator, quoted=False))
-        rows += [(number, [cell.strip() for cell in cells]) for _, cells in split]
+            cells = lines[0].split(separator)
+        next_line = numbers[at + sum(cell.count("\n") for cell in cells)] + 1
+        if any(cells := [cell.strip() for cell in cells]):
+            rows.append((number, cells))
+        if len(rows) == MAX_TITLE_ROWS + 20:
+            break
     return rows
 
 
@@ -55,7 +65,7 @@ def find_header(source: Source, text: str, need: Need | None) -> Header | None:
             files = [name for name in names if is_media_name(name)]
             if any(name.count(" ") < 2 for name in files) and sum(map(bool, names)) > 1:
                 break  # The data has begun. A title may mention a file too, but in a phrase.
-            if files or len(names) > MAX_COLUMNS:
+            if files or len(names) > MAX_COLUMNS or (best and _names_file(rows, best.line, line)):
                 continue
             if len(names) == 1 and (need not in (None, "text") or source.path.suffix.lower() not in (".csv", ".tsv")):
                 continue
@@ -70,6 +80,11 @@ def find_header(source: Source, text: str, need: Need | None) -> Header | None:
             if best is None or score > best_score:
                 best, best_score = Header(line, separator, names, columns), score
     return best
+
+
+def _names_file(rows: list[tuple[int, list[str]]], header_line: int, line: int) -> bool:
+    """Whether a file is named after a header and up to this line, which is then data however it is split."""
+    return any(_FILE.search(cell) for number, cells in rows if header_line < number <= line for cell in cells)
 
 
 def read_table(path: Path, text: str, header: Header) -> Reading:
