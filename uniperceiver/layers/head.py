@@ -35,7 +35,7 @@ class Head(nn.Module):
     """A tower's final norm, its pooling, and its projection into the space where inputs meet targets."""
 
     def __init__(
-        self, norm: nn.LayerNorm, projection: nn.Module, attention: AttentionPool | None, *, norm_after_pool: bool
+        self, norm: nn.Module, projection: nn.Module, attention: AttentionPool | None, *, norm_after_pool: bool
     ) -> None:
         super().__init__()
         self.norm, self.attention, self.projection = norm, attention, projection

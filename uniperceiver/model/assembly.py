@@ -61,4 +61,5 @@ def build_head(config: ModelConfig, modality: Modality) -> Head:
     projection = (
         Dense(config.pooled_width(modality), config.feature_width or width) if tower.projection else nn.Identity()
     )
-    return Head(nn.LayerNorm(width, tower.norm_eps), projection, attention, norm_after_pool=tower.norm_after_pool)
+    norm = nn.LayerNorm(width, tower.norm_eps) if tower.final_norm else nn.Identity()
+    return Head(norm, projection, attention, norm_after_pool=tower.norm_after_pool)

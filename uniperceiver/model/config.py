@@ -26,6 +26,7 @@ class TowerConfig:
     norm_eps: float = 1e-5
     layer_scale: float = 0.0
     """The initial layer scale; 0 for none."""
+    final_norm: bool = True
     projection: bool = True
     norm_after_pool: bool = False
     """Whether a mean is taken before the final norm, as timm's `fc_norm` does."""
