@@ -14,7 +14,6 @@ import regex
 import torch
 
 from uniperceiver.checkpoint.published import (
-    TEMPERATURES,
     published_image_format,
     published_tokenizer,
     read_label_set,
@@ -33,7 +32,6 @@ MOE = ModelConfig(
     experts=ExpertConfig("attribute", layers=(0, 2)),
     lead="marker",
     share_embed_norm=True,
-    temperatures=tuple(TEMPERATURES.values()),
 )
 PATCH_BIAS = "encoder.embeddings.image.patches.bias"
 

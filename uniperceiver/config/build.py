@@ -9,6 +9,7 @@ from yacs.config import CfgNode
 
 from uniperceiver.config.build_model import build_model, build_tokenizer, describe_model, load_start
 from uniperceiver.config.build_tasks import build_card, build_options
+from uniperceiver.config.published_labels import apply_label_set
 from uniperceiver.config.task_data import read_splits
 from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.engine.devices import pick_device
@@ -53,6 +54,9 @@ def build_experiment(
         )
         labels = tuple(keys.LABELS) or stored or found
         cards.append(build_card(name, keys, media_of(everything), labels, start.config, start.image_format.crop))
+        if keys.LABEL_SET:
+            labels, wording, splits[name] = apply_label_set(config, name, splits[name], start.tokenizer)
+            cards[-1] = replace(cards[-1], labels=labels, label_texts=wording)
     texts = chain.from_iterable(kinds[card.name].texts(card, splits[card.name].train) for card in cards)
     tokenizer = build_tokenizer(config, start, weights, texts)
     described = describe_model(config, start, cards, tokenizer)

@@ -45,6 +45,7 @@ KEYS: dict[str, Key] = {
     "MODEL.MLP_RATIO": _model("shared.mlp_ratio", "The MLP's inner width over `WIDTH`.", low=0.1),
     "MODEL.ACTIVATION": _model("shared.activation", "The MLP's activation.", get_args(Activation)),
     "MODEL.LAYER_SCALE": _model("shared.layer_scale", "The initial layer scale; 0 for none."),
+    "MODEL.FINAL_NORM": _model("shared.final_norm", "Whether a norm follows the last block."),
     "MODEL.PROJECTION": _model("shared.projection", "Whether a linear map follows the final norm."),
     "MODEL.LEAD": _model("lead", "What opens a sequence. Published models use `marker`.", ("learned", "marker", "token")),
     "MODEL.SHARE_EMBED_NORM": _model("share_embed_norm", "One norm for patch and word embeddings."),
@@ -139,6 +140,7 @@ TASK_KEYS: dict[str, Key] = {
     "TEST_SPLIT": Key(str, None, "By default all of `TEST_DATA`, or the records of `DATA` marked `test`."),
     "COLUMNS": Key(str, {}, "For a field such as `file` or `captions`, the column that holds it."),
     "LABEL_NAMES": Key(str, None, "A file of class names for folder names or indices."),
+    "LABEL_SET": Key(str, None, "A published target set, or a text file of names, for data that numbers its classes. It fixes their order."),
 
     "LABELS": Key(str, [], "The classes or answers, in order. By default those of the data."),
     "LABEL_TEXTS": Key(str, [], "The words that stand for each of `LABELS`."),
@@ -180,6 +182,7 @@ TASK_KEYS: dict[str, Key] = {
 TASK_KEY_TYPES: dict[str, tuple[str, ...]] = {
     "LABELS": ("classification", "vqa", "text_classification"),
     "LABEL_NAMES": ("classification", "text_classification"),
+    "LABEL_SET": ("classification",),
     "LABEL_TEXTS": ("classification", "text_classification"),
     "TEMPLATE": ("classification", "text_classification"),
     "MAX_ANSWERS": ("vqa",),

@@ -7,18 +7,8 @@ from uniperceiver.model import ModelConfig
 
 Layout = Literal["dense", "moe", "deepspeed"]
 
-TEMPERATURES = {
-    f"logit_scale_{theirs}": ours or theirs
-    for theirs, ours in {
-        # These four take the names that our own tasks look for, so our configs can tune a converted model.
-        "caption": "caption",
-        "img_cls": "classification",
-        "retrieve": "retrieval",
-        "text_mlm": "masked_words",
-        **dict.fromkeys(["video_cls", "text_caption", "mlm", "tqa_mlm", "tqa_caption", "tqa_retrieve", "downstream"]),
-    }.items()
-}
-"""Our name for each temperature that a published model stores."""
+# These take the names that our own tasks look for, so that our configs can tune a converted model.
+_TEMPERATURES = {"img_cls": "classification", "retrieve": "retrieval", "text_mlm": "masked_words"}
 
 TEXT_TYPE = "token_embed.embeddings_token_type.weight"
 VISUAL_TYPE = "video_embed.embeddings_type.weight"
@@ -53,12 +43,18 @@ _PREFIXES = {
 }
 
 
+def temperature_name(key: str) -> str:
+    """Our name for a temperature such as `logit_scale_img_cls`."""
+    name = key.rpartition("logit_scale_")[2]
+    return _TEMPERATURES.get(name, name)
+
+
 def published_name(name: str, config: ModelConfig, layout: Layout = "moe") -> str | None:
     """The key of our parameter `name` in a published file, or None if the original has no such parameter."""
     head = "predictor." if layout == "deepspeed" else "loss_prepare."
     if name.startswith("logit_scales."):
         ours = name.removeprefix("logit_scales.")
-        return head + next((theirs for theirs, each in TEMPERATURES.items() if each == ours), f"logit_scale_{ours}")
+        return f"{head}logit_scale_{next((theirs for theirs, each in _TEMPERATURES.items() if each == ours), ours)}"
     for prefix, replacement in _PREFIXES.items():
         if name.startswith(prefix):
             return replacement.replace("loss_prepare.", head) + name.removeprefix(prefix)

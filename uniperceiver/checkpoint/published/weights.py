@@ -7,7 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from uniperceiver.checkpoint.published.names import TEXT_TYPE, VISUAL_TYPE, Layout, idle_gates, published_name
+from uniperceiver.checkpoint.published.names import (
+    TEXT_TYPE,
+    VISUAL_TYPE,
+    Layout,
+    idle_gates,
+    published_name,
+    temperature_name,
+)
 from uniperceiver.checkpoint.published.unpickling import load_checkpoint
 from uniperceiver.errors import InputError
 from uniperceiver.model import ModelConfig, UniPerceiver
@@ -15,6 +22,7 @@ from uniperceiver.model.storage import describe_mismatches
 
 logger = logging.getLogger(__name__)
 
+_TEMPERATURES = ("loss_prepare.logit_scale_", "predictor.logit_scale_")
 _SPATIAL = "encoder.embeddings.image.spatial"
 _POSITIONS = "encoder.embeddings.text.positions"
 _PATCH_BIAS = "encoder.embeddings.image.patches.bias"
@@ -80,6 +88,13 @@ def read_published_weights(
     return weights
 
 
+def stored_temperatures(path: Path) -> tuple[str, ...]:
+    """Our names for the temperatures in a published file."""
+    return tuple(
+        temperature_name(key) for key in _tensors(load_checkpoint(path), path) if key.startswith(_TEMPERATURES)
+    )
+
+
 def _tensors(content: object, path: Path) -> dict[str, Tensor]:
     """The weights of a loaded file, without the training state around them or a wrapper's prefix."""
     if isinstance(content, Mapping):
@@ -117,9 +132,8 @@ def _untie(stored: dict[str, Tensor], config: ModelConfig) -> dict[str, str]:
 
 
 def _ignored(config: ModelConfig, layout: Layout) -> tuple[str, ...]:
-    """The prefixes of the keys that need no parameter of their own."""
-    temperatures = ("loss_prepare.logit_scale_", "predictor.logit_scale_")  # Those that the config does not name.
-    return TEXT_TYPE, VISUAL_TYPE, "visual_embed.", *temperatures, *_ties(config), *idle_gates(config, layout)
+    """The prefixes of the keys that need no parameter of their own, and of temperatures, which the config chooses."""
+    return TEXT_TYPE, VISUAL_TYPE, "visual_embed.", *_TEMPERATURES, *_ties(config), *idle_gates(config, layout)
 
 
 def _stored_shape(name: str, shape: torch.Size, layout: Layout) -> tuple[int, ...]:
