@@ -28,7 +28,7 @@ from uniperceiver.processing.tokenizer import TextTokenizer
 
 _USUAL = "usual_"
 # What the published configs set for each type of task, beyond the original's defaults.
-_USUAL_KEYS = {
+_USUAL_KEYS: dict[str, dict[str, float]] = {
     "caption": {
         "MODEL.MAX_SEQ_LEN": 30,
         "MODEL.EVAL_MAX_SEQ_LEN": 21,

@@ -1,6 +1,7 @@
 """The original's model, expert and prompt keys as ours."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -155,14 +156,14 @@ def _trained_parts(keys: dict[str, Any], prompts: PromptConfig, entries: list[st
             mlp=keys.get("MOE.MLP", False),
             share_mlp_decision=keys.get("MOE.SHARE_MLP_DECISION", True),
         ),
-        prompts=PromptConfig(**vars(prompts) | {"classes": 1}),
+        prompts=replace(prompts, classes=1),
         lead="marker",
         share_embed_norm=keys["MODEL.SHARE_EMBED_NORM"],
     )
     with torch.device("meta"):
         names = list(UniPerceiver(config).state_dict())
-    layout: Any = "dense" if keys["MOE.ROUTER"] == "none" else "moe"
-    chosen = {name for name in names if any(entry in (published_name(name, config, layout) or "") for entry in entries)}
+    theirs = {name: published_name(name, config, "moe" if config.experts.layers else "dense") or "" for name in names}
+    chosen = {name for name in names if any(entry in theirs[name] for entry in entries)}
 
     def shortened(name: str) -> str:
         """As little of the name as selects nothing else, so that it holds for any depth and number of experts."""
