@@ -199,7 +199,7 @@ def test_caption_results(write):
 
 @pytest.mark.parametrize("case", [fuzz_readers.round_trip, fuzz_readers.damage])
 def test_seeded_properties(tmp_path, case):
-    for seed in [*range(300), 3507, 3949, 8868]:  # The last have line breaks that once hid the header.
+    for seed in [*range(300), 3507, 3949, 8868, 52232]:  # The last have line breaks that once hid the header.
         case(seed, tmp_path)
 
 

@@ -67,6 +67,8 @@ def find_header(source: Source, text: str, need: Need | None) -> Header | None:
                 break  # The data has begun. A title may mention a file too, but in a phrase.
             if files or len(names) > MAX_COLUMNS or (best and _names_file(rows, best.line, line)):
                 continue
+            if best and "".join(names).count('"') % 2:
+                continue  # The start of a quoted cell, split with the wrong separator.
             if len(names) == 1 and (need not in (None, "text") or source.path.suffix.lower() not in (".csv", ".tsv")):
                 continue
             below = [cells for _, cells in rows[at + 1 : at + 20]]
