@@ -12,3 +12,28 @@ def shared():
         pytest.skip("needs real data and reference outputs: set UNIPERCEIVER_TEST_DATA to the folder that holds them")
     folder = Path(folder).resolve()
     return folder.parent if folder.name == "data" else folder
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """The data of `projects.py`. Tests that change it take a copy."""
+    import projects
+
+    root = tmp_path_factory.mktemp("data")
+    projects.write_data(root)
+    return root
+
+
+@pytest.fixture(scope="session")
+def trained(data, tmp_path_factory):
+    """The folder of a run that has learned every kind of task on that data."""
+    import projects
+
+    folder = tmp_path_factory.mktemp("trained")
+    projects.run(data, folder, projects.TASKS, "SOLVER.MAX_ITER 150 SOLVER.TASKS_PER_STEP 4 SOLVER.LOG_PERIOD 50")
+    return folder / "run"
+
+
+@pytest.fixture(autouse=True)
+def _no_shared_cache(monkeypatch):
+    monkeypatch.delenv("UNIPERCEIVER_CACHE", raising=False)

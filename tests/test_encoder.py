@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from uniperceiver import InputError, UniPerceiver
+from uniperceiver.layers.attention import attend
 from uniperceiver.model import captions
 from uniperceiver.segments import Route, Segment
 
@@ -122,3 +123,14 @@ def test_initial_weights_depend_on_seed_and_name_alone():
 def test_pixels_of_another_size_are_refused():
     with pytest.raises(InputError, match=r"\[1, 3, 24, 24\].*16, 16"):
         tiny.model().get_image_features(tiny.pixels(1, size=24))
+
+
+def test_bf16_training_attention_matches_the_fused_kernel():
+    generator = torch.Generator().manual_seed(0)
+    parts = torch.randn(3, 2, 2, 5, 8, generator=generator).bfloat16()
+    mask = torch.ones(5, 5, dtype=torch.bool).tril()[None, None]
+    results = []
+    for q, k, v in (parts.clone().requires_grad_(), parts.float().requires_grad_()):
+        output = attend(q, (k, v), mask).float()
+        results.append([output, *(each.float() for each in torch.autograd.grad(output.sum(), (q, k, v)))])
+    assert_close(results[0], results[1], atol=0.05, rtol=0)

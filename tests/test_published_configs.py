@@ -57,9 +57,6 @@ def build(path, tokenizer, overrides=()):
     return config, model
 
 
-@pytest.mark.xfail(
-    raises=InputError, strict=True, reason="it gives SEQ_PER_SAMPLE twice, which the YAML reader refuses"
-)
 def test_the_pretraining_config_builds(shared, tokenizer):
     config, model = build(shared / BASE / "16tasks_training_basemoe_stage1_56gpu.yaml", tokenizer)
     assert (len(model.config.tasks), model.config.image.size, config.MOE.ROUTER) == (16, 160, "attribute")

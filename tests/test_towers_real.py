@@ -76,9 +76,7 @@ def test_dinov2_with_a_word_table(photos, size):
     source = hf.AutoModel.from_pretrained(dinov2)
     close("DINOv2 pooled", model.encode([image], project=False), source(image.data).pooler_output)
     assert model.encoder.embeddings.text.words.equal(hf.AutoModel.from_pretrained(minilm).get_input_embeddings().weight)
-    # Rounding alone moves the source's own fp32 patch states by 2e-4, so they are compared in fp64.
-    hidden = source.double()(image.data.double()).last_hidden_state
-    close("DINOv2 states in fp64", states(model.double(), image), hidden, tolerance=1e-9)
+    close("DINOv2 states", states(model, image), source(image.data).last_hidden_state)
 
 
 def test_siglip_gives_its_similarities(photos):

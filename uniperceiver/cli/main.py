@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from uniperceiver import __version__
-from uniperceiver.cli import check_data, evaluate, predict, predict_text, score, train
+from uniperceiver.cli import check_data, convert, evaluate, predict, predict_text, score, train
 from uniperceiver.cli.output import logging_to_stderr
 from uniperceiver.errors import InputError
 
@@ -24,6 +24,7 @@ _COMMANDS = (
     ("eval", "Score a model on labelled data.", evaluate.add_arguments, evaluate.run),
     ("score", "Score captions in COCO's files.", score.add_arguments, score.run),
     ("check-data", "Find problems in data before a long run.", check_data.add_arguments, check_data.run),
+    ("convert", "Turn a published checkpoint into a model folder.", convert.add_arguments, convert.run),
 )
 
 

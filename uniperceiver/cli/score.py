@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from collections import Counter
 from pathlib import Path
 
 from uniperceiver.cli.output import emit_metrics
@@ -16,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--predictions", type=Path, required=True, metavar="FILE", help="COCO results")
     parser.add_argument("--extra-metrics", nargs="+", default=[], choices=["METEOR", "SPICE"], help="they need Java")
+    parser.add_argument("--tokenized", action="store_true", help="the references are tokenised: split them at spaces")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -25,19 +27,23 @@ def run(options: argparse.Namespace) -> int:
     from uniperceiver.metrics.captions import caption_scores
     from uniperceiver.metrics.coco_toolkit import toolkit_scores
 
-    known = {str(record.key): record.captions for record in read_records(Source(options.references), "captions")}
+    records = read_records(Source(options.references), "captions")
+    # Where references have no ids, a prediction may name its image by the bare file name, if only one has it.
+    names = Counter(record.file.name for record in records if record.file)
+    known = {each.file.name: each.captions for each in records if each.file and names[each.file.name] == 1}
+    known |= {str(record.key): record.captions for record in records}
     predicted = {str(key): caption for key, caption in read_caption_results(options.predictions).items()}
     if unknown := [key for key in predicted if key not in known]:
         raise InputError(
             f"{options.predictions}: image_id {unknown[0]} is not in {options.references} ({len(unknown)} of "
             f"{len(predicted)} are not). Are they of the same split?"
         )
-    if len(predicted) < len(known):
+    if len(predicted) < len(records):
         logger.warning(
-            "Scoring the %d images that have a prediction, of %d with references.", len(predicted), len(known)
+            "Scoring the %d images that have a prediction, of %d with references.", len(predicted), len(records)
         )
     captions, references = list(predicted.values()), [known[key] for key in predicted]
-    metrics = caption_scores(captions, references)
+    metrics = caption_scores(captions, references, tokenized=options.tokenized)
     if options.extra_metrics:
         metrics |= toolkit_scores(captions, references, options.extra_metrics)
     emit_metrics(options.json, {**metrics, "n": len(captions)})

@@ -5,6 +5,7 @@ from dataclasses import replace
 from yacs.config import CfgNode
 
 from uniperceiver.errors import InputError
+from uniperceiver.metrics.coco_toolkit import TOOLKIT_METRICS, check_toolkit
 from uniperceiver.model import Clips, Decoding, ModelConfig, TaskCard
 from uniperceiver.model.cards import Media
 from uniperceiver.processing.augment import Augment
@@ -47,8 +48,10 @@ def build_card(
 
 def build_options(name: str, keys: CfgNode) -> TaskOptions:
     augment = keys.AUGMENT
-    if unknown := set(keys.EXTRA_METRICS) - {"METEOR", "SPICE"}:
+    if unknown := set(keys.EXTRA_METRICS) - set(TOOLKIT_METRICS):
         raise InputError(f"TASKS.{name}.EXTRA_METRICS may hold METEOR and SPICE, not {unknown.pop()}.")
+    if keys.EXTRA_METRICS:
+        check_toolkit(keys.EXTRA_METRICS)  # Now, rather than when training is over.
     try:
         transforms = Augment(
             augment.MIN_SCALE, augment.FLIP, augment.COLOR_JITTER, augment.AUTO_AUGMENT or "", augment.ERASE

@@ -21,9 +21,11 @@ from uniperceiver.tasks import TASK_TYPES
 def load_config(file: str | os.PathLike[str], overrides: Sequence[str] = ()) -> CfgNode:
     """Read a config file, a shipped config by name, or a config of the original Uni-Perceiver."""
     path = find_config(str(file))
-    tree, changes = read_tree(path), read_overrides(overrides)
+    (tree, repeats), changes = read_tree(path), read_overrides(overrides)
     if published.is_published(tree):
         tree, changes = published.translate(tree, changes)
+    elif repeats:  # Published configs have some, and there the last value counts.
+        raise InputError(repeats[0])
     for parts, node in changes:
         tree = merge(tree, nest(parts, node))
     assert isinstance(tree.value, dict)

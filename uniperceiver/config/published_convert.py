@@ -50,7 +50,7 @@ def convert(
     add_visual_type: bool | None = None,
 ) -> tuple[UniPerceiver, UniPerceiverProcessor]:
     """The model with the config's tasks and, for each kind that those lack, one with the usual published settings."""
-    if not is_published(read_tree(find_config(str(config_file)))):
+    if not is_published(read_tree(find_config(str(config_file)))[0]):
         raise InputError(f"{config_file} is not a config of the original Uni-Perceiver: it has no MODEL.BERT.")
     usual = [
         f"TASKS.{_USUAL}{name}.{key}={value}"

@@ -28,6 +28,8 @@ def _modality(name: str, pools: tuple[str, ...]) -> dict[str, Key]:
 KEYS: dict[str, Key] = {
     "OUTPUT_DIR": Key(str, None, "Where the run is written. By default `runs/<name of the config>`."),
     "DATA_ROOT": Key(str, ".", "Where relative data paths start."),
+    "DATA": Key(str, None, "The `DATA` of every task that names none."),
+    "MEDIA": Key(str, None, "The `MEDIA` of those tasks."),
     "SEED": Key(int, 0, "Fixes initial weights, the order of data, augmentation, dropout and gate noise."),
 
     "MODEL.DEVICE": Key(str, None, "By default the GPU if there is one."),
@@ -137,7 +139,7 @@ TASK_KEYS: dict[str, Key] = {
     "VAL_LIMIT": Key(int, 0, "Periodic validation uses this many records, evenly spaced; 0 for all."),
     "TEST_DATA": Key(str, None, "By default `DATA`."),
     "TEST_MEDIA": Key(str, None, "By default `MEDIA`."),
-    "TEST_SPLIT": Key(str, None, "By default all of `TEST_DATA`, or the records of `DATA` marked `test`."),
+    "TEST_SPLIT": Key(str, None, "By default all of `TEST_DATA`, or, with no `VAL_DATA`, the records of `DATA` marked `test`."),
     "COLUMNS": Key(str, {}, "For a field such as `file` or `captions`, the column that holds it."),
     "LABEL_NAMES": Key(str, None, "A file of class names for folder names or indices."),
     "LABEL_SET": Key(str, None, "A published target set, or a text file of names, for data that numbers its classes. It fixes their order."),

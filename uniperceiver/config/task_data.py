@@ -33,11 +33,12 @@ class Splits:
 def read_splits(config: CfgNode, name: str, kind: type[Task], *, training: bool) -> Splits:
     """Only what the run will use is read, so evaluating needs no training files."""
     keys = config.TASKS[name]
+    own_data, own_media = (keys.DATA, keys.MEDIA) if keys.DATA else (config.DATA, keys.MEDIA or config.MEDIA)
     known: dict[tuple[str, str | None, str | None], list[Record]] = {}
 
     def read(data: str | None, media: str | None, split: str | None) -> list[Record]:
         if data is None:
-            raise InputError(f"TASKS.{name}.DATA is not set. Give it an annotation file or a folder of class folders.")
+            raise InputError(f"Set DATA, or TASKS.{name}.DATA, to an annotation file or a folder of class folders.")
         if (data, media, split) not in known:
             source = Source(
                 _locate(config, data),
@@ -58,11 +59,13 @@ def read_splits(config: CfgNode, name: str, kind: type[Task], *, training: bool)
     def held_out(part: str) -> list[Record]:
         data, media, split = (keys[f"{part.upper()}_{key}"] for key in ("DATA", "MEDIA", "SPLIT"))
         if data is not None or split is not None:
-            return read(data or keys.DATA, media or keys.MEDIA, split)
-        return [record for record in read(keys.DATA, keys.MEDIA, None) if record.split == part] if keys.DATA else []
+            return read(data or own_data, media or own_media, split)
+        if own_data is None or (part == "test" and keys.VAL_DATA is not None):
+            return []  # With held-out data in a file of its own, DATA holds no test split, and may be absent.
+        return [record for record in read(own_data, own_media, None) if record.split == part]
 
     def training_records() -> list[Record]:
-        records = read(keys.DATA, keys.MEDIA, keys.TRAIN_SPLIT)
+        records = read(own_data, own_media, keys.TRAIN_SPLIT)
         if keys.TRAIN_SPLIT is not None:
             return records
         marked = [record for record in records if record.split == "train"]
@@ -81,8 +84,8 @@ def read_splits(config: CfgNode, name: str, kind: type[Task], *, training: bool)
     val = held_out("val") if needs_val else []
     train = training_records() if trained and training else []
     if not trained and not (val or test):
-        test = read(keys.DATA, keys.MEDIA, None)
-    elif trained and needs_val and not val and keys.VAL_FRACTION and (training or keys.DATA):
+        test = read(own_data, own_media, None)
+    elif trained and needs_val and not val and keys.VAL_FRACTION and (training or own_data):
         kept, val = hold_out(train or training_records(), keys.VAL_FRACTION)
         train = kept if training else []
         logger.info("%s has no validation split, so %d of its records are held out as one.", name, len(val))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -47,9 +48,10 @@ def find_config(name: str, beside: Path = Path(), where: str = "") -> Path:
     return shipped[short]
 
 
-def read_tree(path: Path) -> Node:
-    """The mapping in a file, merged over those of its `_BASE_` files."""
+def read_tree(path: Path) -> tuple[Node, list[str]]:
+    """The mapping in a file, merged over those of its `_BASE_` files, and a message for each key given twice."""
     opened = 0
+    repeats: list[str] = []
 
     def read(path: Path, chain: tuple[Path, ...]) -> Node:
         nonlocal opened
@@ -57,7 +59,7 @@ def read_tree(path: Path) -> Node:
             raise InputError(f"_BASE_ goes in a circle: {' -> '.join(map(str, (*chain, path)))}.")
         if (opened := opened + 1) > MAX_BASES:
             raise InputError(f"{chain[0]} draws on more than {MAX_BASES} _BASE_ files.")
-        tree = parse(read_text(path, max_bytes=MAX_BYTES), str(path))
+        tree = parse(read_text(path, max_bytes=MAX_BYTES), str(path), repeats)
         if tree.is_null:
             return Node({}, tree.where)
         if not isinstance(tree.value, dict):
@@ -71,7 +73,7 @@ def read_tree(path: Path) -> Node:
                 merged = merge(merged, read(found, (*chain, path.resolve())))
         return merge(merged, tree)
 
-    return read(path, ())
+    return read(path, ()), repeats
 
 
 def merge(base: Node, over: Node) -> Node:
@@ -93,7 +95,10 @@ def read_overrides(words: Sequence[str]) -> list[tuple[list[str], Node]]:
         if value[:1] + value[-1:] == "()":  # Detectron2's way to write a list.
             value = f"[{value[1:-1]}]"
         structured = value[:1] + value[-1:] in ("[]", "''", '""') or (value[:1] + value[-1:] == "{}" and ": " in value)
-        pairs.append((key.split("."), parse(value, where, lines=False) if structured else Node(value, where)))
+        repeats: list[str] = []
+        pairs.append((key.split("."), parse(value, where, repeats, lines=False) if structured else Node(value, where)))
+        if repeats:
+            raise InputError(repeats[0])
     return pairs
 
 
@@ -103,10 +108,10 @@ def nest(parts: Sequence[str], node: Node) -> Node:
     return node
 
 
-def parse(text: str, source: str, *, lines: bool = True) -> Node:
+def parse(text: str, source: str, repeats: list[str], *, lines: bool = True) -> Node:
     """Build the tree straight from the parser's events, so that depth and aliases are bounded before they cost."""
 
-    def place(mark: yaml.Mark | None) -> str:
+    def place(mark: Any) -> str:
         return f"{source}, line {mark.line + 1}" if lines and mark is not None else source
 
     anchors: dict[str, tuple[Node, int]] = {}
@@ -134,7 +139,9 @@ def parse(text: str, source: str, *, lines: bool = True) -> Node:
             while not isinstance(inner := next(events), yaml.CollectionEndEvent):
                 items.append(build(inner, depth + 1))
             node = Node(
-                items if isinstance(event, yaml.SequenceStartEvent) else _mapping(items), where, tag=event.tag or ""
+                items if isinstance(event, yaml.SequenceStartEvent) else _mapping(items, repeats),
+                where,
+                tag=event.tag or "",
             )
         if event.anchor:
             anchors[event.anchor] = node, count - before
@@ -143,6 +150,8 @@ def parse(text: str, source: str, *, lines: bool = True) -> Node:
     try:
         events = yaml.parse(text, yaml.SafeLoader)
         documents = [build(next(events), 0) for event in events if isinstance(event, yaml.DocumentStartEvent)]
+    except InputError:
+        raise
     except yaml.MarkedYAMLError as error:
         hint = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check the indentation and quotes."
         if "escape" in str(error.problem):
@@ -156,7 +165,7 @@ def parse(text: str, source: str, *, lines: bool = True) -> Node:
     return documents[0] if documents else Node("", source)
 
 
-def _mapping(items: list[Node]) -> dict[str, Node]:
+def _mapping(items: list[Node], repeats: list[str]) -> dict[str, Node]:
     inherited: dict[str, Node] = {}
     own: dict[str, Node] = {}
     for key, node in zip(items[::2], items[1::2], strict=True):
@@ -167,8 +176,8 @@ def _mapping(items: list[Node]) -> dict[str, Node]:
                 if not isinstance(source.value, dict):
                     raise InputError(f"{key.where}: << takes a mapping or a list of mappings.")
                 inherited = source.value | inherited
-        elif key.value in own:
-            raise InputError(f"{key.where}: {key.value} is given twice (also at {own[key.value].where}); keep one.")
         else:
+            if key.value in own:
+                repeats.append(f"{key.where}: {key.value} is given twice (also at {own[key.value].where}); keep one.")
             own[key.value] = replace(node, where=key.where)
     return inherited | own

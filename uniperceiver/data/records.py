@@ -45,7 +45,7 @@ class Record:
 
     @property
     def key(self) -> str | int:
-        """What a saved prediction calls it: its id, or else its file's name, or else its origin."""
+        """What a saved prediction calls it: its id, or else its file and that file's folder, or else its origin."""
         if self.id is not None:
             return self.id
-        return self.origin if self.file is None else self.file.name
+        return self.origin if self.file is None else "/".join(self.file.parts[-2:])

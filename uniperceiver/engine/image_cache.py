@@ -112,7 +112,10 @@ def _fill(
         "Frozen image tower: %d images are in %s, and %d are to be encoded.", len(entries), folder, len(missing)
     )
     began, route = time.monotonic(), captions.image_route("")
-    for start in tqdm(range(0, len(missing), _BATCH), "Encoding images", unit_scale=_BATCH, leave=False, disable=None):
+    bar = tqdm(range(0, len(missing), _BATCH), "Encoding images", unit_scale=_BATCH, leave=False, disable=None)
+    for start in bar:
+        if bar.disable and start and start % (64 * _BATCH) == 0:
+            logger.info("Encoded %d of %d.", start, len(missing))
         readable, views = [], []
         for file, path in missing[start : start + _BATCH]:
             try:

@@ -1,8 +1,9 @@
 """Turning the plans of steps into batches, here or in loader processes, with the same result."""
 
 import os
-from collections.abc import Generator, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -53,7 +54,7 @@ class _Steps(Dataset):
                 loaded.batches[job.name] = job.task.batch(records, concatenate(visuals) if visuals else None)
 
 
-def _as_it_is(loaded: Loaded) -> Loaded:
+def _as_it_is(loaded: Any) -> Any:
     return loaded
 
 
@@ -77,3 +78,16 @@ def load_steps(jobs: Iterable[Job], plans: Iterable[Plan], seed: int, workers: i
         if isinstance(loaded, InputError):
             raise loaded
         yield loaded
+
+
+@contextmanager
+def watching_workers() -> Iterator[None]:
+    """PyTorch reports a dead loader process from a signal handler, at whatever line the trainer has reached."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith("DataLoader worker"):
+            raise
+        raise ChildProcessError(
+            f"A loader process died, most often for lack of memory. Lower DATALOADER.NUM_WORKERS and --resume. {error}"
+        ) from error

@@ -133,7 +133,11 @@ class Solver:
         }
         # LAMB counts its steps per group, AdamW per parameter.
         steps = max(int(group.get("step", 0)) for group in self.optimizer.param_groups)
-        tensors = {"weights": self.parameters, "optimizer": moments, "average": self.average}
+        tensors: dict[str, Mapping[str, Tensor]] = {
+            "weights": self.parameters,
+            "optimizer": moments,
+            "average": self.average,
+        }
         return tensors, {"scaler": self.scaler.state_dict(), "optimizer_steps": steps}
 
     def restore(self, tensors: Mapping[str, Mapping[str, Tensor]], values: Mapping[str, Any]) -> None:

@@ -17,7 +17,7 @@ from uniperceiver.engine.evaluator import evaluate
 from uniperceiver.engine.gradients import add_gradients, normalized
 from uniperceiver.engine.guards import Interrupted, deferred_signals
 from uniperceiver.engine.jobs import Job
-from uniperceiver.engine.loader import Loaded, load_steps
+from uniperceiver.engine.loader import Loaded, load_steps, watching_workers
 from uniperceiver.engine.logs import MetricsLog
 from uniperceiver.engine.solver import Schedule, Solver, autocast
 from uniperceiver.errors import InputError
@@ -96,6 +96,7 @@ class Trainer:
             closing(load_steps(jobs, remaining, self.seed, self.workers)) as steps,
             tqdm(total=schedule.max_iter, initial=self.step, unit="step", smoothing=0.02, disable=None) as bar,
             deferred_signals() as signals,
+            watching_workers(),
         ):
             for loaded in steps:
                 self._note_bad_files(loaded)

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_SHORT = 256
+
 KeysValues = tuple[Tensor, Tensor]
 """Each [B, H, L, d]."""
 
@@ -28,7 +30,14 @@ def attend(queries: Tensor, memory: KeysValues, mask: Tensor | None) -> Tensor:
     keys, values = memory
     if mask is not None and mask.shape[-1] < keys.shape[2]:
         mask = F.pad(mask, (keys.shape[2] - mask.shape[-1], 0), value=True)
-    return F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask).transpose(1, 2).flatten(2)
+    # On a CPU, the fused kernel's bf16 backward pass is several times slower than two products on short sequences.
+    if queries.is_cpu and queries.dtype == torch.bfloat16 and queries.requires_grad and keys.shape[2] <= _SHORT:
+        scores = (queries * queries.shape[3] ** -0.5) @ keys.mT
+        scores = scores if mask is None else scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
+        attended = scores.softmax(dim=3) @ values
+    else:
+        attended = F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask)
+    return attended.transpose(1, 2).flatten(2)
 
 
 class LayerCache:

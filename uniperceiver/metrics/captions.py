@@ -18,14 +18,17 @@ _ROUGE_BETA = 1.2
 _CIDER_SIGMA = 6.0
 
 
-def caption_scores(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
+def caption_scores(
+    predictions: Sequence[str], references: Sequence[Sequence[str]], *, tokenized: bool = False
+) -> dict[str, float]:
     """`BLEU-1` to `BLEU-4`, `ROUGE-L` and `CIDEr`, times 100, for one raw caption and its references per image.
 
     BLEU and CIDEr are statistics of the whole set: score it in one call, since the mean over batches differs.
+    `tokenized` references have been through COCO's tokeniser already, and are only split at spaces.
     """
     check_texts(predictions, references)
     guesses = [tokenize(text) for text in predictions]
-    truths = [[tokenize(text) for text in texts] for texts in references]
+    truths = [[text.split() if tokenized else tokenize(text) for text in texts] for texts in references]
     rouge = fmean(map(_rouge_l, guesses, truths))
     # A token such as "1 1/2" holds a no-break space. The toolkit splits there for BLEU and CIDEr, but not for ROUGE.
     for words in (*guesses, *(truth for group in truths for truth in group)):

@@ -113,6 +113,11 @@ class Encoder(nn.Module):
         states = torch.cat([x for x in self._final_states(pieces, routing, cache, rows) if x is not None], dim=1)
         return modality, self.head(modality).norm(states[torch.cat(reads, dim=1)])
 
+    def _product_dtype(self) -> torch.dtype:
+        words = self.embeddings.text.words
+        kind = words.device.type
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else words.dtype
+
     @staticmethod
     def _spans(pieces: list[Piece]) -> list[range]:
         return span_members([piece.run for piece in pieces])
@@ -150,7 +155,7 @@ class Encoder(nn.Module):
             for index, span in enumerate(layouts[entered]):
                 known, memory = encoded[index], None
                 if known is not None and layer >= first_memory:
-                    keys, values = known.keys_values[:, layer - first_memory].unbind(dim=1)
+                    keys, values = known.keys_values[:, layer - first_memory].to(self._product_dtype()).unbind(dim=1)
                     memory = keys, values
                 x = states[index] if entered[index] else None
                 streams.append(Stream(span, x, routing.choices[span.route][layer], rows[index], memory))

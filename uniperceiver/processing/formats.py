@@ -14,6 +14,8 @@ class ImageFormat:
     interpolation: Literal["bicubic", "bilinear"] = "bicubic"
     crop: float = 1.0
     """The share of the short side that a task keeps unless it says otherwise."""
+    crop_rounding: Literal["even", "down"] = "even"
+    """Where a centre crop starts when the excess is odd: as in torchvision, or as in transformers."""
     video_mean: tuple[float, ...] = ()
     """With `video_std`, marks a model whose clips are prepared as the published ones were: resized bilinearly with no
     antialiasing, and normalised by these. Left empty, frames are treated exactly as images are."""
@@ -27,7 +29,7 @@ class TextFormat:
     start_id: int | None = None
     """A token put before every whole text, as CLIP's tower expects."""
     pad_to: int = 0
-    """Whole texts are filled to this length with `pad_id`, and the filling is attended to, as SigLIP's tower expects."""
+    """Whole texts are filled to this length with `pad_id`, and the filling is attended to, as SigLIP expects."""
     pad_id: int = 0
     clean: Literal["none", "clip"] = "none"
     """`clip` repairs mojibake, unescapes HTML and collapses white space first."""

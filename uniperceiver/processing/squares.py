@@ -37,7 +37,7 @@ def fit_image(image: Image.Image, format: ImageFormat, crop: float, count: int =
         width, height = (side * short // min(image.size) for side in image.size)
         if (width, height) != image.size:
             image = image.resize((width, height), resampling(format))
-    return cut_squares(np.asarray(image), format.size, count)
+    return cut_squares(np.asarray(image), format, count)
 
 
 def stretch(image: Image.Image, side: int, format: ImageFormat) -> Image.Image:
@@ -59,12 +59,13 @@ def resize_aliased(image: Image.Image, width: int, height: int) -> np.ndarray:
     return F.interpolate(pixels[None], (height, width), mode="bilinear")[0].permute(1, 2, 0).numpy()
 
 
-def cut_squares(pixels: np.ndarray, size: int, count: int) -> list[np.ndarray]:
+def cut_squares(pixels: np.ndarray, format: ImageFormat, count: int) -> list[np.ndarray]:
     """From [H, W, 3], the middle square, or three: the start, middle and end of the long side."""
     if count not in (1, 3):
         raise InputError(f"A frame is cut into 1 or 3 crops, not {count}.")
+    size = format.size
     down, across = pixels.shape[0] - size, pixels.shape[1] - size
-    top, left = round(down / 2), round(across / 2)
+    top, left = (round(excess / 2) if format.crop_rounding == "even" else excess // 2 for excess in (down, across))
     # The published models saw a lone square's offset rounded half to even, and the middle one of three rounded up.
     if count == 1:
         corners = [(top, left)]

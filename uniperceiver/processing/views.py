@@ -103,7 +103,7 @@ def _fit(image: Image.Image, format: ImageFormat, crop: float, count: int, publi
         return fit_image(image, format, crop, count)
     image = trim_strip(image)
     width, height = (side * format.size // min(image.size) for side in image.size)
-    return cut_squares(resize_aliased(image, width, height), format.size, count)
+    return cut_squares(resize_aliased(image, width, height), format, count)
 
 
 def _augmented(image: Image.Image, format: ImageFormat, crop: float, augment: Augment, published: bool) -> Tensor:

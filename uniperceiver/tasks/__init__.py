@@ -9,6 +9,7 @@ from uniperceiver.tasks.classification import Classification
 from uniperceiver.tasks.masked_words import MaskedWords
 from uniperceiver.tasks.retrieval import Retrieval
 from uniperceiver.tasks.text_classification import TextClassification
+from uniperceiver.tasks.visuals import concatenate
 from uniperceiver.tasks.vqa import VQA
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Task",
     "TaskOptions",
     "TextClassification",
+    "concatenate",
 ]
 
 TASK_TYPES: Mapping[str, type[Task]] = MappingProxyType(

@@ -2,8 +2,10 @@
 
 import random
 from collections.abc import Sequence
+from typing import cast
 
 import torch
+from torch import Tensor
 
 from uniperceiver.data.records import Record
 from uniperceiver.metrics.captions import caption_scores
@@ -38,7 +40,7 @@ class Caption(Task):
     ) -> list[str]:
         rows = over_views(
             [middle_view(visual) for visual in visuals],
-            lambda views, _: model.generate(views.to(model.device), task=self.card, generator=generator),
+            lambda views, _: cast(Tensor, model.generate(views.to(model.device), task=self.card, generator=generator)),
         )
         return [self.tokenizer.decode(ids[0].tolist()).strip() for ids in rows]
 

@@ -51,9 +51,9 @@ class MaskedWords(Task):
             ids: list[int] = []
             words = []
             for line in passage.texts:
-                for word in self.tokenizer.encode_words(line):
-                    words.append(range(len(ids), min(len(ids) + len(word), room)))
-                    ids += word
+                for tokens in self.tokenizer.encode_words(line):
+                    words.append(range(len(ids), min(len(ids) + len(tokens), room)))
+                    ids += tokens
                 ids.append(text.end_id)
             ids, words = ids[:-1][:room], [word for word in words if word]
             corrupted = list(ids)

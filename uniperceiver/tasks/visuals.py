@@ -58,7 +58,7 @@ def over_views(visuals: Sequence[Visual], run: Callable[[Visual, list[int]], Ten
     for index, visual in enumerate(visuals):
         by_frames.setdefault(visual.shape[1] if isinstance(visual, Tensor) else 1, []).append(index)
     counts = [len(visual) if isinstance(visual, Tensor) else len(visual.pooled) for visual in visuals]
-    results = {}
+    results: dict[int, Tensor] = {}
     for members in by_frames.values():
         owners = [index for index in members for _ in range(counts[index])]
         rows = run(concatenate([visuals[index] for index in members]), owners)

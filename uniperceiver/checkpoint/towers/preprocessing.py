@@ -57,6 +57,7 @@ def _translate(name: str, stored: dict[str, Any], usual: ImageFormat) -> ImageFo
         resize="crop" if keeps_shape else "squash",
         interpolation=interpolation(name, {2: "bilinear", 3: "bicubic"}.get(method, method)),
         crop=min(size / side(resized), 1.0),
+        crop_rounding="down",
     )
 
 

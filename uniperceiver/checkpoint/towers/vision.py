@@ -24,8 +24,10 @@ _FAMILIES = {
 _HALF = (0.5, 0.5, 0.5)
 _USUAL_FORMATS = {
     "vit": ImageFormat(mean=_HALF, std=_HALF, resize="squash", interpolation="bilinear"),
-    "dinov2": ImageFormat(crop=0.875),
-    "clip": ImageFormat(mean=(0.48145466, 0.4578275, 0.40821073), std=(0.26862954, 0.26130258, 0.27577711)),
+    "dinov2": ImageFormat(crop=0.875, crop_rounding="down"),
+    "clip": ImageFormat(
+        mean=(0.48145466, 0.4578275, 0.40821073), std=(0.26862954, 0.26130258, 0.27577711), crop_rounding="down"
+    ),
     "siglip": ImageFormat(mean=_HALF, std=_HALF, resize="squash"),
 }
 

@@ -1,0 +1,2 @@
+# Masked language modelling on plain text.
+_BASE_: [../models/micro.yaml, ../tasks/wikitext2.yaml]

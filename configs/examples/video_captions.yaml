@@ -1,0 +1,2 @@
+# Captioning and retrieval of clips.
+_BASE_: [../models/micro.yaml, ../tasks/msvd.yaml]

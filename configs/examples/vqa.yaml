@@ -1,0 +1,2 @@
+# Questions about indoor photos.
+_BASE_: [../models/micro.yaml, ../tasks/daquar.yaml]

@@ -1,0 +1,252 @@
+import json
+import shutil
+from collections import Counter
+
+import projects
+import pytest
+import torch
+from projects import logged, run
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from uniperceiver import InputError, Predictor, UniPerceiver
+from uniperceiver.config import load_config, train
+from uniperceiver.config.build import build_experiment
+from uniperceiver.data.records import Record
+from uniperceiver.data.sampling import Pool, plans
+from uniperceiver.data.splits import hold_out
+from uniperceiver.engine.parameters import parameter_groups
+from uniperceiver.engine.solver import Schedule
+
+
+def weights(folder, name="model"):
+    return UniPerceiver.from_pretrained(folder / "run" / name).state_dict()
+
+
+def test_every_kind_of_task_is_learned(trained):
+    scores = json.loads((trained / "eval.json").read_text())
+    assert set(scores) == set(projects.TASKS)
+    for name in ("classification", "video_classification"):
+        assert scores[name]["top1"] == scores[name]["top5"] == 100
+    for name in ("retrieval", "video_retrieval"):
+        assert scores[name]["t2i_R@1"] == 100
+    assert scores["caption"]["BLEU-3"] > 99 and scores["video_caption"]["BLEU-3"] > 99
+    assert scores["vqa"]["accuracy"] == scores["text_classification"]["accuracy"] == 100
+    assert scores["masked_words"]["perplexity"] < 30  # Chance is the size of the vocabulary, about 300.
+
+
+def test_what_a_run_leaves(trained):
+    lines = logged(trained.parent)
+    assert [line["step"] for line in lines] == [50, 100, 150]
+    assert {"loss", "grad_norm", "local_parameters", "lr", "loss/caption"} <= set(lines[0])
+    assert load_config(trained / "config.yaml").SOLVER.MAX_ITER == 150
+    assert set(json.loads((trained / "predictions/caption.json").read_text())[0]) == {"image_id", "caption"}
+    assert (trained / "predictions/caption.png").exists() and list((trained / "tensorboard").iterdir())
+    assert {path.suffix for name in ("model", "checkpoints") for path in (trained / name).rglob("*.*")} == {
+        ".json",
+        ".safetensors",
+    }
+
+
+def test_a_finished_run_is_not_overwritten(data, tmp_path):
+    scores = run(data, tmp_path, ["classification"])
+    before = weights(tmp_path)
+    with pytest.raises(InputError, match="--resume"):
+        run(data, tmp_path, ["classification"], "SEED 1")
+    assert run(data, tmp_path, ["classification"], resume=True) == scores
+    assert run(data, tmp_path, ["classification"], eval_only=True) == scores
+    assert_close(weights(tmp_path), before, atol=0, rtol=0)
+
+
+def test_scoring_another_model_leaves_a_runs_own_scores(data, tmp_path, trained):
+    run(data, tmp_path, ["caption"])
+    own = (tmp_path / "run/eval.json").read_text()
+    assert run(data, tmp_path, ["caption"], f"MODEL.WEIGHTS {trained}/model", eval_only=True)["caption"]["BLEU-3"] > 99
+    assert (tmp_path / "run/eval.json").read_text() == own
+
+
+@pytest.fixture(scope="module")
+def plain(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain")
+    run(data, folder, ["caption", "classification"], "SOLVER.TASKS_PER_STEP 0")
+    return weights(folder)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "SEED 1",
+        "MOE.ROUTER none",
+        "MOE.ROUTER modality MOE.TOP_K 1",
+        "MOE.ROUTER task MOE.LAYERS all",
+        "MOE.NOISE 0",
+        "MOE.BALANCE_LOSS 1",
+        "MODEL.DROP_PATH 0.5",
+        "MODEL.CAPTIONS probe MODEL.VOCABULARY encoded",
+        "SOLVER.OPTIMIZER lamb",
+        "SOLVER.PRECISION bf16",
+        "SOLVER.PRECISION fp16",
+        "SOLVER.FORCE_EXPERT_ADDING_FP16 True",
+        "SOLVER.EMA_DECAY 0.9",
+        "SOLVER.CLIP_NORM 0",
+        "SOLVER.LAYER_DECAY 0.5",
+        "SOLVER.NORMALIZE_TASK_GRADIENTS true",
+        "TASKS.caption.LABEL_SMOOTHING 0.2",
+        "TASKS.caption.LOSS_WEIGHT 3",
+        "TASKS.caption.CAPTIONS_PER_IMAGE 1",
+        "TASKS.caption.TRAIN_FRACTION 0.5",
+        "TASKS.classification.AUGMENT.AUTO_AUGMENT rand-m9-mstd0.5",
+        "TASKS.classification.AUGMENT.MIXUP 1",
+    ],
+)
+def test_each_option_trains_and_has_an_effect(data, tmp_path, plain, overrides):
+    run(data, tmp_path, ["caption", "classification"], f"SOLVER.TASKS_PER_STEP 0 {overrides}")
+    changed, name = weights(tmp_path), "encoder.embeddings.image.patches.weight"
+    assert all(value.isfinite().all() for value in changed.values())
+    assert not changed[name].equal(plain[name])
+
+
+def test_validation_keeps_the_best_model(data, tmp_path):
+    run(data, tmp_path, ["classification"], "SOLVER.MAX_ITER 12 SOLVER.EVAL_PERIOD 2 SOLVER.CHECKPOINT_PERIOD 2")
+    scores = {line["step"]: line["val/classification/top1"] for line in logged(tmp_path) if line["step"] % 2 == 0}
+    assert max(scores, key=scores.get) < 12, "the first of equal scores is the best"
+    best = run(data, tmp_path, ["classification"], f"MODEL.WEIGHTS {tmp_path}/run/best", eval_only=True)
+    assert best["classification"]["top1"] == max(scores.values())
+    assert not weights(tmp_path, "best")["logit_scales.classification"].equal(
+        weights(tmp_path)["logit_scales.classification"]
+    )
+
+
+def test_bad_files_are_skipped_in_training_and_stop_evaluation(data, tmp_path, caplog):
+    data = shutil.copytree(data, tmp_path / "data")
+    (data / "classes/red/0.png").write_bytes((data / "classes/red/0.png").read_bytes()[:200])
+    (data / "classes/blue/1.png").write_bytes(b"")
+    run(data, tmp_path / "a", ["caption"])
+    assert logged(tmp_path / "a")[-1]["bad_files"] == 2
+    assert "red/0.png" in caplog.text and "blue/1.png" in caplog.text
+    with pytest.raises(InputError, match="2 files were unreadable"):
+        run(data, tmp_path / "b", ["caption"], "DATALOADER.MAX_BAD_FILES 1")
+    (data / "classes/red/7.png").write_bytes(b"")
+    with pytest.raises(InputError, match="red/7.png"):
+        run(data, tmp_path / "a", ["caption"], eval_only=True)
+
+
+def test_a_missing_held_out_file_is_found_before_training(data, tmp_path):
+    data = shutil.copytree(data, tmp_path / "data")
+    (data / "classes/red/7.png").unlink()
+    with pytest.raises(InputError, match="7.png"):
+        run(data, tmp_path, ["caption"])
+    assert not (tmp_path / "run/checkpoints").exists()
+
+
+def test_fine_tuning_at_a_new_size_interpolates_positions(data, tmp_path, trained, caplog):
+    caplog.set_level("INFO")
+    overrides = f"MODEL.WEIGHTS {trained}/model MODEL.IMAGE.SIZE 24 SOLVER.BASE_LR 1e-4"
+    overrides += " TASKS.video_classification.VIDEO.FRAMES 10"
+    scores = run(data, tmp_path, ["classification", "video_classification"], overrides)
+    assert "positions from 16 px to 24 px" in caplog.text and "frame positions from 8 to 10" in caplog.text
+    assert scores["classification"]["top1"] == 100
+    assert "red" in Predictor.from_pretrained(tmp_path / "run").caption(data / "classes/red/7.png")[0]
+
+
+def test_weights_that_do_not_fit_are_refused_unless_partial(data, tmp_path, trained):
+    overrides = f"MODEL.WEIGHTS {trained}/model MODEL.MLP_RATIO 3"
+    with pytest.raises(InputError, match=r"mlp.up.*has shape \[64, 32\].*needs \[96, 32\].*PARTIAL_WEIGHTS"):
+        run(data, tmp_path, ["classification"], overrides)
+    run(data, tmp_path, ["classification"], f"{overrides} MODEL.PARTIAL_WEIGHTS true SOLVER.BASE_LR 0")
+    name = "encoder.embeddings.text.words"
+    assert weights(tmp_path)[name].equal(weights(trained.parent)[name])
+
+
+def test_a_dense_model_gets_experts_through_the_config(data, tmp_path):
+    run(data, tmp_path / "dense", ["retrieval"], "MOE.ROUTER none")
+    run(data, tmp_path / "moe", ["retrieval"], f"MODEL.WEIGHTS {tmp_path}/dense/run SOLVER.BASE_LR 0")
+    dense, experts = (Predictor.from_pretrained(tmp_path / name / "run") for name in ("dense", "moe"))
+    assert len(experts.model.encoder.gates) == 1
+    assert_close(experts.embed(data / "classes/red/0.png"), dense.embed(data / "classes/red/0.png"))
+
+
+def test_tasks_that_are_not_trained_are_scored_before_and_after(data, tmp_path, trained):
+    overrides = f"MODEL.WEIGHTS {trained}/model TASKS.caption.WEIGHT 0 SOLVER.BASE_LR 0.3 SOLVER.MAX_ITER 8"
+    after = run(data, tmp_path, ["caption", "text_classification"], overrides)
+    before = json.loads((tmp_path / "run/before/eval.json").read_text())
+    assert list(before) == ["caption"] and before["caption"]["BLEU-3"] > 99 > after["caption"]["BLEU-3"]
+    assert not any("loss/caption" in line for line in logged(tmp_path))
+
+
+def test_prompt_tuning_trains_and_saves_only_the_prompts(data, tmp_path, trained):
+    (tmp_path / "tune.yaml").write_text(
+        f"_BASE_: prompt_tuning\nDATA_ROOT: {data}\nOUTPUT_DIR: {tmp_path}/run\nMODEL: {{WEIGHTS: {trained}/model}}\n"
+        "PROMPT: {LABEL: true, FC: true}\nSOLVER: {MAX_ITER: 20, WARMUP_ITERS: 0, BASE_LR: 0.03}\n"
+        "TASKS:\n  new: {TYPE: classification, DATA: classes, BATCH_SIZE: 8, "
+        "LABELS: [red, green, blue], LABEL_TEXTS: [x, y, z]}\n"
+    )
+    assert train(load_config(tmp_path / "tune.yaml"))["new"]["top1"] == 100
+    for path in (
+        tmp_path / "run/model/model.safetensors",
+        *(tmp_path / "run/checkpoints").glob("*/weights.safetensors"),
+    ):
+        stored = load_file(path)
+        assert all("prompt" in name or "norm" in name for name in stored)
+        assert {"fc_prompt.weight", "encoder.embeddings.label_prompt", "encoder.blocks.0.prompts.input"} <= set(stored)
+    scores = Predictor.from_pretrained(tmp_path / "run/model").classify(data / "classes/blue/7.png", ["blue", "red"])[0]
+    assert scores["blue"] > 0.5
+
+
+def test_task_router_needs_a_route_for_an_unseen_task(data, tmp_path):
+    overrides = "MOE.ROUTER task TASKS.classification.WEIGHT 0"
+    with pytest.raises(InputError, match="TASKS.classification.ROUTE"):
+        run(data, tmp_path, ["retrieval", "classification"], overrides)
+    scores = run(data, tmp_path, ["retrieval", "classification"], f"{overrides} TASKS.classification.ROUTE retrieval")
+    assert scores["classification"]["n"] == 24
+
+
+def test_parameter_groups(data, tmp_path):
+    model = build_experiment(projects.configure(data, tmp_path, ["retrieval"]), None, training=True).model
+    groups = parameter_groups(model, 0.1, 0.5, {"gates": 10})
+    settings = {id(each): (group["scale"], group["weight_decay"]) for group in groups for each in group["params"]}
+    expected = {
+        "embeddings.text.words": (0.125, 0),
+        "embeddings.image.patches.weight": (0.125, 0.1),
+        "blocks.0.towers.shared.norm1.weight": (0.25, 0),
+        "gates.0.mlp.score.weight": (2.5, 0.1),
+        "blocks.1.towers.shared.qkv.bias": (0.5, 0),
+        "heads.shared.projection.weight": (1, 0.1),
+    }
+    assert {name: settings[id(model.encoder.get_parameter(name))] for name in expected} == expected
+
+
+def test_learning_rate_warms_up_then_follows_a_cosine():
+    schedule = Schedule(max_iter=30, warmup_iters=10, base_lr=1.0, min_lr=0.2)
+    assert [schedule.learning_rate(step) for step in (1, 10, 11, 21)] == pytest.approx([0.1, 1.0, 1.0, 0.6])
+    assert 0.2 < schedule.learning_rate(30) < 0.21
+
+
+def test_tasks_are_drawn_by_weight_and_epochs_cover_every_sample():
+    pools = [Pool("a", 10, 4, 3.0), Pool("b", 7, 2, 1.0)]
+    steps = list(plans(pools, 1, seed=0, done=0, last=2000))
+    assert Counter(name for plan in steps for name in plan.samples)["a"] == pytest.approx(1500, abs=60)
+    seen = [index for plan in steps for index in plan.samples.get("a", [])]
+    assert sorted(seen[:10]) == sorted(seen[10:20]) == list(range(10)) and seen[:10] != seen[10:20]
+    assert list(plans(pools, 1, seed=0, done=1234, last=2000)) == steps[1234:]
+
+
+def test_a_held_out_split_never_shares_a_file_or_empties_a_class(tmp_path):
+    records = [Record("x", tmp_path / f"{n // 2}.jpg", label="rare" if n < 2 else "common") for n in range(200)]
+    kept, held = hold_out(records, 0.9)
+    assert len(held) == 180 and not {each.file for each in kept} & {each.file for each in held}
+    assert {each.label for each in kept} == {"rare", "common"}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_gpu_gives_the_losses_of_the_cpu(data, tmp_path, precision):
+    for device, kind in (("cpu", "fp32"), ("cuda", precision)):
+        run(
+            data,
+            tmp_path / device,
+            projects.TASKS,
+            f"MODEL.DEVICE {device} SOLVER.PRECISION {kind} SOLVER.TASKS_PER_STEP 0",
+        )
+    assert logged(tmp_path / "cuda")[0]["loss"] == pytest.approx(logged(tmp_path / "cpu")[0]["loss"], rel=0.03)
