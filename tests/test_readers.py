@@ -8,6 +8,7 @@ import fuzz_readers
 import pytest
 
 from uniperceiver import textfiles
+from uniperceiver.config.tree import read_tree
 from uniperceiver.data.read import read_caption_results, read_label_names, read_records
 from uniperceiver.data.records import Source
 from uniperceiver.errors import InputError
@@ -73,6 +74,8 @@ def test_long_lines_are_refused(write):
         ("d.csv", f"Captions for a.jpg; and others\nimage;caption\na.jpg;{DOG}\nb.jpg;{CAT}\nTotal;2"),
         ("d.txt", f"image,caption\na.jpg,{DOG}\nb.jpg,{CAT}"),
         ("d.csv", f"image_name| comment_number| comment\na.jpg| 0| {DOG}\nb.jpg| 0| {CAT}"),
+        ("d.csv", f"image_name| comment_number| comment\na.jpg| 0| {DOG}\nb.jpg| 4   {CAT}"),
+        ("d.txt", f"a.jpg: {DOG}\nb.jpg: {CAT}"),
         ("d.md", f"| image | caption |\n|---|---|\n| a.jpg | {DOG} |\n| b.jpg | {CAT} |"),
         ("d.tsv", f"Datei\tcaption_en\tcaption id\na.jpg\t{DOG}\t1\nb.jpg\t{CAT}\t2"),
         ("d.tsv", f"title\tfilepath\n{DOG}\tC:\\photos\\a.jpg\n{CAT}\tC:\\photos\\b.jpg"),
@@ -116,6 +119,17 @@ def test_captions_are_grouped_across_rows_columns_and_repeated_keys(write):
     assert captions(path) == [("a.jpg", ("x", "y", "w")), ("b.jpg", ("z",))]
     assert [record.id for record in read_records(Source(path))] == [None, None]
     assert captions(write("d.json", '{"a.jpg": "x", "a.jpg": "y"}')) == [("a.jpg", ("x", "y"))]
+
+
+@pytest.mark.parametrize("cell", ["['x', 'y, z']", "['x' 'y, z']", "['x'\n 'y, z']", "['x', 'y, z',]"])
+def test_lists_and_arrays_in_a_cell(write, cell):
+    assert captions(write("d.csv", f'image,captions\na.jpg,"{cell}"\nb.jpg,[]\n')) == [("a.jpg", ("x", "y, z"))]
+
+
+@pytest.mark.parametrize("cells, splits", [(("train", "valid"), ["train", "val"]), (("coco_val", "web"), [None, None])])
+def test_a_data_set_column_is_a_split_only_if_it_holds_splits(write, cells, splits):
+    path = write("d.csv", f"filepaths,labels,data set\na.jpg,x,{cells[0]}\nb.jpg,y,{cells[1]}\n")
+    assert [record.split for record in read_records(Source(path))] == splits
 
 
 def test_labels_ids_and_answers_stay_as_typed(write):
@@ -188,6 +202,12 @@ def test_mistakes_are_named(write, name, content, message):
 )
 def test_label_names(write, name, content, expected):
     assert list(read_label_names(write(name, content)).items()) == list(expected.items())
+
+
+def test_yaml_pasted_from_a_web_page(write):
+    tree, _ = read_tree(write("c.yaml", "```yaml\nA:\n\xa0\xa0B:\xa0my\xa0photos\n```\n"))
+    node = tree.value["A"].value["B"]
+    assert node.value == "my\xa0photos" and node.where.endswith("line 3")
 
 
 def test_caption_results(write):

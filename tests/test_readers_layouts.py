@@ -79,6 +79,11 @@ def test_classes_may_be_named_like_splits_or_media_folders(root, classes):
     assert labels(Source(root)) == [(name, None) for name in classes]
 
 
+def test_a_class_folder_is_one_class_in_either_unicode_form(root):
+    lay_out(root, ["train/cafe\u0301/a.jpg", "train/dog/b.jpg", "val/caf\u00e9/c.jpg", "val/dog/d.jpg"])
+    assert {label for label, _ in labels(Source(root))} == {"caf\u00e9", "dog"}
+
+
 def test_stray_files_do_not_hide_class_folders(root):
     media = ["train/cat/1.jpg", "train/dog/1.jpg", "val/cat/2.jpg"]
     lay_out(root, media, {"info.json": {"version": 1}})

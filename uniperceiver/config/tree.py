@@ -1,5 +1,6 @@
 """YAML as a tree of untyped text that remembers its lines. The schema, not YAML, decides what a value means."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -59,7 +60,7 @@ def read_tree(path: Path) -> tuple[Node, list[str]]:
             raise InputError(f"_BASE_ goes in a circle: {' -> '.join(map(str, (*chain, path)))}.")
         if (opened := opened + 1) > MAX_BASES:
             raise InputError(f"{chain[0]} draws on more than {MAX_BASES} _BASE_ files.")
-        tree = parse(read_text(path, max_bytes=MAX_BYTES), str(path), repeats)
+        tree = parse(_as_typed(read_text(path, max_bytes=MAX_BYTES)), str(path), repeats)
         if tree.is_null:
             return Node({}, tree.where)
         if not isinstance(tree.value, dict):
@@ -74,6 +75,13 @@ def read_tree(path: Path) -> tuple[Node, list[str]]:
         return merge(merged, tree)
 
     return read(path, ()), repeats
+
+
+def _as_typed(text: str) -> str:
+    """Undo what pasting from a web page adds: a code fence, and no-break spaces before values. Lines stay in place."""
+    if text.startswith("```"):
+        text = re.sub(r"\A```\w*", "", text.rstrip().removesuffix("```"))
+    return re.sub(r"(?m)^[ \xa0-]*+(?:[\w.-]++:[ \xa0]*+)?", lambda match: match[0].replace("\xa0", " "), text)
 
 
 def merge(base: Node, over: Node) -> Node:

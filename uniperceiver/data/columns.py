@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from uniperceiver.data.entries import MEDIA_KINDS, Entry, as_id, as_text, as_texts, is_media_name, plain
+from uniperceiver.data.read_splits import SPLITS, split_name
 from uniperceiver.data.records import Need
 from uniperceiver.errors import InputError, suggest
 
@@ -24,7 +25,7 @@ _USUAL = {
     "question": "question questiontext query prompt q questions",
     "answers": "answer multiplechoiceanswer answertext ans response a label",
     "texts": "sentence text review content passage document body tweet sentences",
-    "split": "split subset set partition fold phase stage datasplit",
+    "split": "split subset set partition fold phase stage datasplit dataset usage",
 }
 _PAIRS = (
     "sentence1 sentence2, 1string 2string, question1 question2, question sentence, premise hypothesis, text1 text2, "
@@ -116,6 +117,8 @@ def choose_columns(
     # "fold", "set" and the like also name things that are not splits.
     if "split" not in given and (at := found["split"]) and "split" not in keys[at[0]]:
         cells = " ".join(str(row[at[0]]) for row in sample if at[0] < len(row) and isinstance(row[at[0]], str))
+        if keys[at[0]] in ("dataset", "usage"):  # More often a source, such as "coco_train2017", or free text.
+            cells = cells if all(split_name(cell) in SPLITS for cell in cells.split()) else ""
         found["split"] = at if re.search("train|val|dev|test", cells, re.IGNORECASE) else []
 
     def complete() -> Need | None:

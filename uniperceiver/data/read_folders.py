@@ -2,6 +2,7 @@
 
 import logging
 import os
+import unicodedata
 from pathlib import Path
 
 from uniperceiver.data.entries import Entry, Reading, is_media_name
@@ -47,7 +48,8 @@ def read_class_folders(root: Path) -> Reading:
         media = _media_below(folder)
         empty += [] if media else [folder.name]
         start = len(str(root))
-        entries += [Entry(str(file), str(file)[start:].lstrip(os.sep), file=file, label=folder.name) for file in media]
+        label = unicodedata.normalize("NFC", folder.name)  # macOS stores accents apart from their letters.
+        entries += [Entry(str(file), str(file)[start:].lstrip(os.sep), file=file, label=label) for file in media]
     if entries and empty:
         logger.warning(
             "%s: these folders hold no images or videos and are no classes: %s.", root, ", ".join(empty[:10])

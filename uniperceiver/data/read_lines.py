@@ -15,7 +15,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.textfiles import numbered_lines
 
 _TOKEN = re.compile(rf'\s*+"?([^\t]{{1,500}}?{MEDIA_SUFFIX}(?:\.\d)?|[^\s#]++)#(?:enc#)?\d+"?(?:[\t ,;|](.*))?')
-_SPACED = re.compile(rf"\s*+([^\t]{{1,500}}?{MEDIA_SUFFIX})(?: ++(?![,;|])([^\t]*+)\s*+)?")
+_SPACED = re.compile(rf"\s*+([^\t]{{1,500}}?{MEDIA_SUFFIX})(?::? ++(?![,;|])([^\t]*+)\s*+)?")
 _BARE_NAME = re.compile(r"\s*+((?=\S*[\d/])\S++)\s++([^\t]*+)\s*+")
 _IMAGENET_22K = re.compile(r"\s*+(n\d{8})\s++(\d++)\s++(\d++)\s*")
 _DAQUAR = re.compile(r"(.*?)(?: (?:in|on|of)(?: the| this)?)? (image\d+) ?\?\s*")

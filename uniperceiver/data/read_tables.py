@@ -21,7 +21,10 @@ MAX_COLUMNS = 5000
 _MAX_HEADER_LENGTH = 100_000
 _FILE = re.compile(MEDIA_SUFFIX + r"\b")
 _STRING = r"""(?:"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')"""
-_LIST = re.compile(rf"\[\s*+{_STRING}(?:\s*+,\s*+{_STRING})*+\s*+\]")
+_LIST = re.compile(rf"\[\s*+(?:{_STRING}\s*+(?:,\s*+)?)*+\]")
+# One row of Flickr30k's published results.csv has spaces in place of the bar after the caption's number.
+_FLICKR30K = ["image_name", "comment_number", "comment"]
+_NUMBERED_CAPTION = re.compile(r"(\d++) {2,}+(.+)")
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,8 @@ def read_rows(path: Path, rows: Iterable[tuple[int, list[str]]], header: Header)
                     f"Put quotes around a text that holds {header.separator!r}."
                 )
             cells[width - 1 :] = [header.separator.join([raw[width - 1], *extra]).strip()]
+        if names == _FLICKR30K and len(cells) == 2 and (match := _NUMBERED_CAPTION.fullmatch(cells[1])):
+            cells[1:] = match.groups()
         if len(cells) < needed:
             raise InputError(
                 f"{origin}: has {len(cells)} of the {width} cells expected ({', '.join(names[:width])[:200]}). "
@@ -153,12 +158,12 @@ def _is_remark(cells: list[str], columns: Columns) -> bool:
 
 
 def _as_list(cell: str) -> str | list[str]:
-    """pandas writes a list of texts into a cell as Python prints it."""
+    """pandas writes a list of texts into a cell as Python prints it, and an array likewise without commas."""
     if not _LIST.fullmatch(cell):
         return cell
     try:
         with warnings.catch_warnings(action="ignore"):  # About backslashes that escape nothing.
-            texts = ast.literal_eval(cell)
+            texts = [ast.literal_eval(text) for text in re.findall(_STRING, cell)]
         return [text.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for text in texts]
     except (SyntaxError, ValueError):
         return cell
