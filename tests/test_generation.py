@@ -93,6 +93,11 @@ def test_encoded_vocabulary_expires_when_a_weight_changes():
     model = tiny.model(tiny.VARIANTS["probe_encoded"])
     before = model.vocabularies.get("caption")
     assert model.vocabularies.get("caption") is before
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.AdamW(model.parameters(), fused=True).step()
+    assert model.vocabularies.current() == {}
+    model.vocabularies.get("caption")
     model.load_state_dict(tiny.model(model.config, seed=1).state_dict())
     assert_close(model.vocabularies.get("caption"), tiny.model(model.config, seed=1).vocabularies.get("caption"))
 

@@ -24,7 +24,7 @@ def tower(folder, seed=0):
 
 
 def test_cached_training_equals_uncached_and_leaves_the_tower_alone(data, tmp_path):
-    overrides = tower(tmp_path / "tower")
+    overrides = f"{tower(tmp_path / 'tower')} MODEL.DROPOUT 0.2"
     run(data, tmp_path / "cached", TASKS, overrides)
     run(data, tmp_path / "plain", TASKS, f"{overrides} DATALOADER.CACHE_IMAGES false")
     assert len(list((tmp_path / "cached/run/cache").glob("*/*"))) == 21 and not (tmp_path / "plain/run/cache").exists()

@@ -14,7 +14,7 @@ from uniperceiver.config import load_config, train
 from uniperceiver.config.build import build_experiment
 from uniperceiver.data.records import Record
 from uniperceiver.data.sampling import Pool, plans
-from uniperceiver.data.splits import hold_out
+from uniperceiver.data.splits import hold_out, share_of
 from uniperceiver.engine.parameters import parameter_groups
 from uniperceiver.engine.solver import Schedule
 
@@ -231,11 +231,78 @@ def test_tasks_are_drawn_by_weight_and_epochs_cover_every_sample():
     assert list(plans(pools, 1, seed=0, done=1234, last=2000)) == steps[1234:]
 
 
-def test_a_held_out_split_never_shares_a_file_or_empties_a_class(tmp_path):
+def test_subsets_keep_a_files_records_together_and_every_class_alive(tmp_path):
     records = [Record("x", tmp_path / f"{n // 2}.jpg", label="rare" if n < 2 else "common") for n in range(200)]
-    kept, held = hold_out(records, 0.9)
-    assert len(held) == 180 and not {each.file for each in kept} & {each.file for each in held}
-    assert {each.label for each in kept} == {"rare", "common"}
+    held = hold_out(records, 0.9)
+    assert len(held) == 180 and len({each.file for each in held}) == 90 and {each.label for each in held} == {"common"}
+    assert Counter(each.label for each in share_of(records, 0.1)) == {"rare": 2, "common": 20}
+
+
+def test_no_task_trains_on_what_is_held_out_for_another(data, tmp_path, caplog):
+    data = shutil.copytree(data, tmp_path / "data")
+    (data / "some.csv").write_text("file,caption\n" + "".join(f"classes/red/{n}.png,red\n" for n in range(8)))
+    overrides = "TASKS.caption.DATA some.csv TASKS.caption.VAL_FRACTION 0.5"
+    jobs = build_experiment(
+        projects.configure(data, tmp_path, ["caption", "classification"], overrides), None, training=True
+    ).jobs
+    assert not {each.file for job in jobs for each in job.test} & {each.file for job in jobs for each in job.train}
+    assert "trained on too" not in caplog.text
+    build_experiment(
+        projects.configure(data, tmp_path, ["caption"], "TASKS.caption.VAL_DATA some.csv"), None, training=True
+    )
+    assert "6 of the 8 samples that caption is scored on are trained on too" in caplog.text
+
+
+def test_an_unreadable_file_is_never_held_out_and_a_set_of_them_stops_the_run(data, tmp_path):
+    data = shutil.copytree(data, tmp_path / "data")
+    held = build_experiment(projects.configure(data, tmp_path, ["classification"]), None, training=True).jobs[0].test
+    held[0].file.write_bytes(b"cut")
+    assert run(data, tmp_path / "a", ["classification"])["classification"]["n"] == len(held) - 1
+    for file in data.glob("classes/*/[0-5].png"):
+        file.unlink()
+    with pytest.raises(InputError, match="files were unreadable"):
+        run(data, tmp_path / "b", ["caption"])
+
+
+def test_a_bad_validation_file_costs_no_steps(data, tmp_path):
+    data = shutil.copytree(data, tmp_path / "data")
+    (data / "classes/red/6.png").write_bytes(b"cut")
+    with pytest.raises(InputError, match="red/6.png"):
+        run(data, tmp_path, ["caption"], "SOLVER.EVAL_PERIOD 3")
+    assert (tmp_path / "run/checkpoints/step_0000003").exists()
+
+
+def test_evaluation_does_not_quietly_change_the_model(data, tmp_path, caplog):
+    run(data, tmp_path, ["masked_words"], "MOE.TOP_K 1")
+    own = (tmp_path / "run/eval.json").read_text()
+    run(data, tmp_path, ["masked_words"], eval_only=True)
+    assert "MOE.TOP_K: 1 -> 2" in caplog.text and (tmp_path / "run/eval.json").read_text() == own
+    with pytest.raises(InputError, match="MODEL.HEADS is 4"):
+        run(data, tmp_path, ["masked_words"], "MODEL.HEADS 4", eval_only=True)
+
+
+def test_answers_are_not_taken_from_the_questions_being_scored(data, tmp_path, trained):
+    (tmp_path / "q.csv").write_text(f"file,question,answer\n{data}/classes/red/0.png,what is it?,zebra\n")
+    overrides = f"MODEL.WEIGHTS {trained} TASKS.vqa null TASKS.new.TYPE vqa TASKS.new.TEST_DATA {tmp_path}/q.csv"
+    assert run(data, tmp_path, ["vqa"], overrides, eval_only=True)["new"]["accuracy"] == 0
+
+
+def test_class_prompts_stay_with_their_classes(data, tmp_path):
+    run(data, tmp_path, ["classification"], "PROMPT.FC true")
+    other = "TASKS.classification null TASKS.new.TYPE classification TASKS.new.DATA classes"
+    other += " TASKS.new.LABELS [red,green,blue,x]"
+    config = projects.configure(data, tmp_path, ["classification"], f"MODEL.WEIGHTS {tmp_path}/run {other}")
+    scored = build_experiment(config, config.MODEL.WEIGHTS, training=False).model
+    assert scored.config.prompted_labels() == ("blue", "green", "red") and scored.fc_prompt.weight.any()
+    tuned = build_experiment(config, config.MODEL.WEIGHTS, training=True).model
+    assert len(tuned.config.prompted_labels()) == 4 and not tuned.fc_prompt.weight.any()
+
+
+def test_a_users_config_in_the_output_folder_is_kept(data, tmp_path):
+    path = projects.write_config(data, tmp_path, ["classification"])
+    mine = path.read_text()
+    train(load_config(path, ["OUTPUT_DIR", str(tmp_path)]))
+    assert (tmp_path / "config.original1.yaml").read_text() == mine
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """Fitting stored weights to a model that is being fine-tuned with other settings."""
 
 import logging
+import re
 from collections.abc import Mapping
 
 import torch
@@ -39,11 +40,16 @@ def adapt_weights(
     if stored.experts.router == "none" and wanted.experts.router != "none":
         fitted = upcycle(fitted, wanted, seed)
         logger.info("Turned the dense projections into experts that give the same outputs.")
+    if stored.prompted_labels() and stored.prompted_labels() != wanted.prompted_labels():
+        fitted = {name: value for name, value in fitted.items() if not re.search("(label|fc|similarity)_prompt", name)}
+        logger.warning("The label and FC prompts of %s belong to other classes, so they start anew.", source)
     problems = {
         name: problem
         for name, problem in mismatches(expected, fitted).items()
         if name in fitted or not ("prompt" in name or name.startswith("logit_scales."))
     }
+    if stored.heads != wanted.heads:  # No shape shows it.
+        problems["MODEL.HEADS"] = f"is {wanted.heads}, but the weights were trained with {stored.heads}"
     if problems and not partial:
         raise InputError(
             f"{source} does not fit the model of this config: {describe_mismatches(problems)}. "

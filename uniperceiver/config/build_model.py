@@ -48,7 +48,9 @@ def load_start(config: CfgNode, weights: str | None) -> Pretrained:
 
 def build_tokenizer(config: CfgNode, start: Pretrained, weights: str | None, texts: Iterable[str]) -> TextTokenizer:
     keys = config.TOKENIZER
-    if start.tokenizer is not None:  # The word table belongs to it.
+    if start.tokenizer is not None:
+        if keys.NAME not in (None, "published"):
+            logger.warning("TOKENIZER.NAME is passed over: the starting model's word table needs its own tokenizer.")
         return start.tokenizer
     if keys.NAME == "published" or (keys.NAME is None and is_published_file(weights)):
         return published_tokenizer(None if keys.BPE is None else Path(keys.BPE))
@@ -58,7 +60,7 @@ def build_tokenizer(config: CfgNode, start: Pretrained, weights: str | None, tex
 
 
 def describe_model(
-    config: CfgNode, start: Pretrained, cards: Sequence[TaskCard], tokenizer: TextTokenizer
+    config: CfgNode, start: Pretrained, cards: Sequence[TaskCard], tokenizer: TextTokenizer, *, training: bool = True
 ) -> ModelConfig:
     """The starting model's architecture, with the keys that are given, the tokenizer's ids and the tasks."""
     model = base = start.config
@@ -81,7 +83,9 @@ def describe_model(
     layers = config.MOE.LAYERS if config.MOE.LAYERS is not None else base.experts.layers or "every_other"
     layers = range(0, model.depth, _EVERY[layers]) if isinstance(layers, str) else layers
     known = (
-        base.experts.tasks if base.experts.router == "task" else tuple(card.name for card in trained if not card.route)
+        base.experts.tasks
+        if base.experts.router == "task"
+        else tuple(sorted(card.name for card in trained if not card.route))
     )
     gated, by_task = model.experts.router != "none", model.experts.router == "task"
     experts = replace(model.experts, layers=tuple(layers) if gated else (), tasks=known if by_task else ())
@@ -110,7 +114,7 @@ def describe_model(
         tasks=tuple(by_name.values()),
         image=replace(model.image, max_frames=frames),
     )
-    model = _with_class_prompts(model)
+    model = _with_class_prompts(model, base, [card.name for card in trained if training], config.PROMPT.CLASSES)
     model.check()
     return model
 
@@ -119,18 +123,31 @@ def _with(value: Any, path: Sequence[str], new: Any) -> Any:
     return replace(value, **{path[0]: _with(getattr(value, path[0]), path[1:], new)}) if path else new
 
 
-def _with_class_prompts(model: ModelConfig) -> ModelConfig:
-    """Label and FC prompts belong to the first classification task."""
-    prompts = model.prompts
-    owner = next((card for card in model.tasks if card.kind == "classification"), None)
-    if owner is None or not (prompts.label or prompts.fc):
+def _with_class_prompts(
+    model: ModelConfig, base: ModelConfig, trained: Sequence[str], count: int | None
+) -> ModelConfig:
+    """Label and FC prompts go to the first classification task that is trained, and else stay with their classes."""
+    cards = [card for card in model.tasks if card.kind == "classification"]
+    if not cards or not (model.prompts.label or model.prompts.fc):
         return model
-    if prompts.classes and owner.labels and prompts.classes != len(owner.labels):
-        raise InputError(
-            f"PROMPT.CLASSES is {prompts.classes}, but the task {owner.name} has {len(owner.labels)} labels."
-        )
+    held = base.prompted_labels()
+    owner = min(cards, key=lambda card: (card.name not in trained, bool(held) and card.labels != held))
+    count = count or len(owner.labels) or model.prompts.classes
+    if owner.labels and count != len(owner.labels):
+        raise InputError(f"PROMPT.CLASSES is {count}, but the task {owner.name} has {len(owner.labels)} labels.")
     tasks = tuple(replace(card, class_prompts=card is owner) for card in model.tasks)
-    return replace(model, tasks=tasks, prompts=replace(prompts, classes=prompts.classes or len(owner.labels)))
+    return replace(model, tasks=tasks, prompts=replace(model.prompts, classes=count))
+
+
+def changed_keys(stored: ModelConfig, described: ModelConfig) -> list[str]:
+    """The keys by which a model would compute something else in evaluation than the stored one does."""
+    in_training_only = ("DROP", "NOISE", "MODEL.TEMPERATURE", "MAX_FRAMES")
+    values = {
+        name: [reduce(getattr, key.field.split("."), each) for each in (stored, described)]
+        for name, key in KEYS.items()
+        if key.field and not any(part in name for part in in_training_only)
+    }
+    return [f"{name}: {old} -> {new}" for name, (old, new) in values.items() if old != new]
 
 
 def build_model(
@@ -145,6 +162,8 @@ def build_model(
             Path(weights).expanduser(), described, add_visual_type=keys.ADD_VISUAL_TYPE, allow_new=training
         )
     else:
+        if changes := changed_keys(start.config, described):
+            logger.warning("The config changes the model in %s: %s.", weights, "; ".join(changes))
         tensors = adapt_weights(
             start.weights, start.config, described, weights, partial=keys.PARTIAL_WEIGHTS, seed=config.SEED
         )

@@ -55,6 +55,8 @@ def _read(node: Node, keys: Mapping[str, Key], prefix: str = "", shown: str = ""
         )
     for part, child in node.value.items():
         name = prefix + part
+        if "." in part:
+            raise InputError(f"{child.where}: in a file, write {part} as nested keys, without the dots.")
         if name in keys:
             yield name, keys[name].read(shown + name, child)
         elif any(known.startswith(f"{name}.") for known in keys):

@@ -28,7 +28,10 @@ class LabelSet(NamedTuple):
 def apply_label_set(config: CfgNode, name: str, splits: Splits, tokenizer: TextTokenizer | None) -> LabelSet:
     """`tokenizer` is the starting model's, if it has one."""
     keys = config.TASKS[name]
-    path, data = data_path(config, keys.LABEL_SET), data_path(config, keys.DATA or keys.TEST_DATA or keys.VAL_DATA)
+    path, data = (
+        data_path(config, keys.LABEL_SET),
+        data_path(config, keys.DATA or keys.TEST_DATA or keys.VAL_DATA or config.DATA),
+    )
     assert path is not None and data is not None
     if keys.LABELS:
         raise InputError(f"TASKS.{name} has both LABELS and a LABEL_SET. Set one of them to null.")
@@ -49,8 +52,8 @@ def apply_label_set(config: CfgNode, name: str, splits: Splits, tokenizer: TextT
     # Kinetics and Moments label their clips by name, and number the names in this file.
     if (mapping := data.with_name("category_mapping.txt")).is_file():
         known |= {each: by_index[index] for index, each in read_label_names(mapping).items() if index in by_index}
-    parts = (_relabel(records, known, path, len(labels)) for records in (splits.train, splits.val, splits.test))
-    return LabelSet(tuple(labels), tuple(texts) if labels != texts else (), Splits(*parts))
+    train, val, test = (_relabel(each, known, path, len(labels)) for each in (splits.train, splits.val, splits.test))
+    return LabelSet(tuple(labels), tuple(texts) if labels != texts else (), Splits(train, val, test))
 
 
 def _relabel(records: Sequence[Record], known: Mapping[str, str], path: Path, count: int) -> list[Record]:

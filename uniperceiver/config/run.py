@@ -4,7 +4,9 @@ import hashlib
 import json
 import logging
 import os
+import shutil
 from collections.abc import Mapping
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -12,7 +14,7 @@ from yacs.config import CfgNode
 
 from uniperceiver.checkpoint.resume import list_checkpoints
 from uniperceiver.config.build import Experiment, build_experiment, build_schedule
-from uniperceiver.config.build_model import is_published_file
+from uniperceiver.config.build_model import changed_keys, is_published_file
 from uniperceiver.config.load import changes_between, dump_config, load_config
 from uniperceiver.engine.evaluator import check_files, evaluate_jobs, report_changes
 from uniperceiver.engine.guards import exclusive
@@ -30,6 +32,8 @@ Scores = dict[str, dict[str, float]]
 # What a checkpoint's tensors mean depends on these, except for the few after them.
 _FIXED_ON_RESUME = ("MODEL.", "MOE.", "PROMPT.", "TOKENIZER.", "SOLVER.OPTIMIZER", "SEED")
 _FREE_ON_RESUME = ("MODEL.DEVICE", "MODEL.DROP", "MODEL.WEIGHTS", "MOE.BALANCE_LOSS", "MOE.NOISE", "TOKENIZER.BPE")
+
+_HEADING = "# The resolved config of this run."
 
 logger = logging.getLogger(__name__)
 
@@ -94,13 +98,14 @@ def _evaluate(config: CfgNode, folder: Path, resume: bool, task_types: Mapping[s
     own, weights = folder / "model", config.MODEL.WEIGHTS
     if own.exists() and (resume or weights is None):
         weights = str(own)
-    if weights is None and not (config.MODEL.INIT.IMAGE or config.MODEL.INIT.TEXT):
+    if weights is None and (_has_run(folder) or not (config.MODEL.INIT.IMAGE or config.MODEL.INIT.TEXT)):
         raise InputError(f"--eval-only needs MODEL.WEIGHTS, or a finished run in {folder}.")
     experiment = build_experiment(config, weights, training=False, task_types=task_types)
     check_files(experiment.jobs)
     _cache(config, experiment, folder)
     # A run's eval.json always describes that run's own model.
     is_own = weights is not None and Path(weights).expanduser().resolve() in (own.resolve(), folder.resolve())
+    is_own = is_own and not changed_keys(storage.read_config(own), experiment.model.config)
     results = folder / "eval_only" if _has_run(folder) and not is_own else folder
     if not _has_run(folder):
         _write_config(config, folder)
@@ -139,8 +144,13 @@ def _check_folder(config: CfgNode, folder: Path, resume: bool) -> None:
 
 
 def _write_config(config: CfgNode, folder: Path) -> None:
-    with atomic_file(folder / "config.yaml") as temporary:
-        temporary.write_text(dump_config(config), encoding="utf-8")
+    path = folder / "config.yaml"
+    if path.exists() and not path.read_bytes().startswith(_HEADING.encode()):
+        kept = next(each for n in count(1) if not (each := folder / f"config.original{n}.yaml").exists())
+        shutil.copyfile(path, kept)
+        logger.warning("%s gives way to the resolved config. Yours is now %s.", path, kept)
+    with atomic_file(path) as temporary:
+        temporary.write_text(f"{_HEADING}\n{dump_config(config)}", encoding="utf-8")
 
 
 def _identity(experiment: Experiment) -> str:

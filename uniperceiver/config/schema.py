@@ -130,7 +130,7 @@ TASK_KEYS: dict[str, Key] = {
 
     "DATA": Key(str, None, "An annotation file or a folder of class folders, under `DATA_ROOT`."),
     "MEDIA": Key(str, None, "The folder of the files that it names. By default they are looked for beside it."),
-    "TRAIN_SPLIT": Key(str, None, "A split name or list file. By default all that is not marked `val` or `test`."),
+    "TRAIN_SPLIT": Key(str, None, "A split name or list file. By default the records marked `train` or, if there are none, the unmarked ones."),
     "TRAIN_FRACTION": Key(float, 1.0, "The share of the training records to use.", low=1e-9, high=1),
     "VAL_DATA": Key(str, None, "By default `DATA`."),
     "VAL_MEDIA": Key(str, None, "By default `MEDIA`."),

@@ -1,33 +1,53 @@
 """Choosing subsets of records, the same in every run."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from uniperceiver.data.records import Record
 from uniperceiver.seeding import derive_seed
 
 MOST_HELD_OUT = 1000
 
+_Rank = tuple[int, str]
 
-def _identity(record: Record) -> tuple[int, str]:
-    """Records of one file share it, in every task and wherever the data lie, so that none leaks across a split."""
+
+def content(record: Record) -> Hashable:
+    """What must not be on both sides of a split: a file, whatever is said about it, or else a text."""
+    return record.file or record.texts
+
+
+def _rank(record: Record) -> _Rank:
+    """A random order that is the same in every task and wherever the data lie."""
     name = "/".join(record.file.parts[-2:]) if record.file is not None else "\n".join(record.texts)
     return derive_seed(name), name
 
 
-def hold_out(
-    records: Sequence[Record], fraction: float, most: int = MOST_HELD_OUT
-) -> tuple[list[Record], list[Record]]:
-    """Split into those kept and a `fraction` of the files or texts, at least one, which leaves every class a sample."""
-    identities = [_identity(record) for record in records]
-    by_label = defaultdict(set)
-    for record, identity in zip(records, identities, strict=True):
-        by_label[record.label].add(identity)
-    spared = {max(members) for members in by_label.values()}
-    count = min(max(round(len(set(identities)) * fraction), 1), most)
-    held = set(sorted(set(identities) - spared)[:count])
-    pairs = list(zip(records, identities, strict=True))
-    return [record for record, key in pairs if key not in held], [record for record, key in pairs if key in held]
+def _by_label(records: Sequence[Record], ranks: Sequence[_Rank]) -> list[list[_Rank]]:
+    groups = defaultdict(set)
+    for record, rank in zip(records, ranks, strict=True):
+        groups[record.label].add(rank)
+    return [sorted(members) for members in groups.values()]
+
+
+def hold_out(records: Sequence[Record], fraction: float) -> list[Record]:
+    """The records of a `fraction` of the files or texts, taken evenly from the classes and leaving each a sample."""
+    ranks = [_rank(record) for record in records]
+    count = min(max(round(len(set(ranks)) * fraction), 1), MOST_HELD_OUT)
+    places = sorted(
+        (place / len(group), rank) for group in _by_label(records, ranks) for place, rank in enumerate(group[:-1])
+    )
+    held = {rank for _, rank in places[:count]}
+    return [record for record, rank in zip(records, ranks, strict=True) if rank in held]
+
+
+def share_of(records: Sequence[Record], fraction: float) -> Sequence[Record]:
+    """The records of a `fraction` of each class's files or texts, rounded up."""
+    if fraction >= 1:
+        return records
+    ranks = [_rank(record) for record in records]
+    kept = {rank for group in _by_label(records, ranks) for rank in group[: math.ceil(len(group) * fraction)]}
+    return [record for record, rank in zip(records, ranks, strict=True) if rank in kept]
 
 
 def evenly_spaced(records: Sequence[Record], count: int) -> Sequence[Record]:

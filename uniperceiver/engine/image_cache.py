@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 from tqdm import tqdm
 
@@ -134,10 +134,21 @@ def _fill(
                 tensors["keys_values"] = (
                     encoded.keys_values[[row]].to(torch.float16 if dtype == torch.float32 else dtype).contiguous()
                 )
-            temporary = path.with_suffix(f".{os.getpid()}")  # Runs may share a cache.
-            save_file(tensors, temporary)
-            temporary.replace(path)
+            _write(path, tensors)
             entries[file] = path, tensors["pooled"]
     if missing:
         logger.info("Encoded them in %s.", tqdm.format_interval(time.monotonic() - began))
     return entries
+
+
+def _write(path: Path, tensors: dict[str, Tensor]) -> None:
+    temporary = path.with_suffix(f".{os.getpid()}")  # Runs may share a cache.
+    try:
+        temporary.write_bytes(save(tensors))
+        temporary.replace(path)
+    except OSError as error:
+        temporary.unlink(missing_ok=True)
+        raise InputError(
+            f"The image cache in {path.parent} could not be written: {error.strerror}. Free some space, point "
+            "UNIPERCEIVER_CACHE at another disk, lower MODEL.IMAGE.SIZE, or set DATALOADER.CACHE_IMAGES false."
+        ) from error

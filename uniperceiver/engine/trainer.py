@@ -103,7 +103,11 @@ class Trainer:
                 values = self._take_step(loaded)
                 self.progress.seconds = time.monotonic() - began
                 bar.update()
-                scores = self._validate() if schedule.eval_period and self._due(schedule.eval_period) else {}
+                try:
+                    scores = self._validate() if schedule.eval_period and self._due(schedule.eval_period) else {}
+                except InputError:  # A bad validation file must not cost the steps since the last checkpoint.
+                    self._save()
+                    raise
                 if scores or self._due(schedule.log_period):
                     log.write(self.step, values | self._summary() | scores)
                     self._show(bar, values["loss"])
@@ -165,11 +169,17 @@ class Trainer:
             if file not in self.progress.bad_files:
                 self.progress.bad_files.append(file)
                 logger.warning("Skipping a sample. %s", reason)
-        if len(self.progress.bad_files) > self.max_bad_files:
+        if len(self.progress.bad_files) > self.max_bad_files or (loaded.bad_files and self._mostly_bad()):
             raise InputError(
                 f"{len(self.progress.bad_files)} files were unreadable, the last being {self.progress.bad_files[-1]}. "
                 "`uniperceiver check-data` lists them; DATALOADER.MAX_BAD_FILES sets how many may be skipped."
             )
+
+    def _mostly_bad(self) -> bool:
+        """A small set can be all but unreadable and still stay under the limit."""
+        bad, limit = set(self.progress.bad_files), 2 * self.max_bad_files
+        small = [job.train for job in self.jobs.values() if 0 < len(job.train) <= limit]
+        return any(2 * sum(str(record.file) in bad for record in records) > len(records) for records in small)
 
     def _validate(self) -> dict[str, float]:
         jobs = [job for job in self.jobs.values() if job.val]

@@ -150,8 +150,11 @@ class Block(nn.Module):
             memory = past if continues else join([*front, *(sources[seen] for seen in span.sees)], asked.dtype)
             assert memory is not None
             attended = attend(asked, memory, None if span.mask is None else span.mask[:, :, rows])
-            dropout = self.dropout if self.training else 0.0
-            outputs[index] = self.branch(span.route.modality).update(states[:, rows], attended, choices, dropout, paths)
+            branch = self.branch(span.route.modality)
+            # A frozen tower cannot adapt to noise, and must give what its cached outputs would.
+            learns = self.training and any(parameter.requires_grad for parameter in branch.parameters())
+            noise = (self.dropout, paths) if learns else (0.0, None)
+            outputs[index] = branch.update(states[:, rows], attended, choices, *noise)
         return outputs
 
     def _prompt(self, side: str, lead: Stream, batch: int) -> KeysValues:

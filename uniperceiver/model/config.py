@@ -198,6 +198,10 @@ class ModelConfig:
         shared = any(self.tower_name(modality) == "shared" for modality in self.modalities_in(layer))
         return shared and self.experts.router != "none" and layer in self.experts.layers
 
+    def prompted_labels(self) -> tuple[str, ...]:
+        """The classes that the label and FC prompts belong to, where their names are known."""
+        return next((card.labels for card in self.tasks if card.class_prompts), ())
+
     def card(self, kind: str, media: Media = "image", name: str | None = None) -> TaskCard:
         """The best way that this model has to do a `kind` of task on `media`, or to do it as the task `name` would.
 

@@ -23,11 +23,13 @@ class Vocabularies:
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
         self._tables: dict[str, Tensor] = {}
-        self._stamp: list[tuple[int, int]] = []
+        self._stamp: list[tuple[int, list[float]]] = []
 
-    def _weights_stamp(self) -> list[tuple[int, int]]:
-        # Autograd counts in-place changes to a tensor. Those made through `.data` escape it.
-        return [(id(parameter), parameter._version) for parameter in self.encoder.parameters()]
+    def _weights_stamp(self) -> list[tuple[int, list[float]]]:
+        """Autograd counts changes to a tensor, except those of fused optimizers and through `.data`: hence a sample."""
+        parameters = list(self.encoder.parameters())
+        samples = torch.stack([each.detach().flatten()[[0, each.numel() // 2, -1]].float() for each in parameters])
+        return [(each._version, sample) for each, sample in zip(parameters, samples.tolist(), strict=True)]
 
     def adopt(self, tables: Mapping[str, Tensor]) -> None:
         """Take `tables` as belonging to the weights as they are now."""
@@ -43,10 +45,10 @@ class Vocabularies:
         """The vocabulary as `task` sees it. Only the `task` router tells tasks apart."""
         key = f"task.{task}" if self.encoder.config.experts.router == "task" else "words"
         tables = self.current()
-        table = tables[key] if key in tables else self._encode(task)
-        tables[key] = table.to(self.encoder.embeddings.text.words.device)
-        self.adopt(tables)
-        return tables[key]
+        if key not in tables:
+            self.adopt(tables | {key: self._encode(task)})
+        self._tables[key] = self._tables[key].to(self.encoder.embeddings.text.words.device)
+        return self._tables[key]
 
     def _encode(self, task: str) -> Tensor:
         text = self.encoder.config.text

@@ -1,0 +1,55 @@
+#!/usr/bin/env python3
+"""Peak memory of caption training against the `encoded` vocabulary: the base MoE in its published shape, in fp32."""
+
+import argparse
+import json
+import resource
+import sys
+from typing import Any
+
+import torch
+
+from uniperceiver.engine.gradients import add_gradients
+from uniperceiver.engine.solver import Schedule, Solver
+from uniperceiver.model import ExpertConfig, ModelConfig, TaskCard, TowerConfig, UniPerceiver, captions
+from uniperceiver.processing.formats import ImageFormat
+from uniperceiver.processing.processor import UniPerceiverProcessor
+from uniperceiver.processing.tokenizer import TextTokenizer
+from uniperceiver.segments import Segment
+from uniperceiver.tasks import Caption, TaskOptions
+from uniperceiver.tasks.candidates import word_batch
+
+
+def measure(batch_size: int, candidates: int) -> dict[str, Any]:
+    config = ModelConfig(
+        shared=TowerConfig(layer_scale=1e-3),
+        experts=ExpertConfig("attribute", layers=tuple(range(0, 12, 2))),
+        lead="marker",
+        captions="probe",
+        vocabulary="encoded",
+    )
+    model = UniPerceiver(config).train()
+    solver = Solver(model, Schedule())
+    # A long run ends up with moments for every expert, not only for those that its first steps choose.
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    solver.update(1)
+    task = Caption(
+        TaskCard("caption", "caption"), config, UniPerceiverProcessor(ImageFormat(), TextTokenizer.train([], 259))
+    )
+    for step in (2, 3):
+        ids = torch.randint(config.text.vocab_size, (batch_size, 1, 30)).tolist()
+        words, labels = captions.teacher_forced(config, "caption", ids)
+        image = Segment(torch.randn(batch_size, 3, 224, 224), captions.image_route("caption"))
+        add_gradients(model, task, word_batch(config, "caption", (image, *words), labels, candidates), key=(0, step))
+        solver.update(step)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {"parameters": sum(each.numel() for each in model.parameters()), "peak_gb": round(peak / 1e9, 2)}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batch-size", type=int, default=4)
+    parser.add_argument("--candidates", type=int, default=TaskOptions.candidates)
+    options = parser.parse_args()
+    print(json.dumps(measure(options.batch_size, options.candidates)))
