@@ -1,3 +1,4 @@
+# Captioning and retrieval on a frozen DINOv2-small. Its cached keys and values take 13 GB of disk.
 _BASE_: [../models/dinov2_small.yaml, ../tasks/flickr8k.yaml]
 
 TASKS:
@@ -9,8 +10,8 @@ TASKS:
     LOSS_WEIGHT: 0.25
 
 SOLVER:
-  MAX_ITER: 1500
+  MAX_ITER: 2100
   BASE_LR: 1e-3
   TASKS_PER_STEP: 0
   LOG_PERIOD: 50
-  EVAL_PERIOD: 750
+  EVAL_PERIOD: 700

@@ -1,17 +1,5 @@
 # Captioning and retrieval on real photos, with no pretrained weights.
-_BASE_: [../models/experts.yaml, ../tasks/flickr8k.yaml]
-
-MODEL:
-  WIDTH: 192
-  DEPTH: 4
-  HEADS: 3
-  MLP_RATIO: 2
-  DROP_PATH: 0.1
-  IMAGE: {SIZE: 64, PATCH: 8, POOL: mean}
-  TEXT: {MAX_LENGTH: 64, POOL: mean}
-
-MOE:
-  NUM_EXPERTS: 4
+_BASE_: [../models/micro.yaml, ../tasks/flickr8k.yaml]
 
 TOKENIZER:
   VOCAB_SIZE: 2048
@@ -27,9 +15,7 @@ TASKS:
     AUGMENT: *augment
 
 SOLVER:
-  MAX_ITER: 3000
-  BASE_LR: 1e-3
+  MAX_ITER: 2800
   TASKS_PER_STEP: 0
-  PRECISION: auto
   LOG_PERIOD: 50
-  EVAL_PERIOD: 1000
+  EVAL_PERIOD: 700
