@@ -274,6 +274,7 @@ def test_the_image_format_follows_the_processor_settings(tmp_path, settings, exp
     if settings is not None:
         (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
     start = load_towers(image=str(tmp_path))
+    expected = replace(expected, crop_rounding="down") if settings else expected  # As transformers crops.
     assert (start.image_format, start.config.image.size) == (expected, expected.size)
 
 
