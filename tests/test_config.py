@@ -98,6 +98,11 @@ def test_mistakes_are_named(load, text, message):
         load(text)
 
 
+def test_unusual_line_breaks_survive_a_dump(load):
+    config = load(TASK, "TASKS.a.TEMPLATE", "a\x85b\u2028{}")
+    assert load(dump_config(config)) == config
+
+
 def test_mistakes_in_overrides(load):
     with pytest.raises(InputError, match="SEED has no value"):
         load(TASK, "SEED")

@@ -119,8 +119,9 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 class _Dumper(yaml.SafeDumper):
     def represent_data(self, data: Any) -> yaml.Node:
-        if data == "None":  # Unquoted, it would come back as a cleared value.
-            return self.represent_scalar("tag:yaml.org,2002:str", data, style="'")
+        # Unquoted, None would come back as a cleared value; and only double quotes keep every kind of line break.
+        if isinstance(data, str) and (data == "None" or not data.isprintable()):
+            return self.represent_scalar("tag:yaml.org,2002:str", data, style='"')
         if isinstance(data, list):
             return self.represent_sequence("tag:yaml.org,2002:seq", list(data), flow_style=True)
         return super().represent_data(dict(data) if isinstance(data, CfgNode) else data)
