@@ -4,7 +4,8 @@ MODEL:
   DEPTH: 4
   HEADS: 4
   MLP_RATIO: 2
-  IMAGE: {SIZE: 32, PATCH: 16}
+  # On a grid of only 2 x 2 patches, the sine positions must be stretched to differ by much.
+  IMAGE: {SIZE: 32, PATCH: 16, POSITION_SCALE: 300}
   TEXT: {MAX_LENGTH: 64}
 
 MOE:
@@ -22,6 +23,8 @@ TASKS:
   classification:
     TYPE: classification
     DATA: builtin:digits
+    BATCH_SIZE: 96
+    LABEL_SMOOTHING: 0.1
 
 SOLVER:
   MAX_ITER: 1200

@@ -1,4 +1,5 @@
-# Captioning and search from photos with captions: uniperceiver train --config-file own_captions DATA my_photos/captions.csv
+# Captioning and search from photos with captions:
+#   uniperceiver train --config-file own_captions DATA my_photos/captions.csv
 _BASE_: models/dinov2_small.yaml
 
 TASKS:

@@ -45,6 +45,8 @@ def test_cut_off_weights(folder):
         ({"format_version": 2}, "Upgrade"),
         ({"format_version": None}, "not written by"),
         ({"architecture": {"width": "x"}}, "width"),
+        ({"architecture": {"heads": 0}}, "config.json: Impossible"),
+        ({"architecture": {"depth": 10**9}}, "config.json: Impossible"),
     ],
 )
 def test_foreign_config(folder, change, message):

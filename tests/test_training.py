@@ -298,6 +298,11 @@ def test_class_prompts_stay_with_their_classes(data, tmp_path):
     assert len(tuned.config.prompted_labels()) == 4 and not tuned.fc_prompt.weight.any()
 
 
+def test_texts_that_will_be_cut_are_mentioned(data, tmp_path, caplog):
+    build_experiment(projects.configure(data, tmp_path, ["caption"], "TASKS.caption.MAX_LENGTH 4"), None, training=True)
+    assert "TASKS.caption.MAX_LENGTH cuts about 50% of its texts" in caplog.text
+
+
 def test_a_users_config_in_the_output_folder_is_kept(data, tmp_path):
     path = projects.write_config(data, tmp_path, ["classification"])
     mine = path.read_text()

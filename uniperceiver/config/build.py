@@ -1,7 +1,7 @@
 """From a whole config to the typed objects of a run."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import chain
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from uniperceiver.config.build_model import build_model, build_tokenizer, descri
 from uniperceiver.config.build_tasks import build_card, build_options
 from uniperceiver.config.published_labels import apply_label_set
 from uniperceiver.config.task_data import Splits, read_splits
+from uniperceiver.data.records import Record
 from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.engine.devices import pick_device
 from uniperceiver.engine.jobs import Job
@@ -70,6 +71,7 @@ def build_experiment(
         samples = task.samples(data.train)
         if data.train and not samples:
             raise InputError(f"TASKS.{name}: none of its {len(data.train)} training records can be used.")
+        _warn_of_cut_texts(task, samples)
         val = evenly_spaced(data.val, keys.VAL_LIMIT) if config.SOLVER.EVAL_PERIOD else ()
         jobs.append(Job(task, samples, val, data.test, keys.WEIGHT, keys.BATCH_SIZE, keys.LOSS_WEIGHT))
     return Experiment(model, processor, jobs)
@@ -87,6 +89,17 @@ def _find_labels(
     if is_vqa:
         logger.warning("%s chooses among the answers of the questions that it is scored on; LABELS sets others.", name)
     return kind.find_labels([*splits.pool, *scored], options)
+
+
+def _warn_of_cut_texts(task: Task, samples: Sequence[Record]) -> None:
+    if task.need == "text":  # Passages are made to fit.
+        return
+    some, room = evenly_spaced(samples, 300), task.tokenizer.room(task.card.max_length)
+    texts = [text for each in some for text in (*each.captions, each.question, " ".join(each.texts)) if text]
+    cut = sum(len(task.tokenizer.encode(text)) > room for text in texts)
+    if cut > len(texts) / 20:
+        key = f"TASKS.{task.card.name}.MAX_LENGTH"
+        logger.warning("%s cuts about %d%% of its texts at %d tokens.", key, 100 * cut / len(texts), room)
 
 
 def build_schedule(config: CfgNode) -> Schedule:

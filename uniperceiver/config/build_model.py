@@ -1,7 +1,6 @@
 """From the model keys to a starting point, a `ModelConfig` and a model."""
 
 import logging
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -95,8 +94,6 @@ def describe_model(
                 f"The task router does not know {card.route_name!r}, so TASKS.{card.name}.ROUTE must name a trained "
                 f"task to borrow from. {suggest(card.route_name, known)}"
             )
-        if not re.fullmatch(r"[\w-]+", card.temperature_name):
-            raise InputError(f"TASKS.{card.name}.TEMPERATURE may hold only letters, digits, _ and -.")
         if max(card.max_length, card.decoding.max_tokens * (card.kind == "caption")) > model.text.max_length:
             raise InputError(
                 f"TASKS.{card.name} has a MAX_LENGTH or DECODE.MAX_TOKENS above the model's {model.text.max_length} "

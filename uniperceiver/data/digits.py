@@ -33,7 +33,6 @@ def write_digit_scenes(folder: Path) -> None:
     if folder.exists():
         return
     digits = import_extra("sklearn.datasets", "demo", "The demo's data").load_digits()
-    ink = [np.kron(image / 16, np.ones((CELL // 8, CELL // 8)))[:, :, None] for image in digits.images]
     draw = random.Random(0)
     lines: dict[str, list[dict[str, str]]] = {"scenes": [], "digits": []}
 
@@ -41,7 +40,7 @@ def write_digit_scenes(folder: Path) -> None:
         canvas, phrases = np.zeros((2 * CELL, 2 * CELL, 3), np.uint8), []
         for row, place in zip(rows, sorted(draw.sample(range(4), len(rows))), strict=True):
             colour, top, left = draw.choice(list(COLOURS)), place // 2 * CELL, place % 2 * CELL
-            canvas[top : top + CELL, left : left + CELL] = ink[row] * COLOURS[colour]
+            canvas[top : top + CELL, left : left + CELL] = _ink(digits.images[row], draw if split == "train" else None) * COLOURS[colour]
             phrases.append(f"a {colour} {NAMES[digits.target[row]]} at the {PLACES[place]}")
         name = f"{split}/{kind}_{len(lines[kind]):05d}.png"
         Image.fromarray(canvas).save(temporary / name, compress_level=1)
@@ -53,7 +52,18 @@ def write_digit_scenes(folder: Path) -> None:
             (temporary / split).mkdir()
             for _ in range(scenes):
                 add("scenes", split, draw.sample(rows, draw.choice((1, 2, 2, 2))))
-            for row in list(rows) * (4 if split == "train" else 1):
+            for row in list(rows) * (6 if split == "train" else 1):
                 add("digits", split, [row])
         for kind, entries in lines.items():
             (temporary / f"{kind}.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in entries))
+
+
+def _ink(digit: np.ndarray, draw: random.Random | None) -> np.ndarray:
+    """[CELL, CELL, 1] from 0 to 1. With `draw` it is tilted and shifted a little, to stand in for more handwriting."""
+    cell = Image.new("L", (CELL, CELL))
+    small = Image.fromarray((digit * 255 / 16).astype(np.uint8))
+    cell.paste(small.resize((CELL - 2, CELL - 2), Image.Resampling.BILINEAR), (1, 1))
+    if draw is not None:
+        shift = draw.uniform(-1, 1), draw.uniform(-0.5, 0.5)
+        cell = cell.rotate(draw.uniform(-12, 12), Image.Resampling.BILINEAR, translate=shift)
+    return np.asarray(cell)[:, :, None] / 255

@@ -55,6 +55,9 @@ class Predictor:
     def __init__(self, model: UniPerceiver, processor: UniPerceiverProcessor, *, batch_size: int = 16) -> None:
         if batch_size < 1:
             raise InputError(f"The batch size is {batch_size}, but must be at least 1.")
+        config = model.config
+        if len(processor.tokenizer) > config.text.vocab_size or processor.image_format.size != config.image.size:
+            raise InputError("The tokenizer.json or preprocessor_config.json is not the one saved with these weights.")
         self.model, self.processor, self.batch_size = model, processor, batch_size
         self._announced: set[str] = set()
 

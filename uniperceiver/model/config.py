@@ -1,5 +1,6 @@
 """The architecture, as plain frozen values. Our own models, published ones and pretrained towers all fit it."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -139,8 +140,17 @@ class ModelConfig:
 
     def check(self) -> None:
         """Refuse values that do not fit together."""
-        image, text, experts = self.image, self.text, self.experts
+        image, text, experts, prompts = self.image, self.text, self.experts, self.prompts
+        sizes = [self.width, self.heads, image.size, image.patch, image.max_frames, text.vocab_size, text.max_length]
+        lengths = [self.feature_width, image.lead_tokens, text.lead_tokens, text.end_id, text.marker_id, text.lead_id]
+        lengths += [prompts.input_length, prompts.target_length, prompts.target_tokens, prompts.classes]
+        counts = [self.depth, experts.num_experts, experts.top_k]
+        if min(sizes + counts) < 1 or min(lengths) < 0 or max(sizes + lengths) > 2**22 or max(counts) > 1024:
+            raise InputError("Impossible model: one of its sizes is below 1, or far too large.")
         rules = [
+            (all(0 < self.tower(side).mlp_ratio < 1000 for side in ("image", "text")), "an MLP has no usable width"),
+            (all(re.fullmatch(r"[\w-]+", name) for name in self.temperatures),
+             "the name of a TEMPERATURE may hold only letters, digits, _ and -"),
             (self.width % self.heads == 0, f"the width {self.width} is not a multiple of the {self.heads} heads"),
             (image.size >= image.patch, f"the image size {image.size} is below the patch size {image.patch}"),
             (experts.router == "none" or experts.top_k <= experts.num_experts,
@@ -150,7 +160,8 @@ class ModelConfig:
             (0 <= image.first_layer < self.depth and 0 <= text.first_layer < self.depth,
              f"a modality's first layer must lie between 0 and {self.depth - 1}"),
             (text.target_first_layer <= self.depth, f"targets cannot enter after layer {self.depth}"),
-            (max(text.end_id, text.marker_id) < text.vocab_size, "the end or marker token is not in the vocabulary"),
+            (max(text.end_id, text.marker_id, text.lead_id) < text.vocab_size,
+             "the end, marker or lead token is not in the vocabulary"),
             (text.pool not in ("lead_mean", "attention"), f"text cannot be pooled by {text.pool}"),
             (image.tower is not None or (image.pool not in ("lead_mean", "attention") and not image.normalize_memory),
              "pooling by lead_mean or attention, and normalised memory, need an image tower of its own"),
@@ -213,7 +224,7 @@ class ModelConfig:
         elif not (candidates := [card for card in self.tasks if card.name == name]):
             raise InputError(f"The model has no task called {name!r}. {suggest(name, (c.name for c in self.tasks))}")
         if not candidates:
-            return TaskCard(kind, kind, media, max_length=min(TaskCard.max_length, self.text.max_length))
+            return TaskCard(kind, kind, media, max_length=self.text.max_length)
         best = min(candidates, key=lambda card: (card.kind != kind, card.media != media))
         if best.kind == kind:
             return best

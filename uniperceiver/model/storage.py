@@ -69,7 +69,12 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[s
 
 def read_config(folder: Path) -> ModelConfig:
     stored = read_versioned_json(folder / CONFIG, FORMAT_VERSION)
-    return restore(ModelConfig, stored.get("architecture"), f"{folder / CONFIG}: architecture")
+    config = restore(ModelConfig, stored.get("architecture"), f"{folder / CONFIG}: architecture")
+    try:
+        config.check()
+    except InputError as error:
+        raise InputError(f"{folder / CONFIG}: {error}") from error
+    return config
 
 
 def read(folder: Path) -> Stored:
