@@ -20,11 +20,14 @@ TASKS:
   retrieval:
     TYPE: retrieval
     DATA: builtin:scenes
+    LOSS_WEIGHT: 0.5
   classification:
     TYPE: classification
     DATA: builtin:digits
     BATCH_SIZE: 96
     LABEL_SMOOTHING: 0.1
+    # Retrieval shares its route and has larger gradients.
+    LOSS_WEIGHT: 4
 
 SOLVER:
   MAX_ITER: 1200
