@@ -40,7 +40,9 @@ def write_digit_scenes(folder: Path) -> None:
         canvas, phrases = np.zeros((2 * CELL, 2 * CELL, 3), np.uint8), []
         for row, place in zip(rows, sorted(draw.sample(range(4), len(rows))), strict=True):
             colour, top, left = draw.choice(list(COLOURS)), place // 2 * CELL, place % 2 * CELL
-            canvas[top : top + CELL, left : left + CELL] = _ink(digits.images[row], draw if split == "train" else None) * COLOURS[colour]
+            canvas[top : top + CELL, left : left + CELL] = (
+                _ink(digits.images[row], draw if split == "train" else None) * COLOURS[colour]
+            )
             phrases.append(f"a {colour} {NAMES[digits.target[row]]} at the {PLACES[place]}")
         name = f"{split}/{kind}_{len(lines[kind]):05d}.png"
         Image.fromarray(canvas).save(temporary / name, compress_level=1)
