@@ -67,5 +67,5 @@ def _ink(digit: np.ndarray, draw: random.Random | None) -> np.ndarray:
     cell.paste(small.resize((CELL - 2, CELL - 2), Image.Resampling.BILINEAR), (1, 1))
     if draw is not None:
         shift = draw.uniform(-1, 1), draw.uniform(-0.5, 0.5)
-        cell = cell.rotate(draw.uniform(-12, 12), Image.Resampling.BILINEAR, translate=shift)
+        cell = cell.rotate(draw.uniform(-12, 12), Image.Resampling.BILINEAR, translate=shift)  # type: ignore[arg-type]
     return np.asarray(cell)[:, :, None] / 255
