@@ -100,6 +100,13 @@ def test_padding_does_not_change_a_text(pool, causal):
     assert_close(model.get_text_features(ids, mask)[:1], model.get_text_features(ids[:1, :3]))
 
 
+def test_targets_that_skip_every_block_are_a_mean_of_their_words():
+    model = tiny.model(replace(tiny.CONFIG, text=replace(tiny.CONFIG.text, pool="mean", target_first_layer=3)))
+    ids, head = tiny.words(2, 5), model.encoder.head("text")
+    expected = head.projection(head.norm(model.encoder.embeddings.text(ids)).mean(dim=1))
+    assert_close(model.get_text_features(ids), F.normalize(expected, dim=1))
+
+
 def test_an_encoded_image_stands_in_for_its_pixels():
     model, images = tiny.model(tiny.VARIANTS["late_text"]), tiny.pixels(2)
     image = Segment(images, captions.image_route("caption"))

@@ -50,10 +50,10 @@ def test_entries_are_keyed_by_weights_preprocessing_and_content(data, tmp_path, 
 
     overrides = tower(tmp_path / "tower")
     assert (encoded("first", overrides), encoded("again", f"{overrides} SEED 1")) == (21, 0)
+    next((tmp_path / "cache").glob("*/*")).write_bytes(b"cut")
+    assert encoded("damaged", overrides) == 1
     Image.new("RGB", (16, 16), "white").save(data / "classes/red/0.png")
     assert encoded("edited", overrides) == 1
-    next((tmp_path / "cache").glob("*/*")).write_bytes(b"cut")
-    assert encoded("damaged", overrides) <= 1
     assert encoded("cropped", f"{overrides} TASKS.caption.CROP 0.5") == 21
     assert encoded("other", tower(tmp_path / "other_tower", seed=1)) == 21
     assert encoded("augmented", f"{overrides} TASKS.caption.AUGMENT.FLIP 0.5") == 0
