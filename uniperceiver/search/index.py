@@ -1,0 +1,133 @@
+"""The index file: a vector for each file of a folder, and the model that made them."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uniperceiver.errors import InputError
+from uniperceiver.files import NewerFormatError, checksum, restore
+from uniperceiver.model.storage import CONFIG, read_tensors, write_tensors
+from uniperceiver.processing.processor import SETTINGS, TOKENIZER
+
+FORMAT_VERSION = 1
+DEFAULT_NAME = ".uniperceiver-index"
+_WEIGHT_SUFFIXES = (".safetensors", ".onnx", ".data")
+
+Stamp = tuple[int, int, int]
+"""A file's size and its times of modification and of change. While they stay the same, it is not read again."""
+
+
+class Entry(NamedTuple):
+    stamp: Stamp
+    digest: bytes
+    """32 bytes that stand for the content, by which a renamed or copied file is recognised."""
+    vector: np.ndarray
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a folder was: in full, and as seen from the index, in case both move together."""
+
+    path: str
+    relative_path: str
+
+    @classmethod
+    def of(cls, folder: Path, index_file: Path) -> "Place":
+        full = str(folder.resolve())
+        try:
+            return cls(full, os.path.relpath(full, index_file.resolve().parent))
+        except ValueError:  # On another drive.
+            return cls(full, full)
+
+    def candidates(self, index_file: Path) -> list[Path]:
+        places = (Path(self.path), index_file.resolve().parent / self.relative_path)
+        return [place.resolve() for place in places if place.is_dir()]
+
+
+@dataclass(frozen=True)
+class Origin:
+    folder: Place
+    model: Place
+    fingerprint: str
+    task: str | None = None
+    """The trained task that was asked for, if any."""
+
+
+@dataclass(frozen=True)
+class Index:
+    origin: Origin
+    names: list[str]
+    """Paths within the folder, with forward slashes."""
+    stamps: Tensor
+    """[n, 3]"""
+    digests: Tensor
+    """[n, 32]"""
+    vectors: Tensor
+    """[n, F], of unit length."""
+
+    @classmethod
+    def of(cls, origin: Origin, entries: Mapping[str, Entry]) -> "Index":
+        names = sorted(entries)
+        rows = [entries[name] for name in names]
+        stamps = torch.tensor([row.stamp for row in rows], dtype=torch.int64).reshape(-1, 3)
+        digests = _tensor(b"".join(row.digest for row in rows)).reshape(-1, 32)
+        vectors = torch.from_numpy(np.stack([row.vector for row in rows])) if rows else torch.zeros(0, 0)
+        return cls(origin, names, stamps, digests, vectors)
+
+    def entries(self) -> dict[str, Entry]:
+        columns = zip(self.names, self.stamps.tolist(), self.digests.numpy(), self.vectors.numpy(), strict=True)
+        return {name: Entry(tuple(stamp), digest.tobytes(), vector) for name, stamp, digest, vector in columns}
+
+    def write(self, file: Path) -> None:
+        # Names are kept as bytes, because they need not be valid in any encoding.
+        names = _tensor(b"".join(os.fsencode(name) + b"\0" for name in self.names))
+        tensors = {"names": names, "stamps": self.stamps, "digests": self.digests, "vectors": self.vectors}
+        origin = json.dumps(dataclasses.asdict(self.origin))
+        write_tensors(file, tensors, {"format_version": str(FORMAT_VERSION), "origin": origin})
+
+    @classmethod
+    def read(cls, file: Path) -> "Index":
+        try:
+            tensors, metadata = read_tensors(file)
+            if (version := int(metadata["format_version"])) > FORMAT_VERSION:
+                raise NewerFormatError(
+                    f"{file} has format version {version}; this release reads up to {FORMAT_VERSION}. "
+                    "Upgrade uniperceiver."
+                )
+            origin = restore(Origin, json.loads(metadata["origin"]), "origin")
+            names = [os.fsdecode(name) for name in tensors["names"].numpy().tobytes().split(b"\0")[:-1]]
+            stamps, digests, vectors = (tensors[key] for key in ("stamps", "digests", "vectors"))
+            if (stamps.shape, digests.shape, vectors.shape[:-1]) != ((len(names), 3), (len(names), 32), (len(names),)):
+                raise ValueError("Its tables differ in length.")
+        except NewerFormatError:
+            raise
+        except (KeyError, ValueError) as error:
+            raise InputError(
+                f"{file} is not a readable search index. Check the name or, if it is a damaged one, "
+                "delete it and run `uniperceiver index` again."
+            ) from error
+        return cls(origin, names, stamps, digests, vectors.float())
+
+
+def fingerprint(model_folder: Path) -> str:
+    """Stands for the content of the files that decide a model's results. Its place and its card make no difference."""
+    parts = [
+        (file.name, checksum(file))
+        for file in sorted(model_folder.iterdir())
+        if not file.name.startswith(".") and file.is_file()
+        if file.name in (CONFIG, SETTINGS, TOKENIZER) or file.suffix in _WEIGHT_SUFFIXES
+    ]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+
+
+def _tensor(data: bytes) -> Tensor:
+    return torch.from_numpy(np.frombuffer(data, np.uint8).copy())

@@ -1,0 +1,160 @@
+"""Bringing an index up to date with its folder."""
+
+import logging
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from uniperceiver.engine.predictor import Predictor
+from uniperceiver.errors import InputError, UnreadableInputs
+from uniperceiver.model.storage import find_folder
+from uniperceiver.search.folders import identify, list_media, stamp_of
+from uniperceiver.search.index import DEFAULT_NAME, Entry, Index, Origin, Place, fingerprint
+
+SAVE_SECONDS = 60
+"""A run that is killed loses at most this much work, and the batch in hand."""
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What an update did, in numbers of files."""
+
+    index: Path
+    files: int
+    """Now in the index."""
+    embedded: int
+    reused: int
+    """Renamed, copied or touched: their content was known."""
+    unchanged: int
+    removed: int
+    """Names that are no longer in the folder."""
+    unreadable: int
+    """Files and subfolders that were reported and passed over."""
+
+
+def update_index(
+    model: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    rebuild: bool = False,
+    task: str | None = None,
+    device: str | None = None,
+    dtype: str = "float32",
+    batch_size: int = 16,
+) -> Changes:
+    """Embed the images and clips in `folder` that its index lacks. The index is `out`, or a hidden file in the folder.
+
+    An index that another model or task made is replaced only with `rebuild`. Without `task`, it keeps the one it has.
+    """
+    root = Path(folder).expanduser()
+    file = root / DEFAULT_NAME if out is None else Path(out).expanduser()
+    names, closed = list_media(root)
+    if not names:  # Perhaps a drive that is not mounted, whose index must stay.
+        raise InputError(f"{root} holds no images or videos (.jpg, .png, .mp4 and so on): check the folder.")
+    if file.is_dir():
+        raise InputError(f"{file} is a folder, but an index is one file. Name one, such as {file / 'photos.index'}.")
+    model_folder = find_folder(model)
+    made_by = fingerprint(model_folder)
+    # Read even for a rebuild, so that nothing but an index is ever overwritten.
+    earlier = Index.read(file) if file.exists() else None
+    entries: dict[str, Entry] = {}
+    if earlier is not None and not rebuild:
+        _require_same(earlier.origin, made_by, task, file)
+        entries, task = earlier.entries(), earlier.origin.task
+    predictor = Predictor.from_pretrained(model_folder, device=device, dtype=dtype, batch_size=batch_size)
+    predictor.model.config.card("retrieval", name=task)  # Refuses an unknown task before anything is written.
+    origin = Origin(Place.of(root, file), Place.of(model_folder, file), made_by, task)
+    waiting = [name for name in names if name not in entries or entries[name].stamp != stamp_of(root / name)]
+
+    def save() -> None:
+        try:
+            Index.of(origin, entries).write(file)
+        except OSError as error:
+            raise InputError(f"The index {file} cannot be written ({error}). Keep it elsewhere: --out FILE.") from error
+
+    counts: Counter[str] = Counter()
+    if waiting:
+        save()  # A read-only folder is better found out now than after the work.
+    saved = time.monotonic()
+    try:
+        outcomes = _refresh(predictor, task, root, waiting, entries)
+        for outcome in tqdm(outcomes, "Indexing", len(waiting), unit="file", leave=False, disable=None):
+            counts[outcome] += 1
+            if time.monotonic() - saved >= SAVE_SECONDS:
+                save()
+                saved = time.monotonic()
+    except BaseException:
+        save()
+        logger.info("The work so far is saved. Run the same command to carry on.")
+        raise
+    # Vanished names go last: until here, one of them could still turn up under a new name.
+    gone = [name for name in entries.keys() - names if not name.startswith(tuple(closed))]
+    for name in gone:
+        del entries[name]
+    if waiting or gone or earlier is None or earlier.origin != origin:
+        save()
+    unchanged, unreadable = len(names) - len(waiting), counts["unreadable"] + len(closed)
+    return Changes(file, len(entries), counts["embedded"], counts["reused"], unchanged, len(gone), unreadable)
+
+
+def _require_same(origin: Origin, made_by: str, task: str | None, file: Path) -> None:
+    if origin.fingerprint != made_by:
+        maker = f"by another model, which was at {origin.model.path}"
+    elif task not in (None, origin.task):
+        maker = f"with --as {origin.task}" if origin.task else "without --as"
+    else:
+        return
+    raise InputError(f"{file} was made {maker}. Add --rebuild to replace it, or --out FILE to keep both.")
+
+
+def _refresh(
+    predictor: Predictor, task: str | None, root: Path, names: Sequence[str], entries: dict[str, Entry]
+) -> Iterator[str]:
+    """Renew `entries` for these names, and yield what became of each: `embedded`, `reused` or `unreadable`."""
+    known = {entry.digest: entry.vector for entry in entries.values()}
+
+    def give_up(name: str, error: InputError) -> str:
+        logger.error("%s", error)
+        entries.pop(name, None)
+        return "unreadable"
+
+    for start in range(0, len(names), predictor.batch_size):
+        new = {}
+        for name in names[start : start + predictor.batch_size]:
+            try:
+                stamp, digest = identify(root / name)
+            except InputError as error:
+                yield give_up(name, error)
+                continue
+            if digest in known:
+                entries[name] = Entry(stamp, digest, known[digest])
+                yield "reused"
+            else:
+                new[name] = stamp, digest
+        vectors = _embed(predictor, [root / name for name in new], task)
+        for (name, (stamp, digest)), vector in zip(new.items(), vectors, strict=True):
+            if isinstance(vector, InputError):
+                yield give_up(name, vector)
+            else:
+                entries[name], known[digest] = Entry(stamp, digest, vector), vector
+                yield "embedded"
+
+
+def _embed(predictor: Predictor, files: list[Path], task: str | None) -> list[np.ndarray | InputError]:
+    try:
+        rows = list(predictor.embed(files, task=task))
+    except UnreadableInputs as error:
+        rows = error.results
+    for file, row in zip(files, rows, strict=True):
+        if not isinstance(row, InputError) and not row.isfinite().all():
+            raise InputError(f"The model's features for {file} are not finite. Use --dtype float32, or another model.")
+    return [row if isinstance(row, InputError) else row.float().numpy() for row in rows]
