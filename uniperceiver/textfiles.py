@@ -8,7 +8,7 @@ from pathlib import Path
 
 from uniperceiver.errors import InputError
 
-__all__ = ["MAX_BYTES", "MAX_LINE_LENGTH", "numbered_lines", "read_text"]
+__all__ = ["MAX_BYTES", "MAX_LINE_LENGTH", "decode_text", "numbered_lines", "read_text"]
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def read_text(path: Path, *, max_bytes: int | None = None) -> str:
             raise InputError(too_large)
         with path.open("rb") as stream:
             data = bytearray(stream.read(_HEAD))
-            encoding = _encoding(path, bytes(data))
+            _encoding(path, bytes(data))  # A large file that is no text is refused from its head.
             while len(data) <= limit and (chunk := stream.read(1 << 22)):  # A pipe has no size to ask for.
                 data += chunk
     except FileNotFoundError as error:
@@ -55,7 +55,12 @@ def read_text(path: Path, *, max_bytes: int | None = None) -> str:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
     if len(data) > limit:
         raise InputError(too_large)
-    text = _decode(path, data, encoding)
+    return decode_text(path, data)
+
+
+def decode_text(path: Path, data: bytes | bytearray) -> str:
+    """What `read_text` gives for a file with these bytes. `path` is for messages."""
+    text = _decode(path, data, _encoding(path, bytes(data[:_HEAD])))
     if (hole := text.find("\0" * 64)) >= 0:  # What a crash leaves. A few are padding from a fixed-width export.
         line = text.count("\n", 0, hole) + 1
         raise InputError(f"{path}, line {line}: holds a run of zero bytes, so it is damaged. Copy or save it again.")
@@ -99,7 +104,7 @@ def _encoding(path: Path, head: bytes) -> str:
     return best
 
 
-def _decode(path: Path, data: bytearray, encoding: str) -> str:
+def _decode(path: Path, data: bytes | bytearray, encoding: str) -> str:
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:

@@ -18,7 +18,7 @@ _SHOWN = 50
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", type=Path, metavar="D", help="an annotation file, or a folder with a folder per class")
+    parser.add_argument("data", type=Path, metavar="D", help="an annotation file, a folder of classes, or .tar shards")
     parser.add_argument("--media", type=Path, metavar="DIR", help="the folder of the images or videos")
     parser.add_argument("--split", metavar="S", help="check only this split: its name, or a file that lists it")
     parser.add_argument(

@@ -114,12 +114,16 @@ def _reader(
     @cache
     def read(data: str | None, media: str | None, split: str | None) -> list[Record]:
         if data is None:
-            raise InputError(f"Set DATA, or TASKS.{name}.DATA, to an annotation file or a folder of class folders.")
+            raise InputError(
+                f"Set DATA, or TASKS.{name}.DATA, to an annotation file, a folder of class folders or shards."
+            )
         path, names = _locate(config, data), data_path(config, keys.LABEL_NAMES)
         try:
             return kind.read(Source(path, data_path(config, media), split, dict(keys.COLUMNS), names))
         except InputError as error:
-            hint = "" if path.exists() else f" Relative paths start at DATA_ROOT, now {config.DATA_ROOT!r}."
+            # A pattern of shards never exists itself, and a fault within a shard is no matter of paths.
+            is_lost = not path.exists() and "does not exist" in str(error)
+            hint = f" Relative paths start at DATA_ROOT, now {config.DATA_ROOT!r}." if is_lost else ""
             raise InputError(f"TASKS.{name}: {error}{hint}") from error
 
     return read

@@ -18,6 +18,7 @@ from uniperceiver.data.records import Need, Record, Source
 from uniperceiver.errors import InputError
 from uniperceiver.processing.images import load_image
 from uniperceiver.processing.media_files import is_video
+from uniperceiver.processing.members import Member
 from uniperceiver.processing.video import check_video
 
 __all__ = ["Finding", "Report", "check_data"]
@@ -85,7 +86,10 @@ def check_data(source: Source) -> Report:
 
 def _inspect(file: Path, origin: str) -> bytes | Finding:
     """A digest of the file's content, or what is wrong with it."""
-    if not os.path.exists(file):
+    if isinstance(file, Member):
+        if file.extent is None:
+            return Finding("missing", origin, f"the shard has no {file.name}. Add it, or remove the sample.")
+    elif not os.path.exists(file):
         return Finding("missing", origin, f"{file} is missing. Correct the name, or give its folder with --media.")
     try:
         if is_video(file):

@@ -154,12 +154,18 @@ def unknown_columns(where: str, names: Sequence[str], mapping: Mapping[str, str]
     )
 
 
+def field_name(typed: str) -> str:
+    """The field of a record that a key of `Source.columns` stands for."""
+    field = _FIELD_SYNONYMS.get(plain(typed), plain(typed))
+    if field not in _FIELDS:
+        raise InputError(f"COLUMNS.{typed} is not a field of a record. {suggest(typed, _FIELDS)}")
+    return field
+
+
 def _mapped(names: Sequence[str], keys: list[str], mapping: Mapping[str, str]) -> dict[str, list[int]] | None:
     given = {}
     for typed, column in mapping.items():
-        field = _FIELD_SYNONYMS.get(plain(typed), plain(typed))
-        if field not in _FIELDS:
-            raise InputError(f"COLUMNS.{typed} is not a field of a record. {suggest(typed, _FIELDS)}")
+        field = field_name(typed)
         wanted = [column] if plain(column) in keys else column.split(",")
         if not all(plain(name) in keys for name in wanted):
             return None

@@ -12,9 +12,11 @@ from uniperceiver.data.read_folders import contents, read_caption_files, read_cl
 from uniperceiver.data.read_json import read_json
 from uniperceiver.data.read_labels import name_labels
 from uniperceiver.data.read_lines import read_headerless, read_plain_text
+from uniperceiver.data.read_shards import read_shards
 from uniperceiver.data.read_splits import SPLITS, select_split, split_name, splits_in
 from uniperceiver.data.read_tables import find_header, read_table
 from uniperceiver.data.records import Need, Source
+from uniperceiver.data.shard_names import find_shards
 from uniperceiver.errors import InputError
 from uniperceiver.textfiles import read_text
 
@@ -29,7 +31,7 @@ _FLICKR8K_STRAY = "2258277193_586949ec62.jpg.1"
 
 def read_source(source: Source, need: Need | None) -> Reading:
     """The entries of the split asked for, with their files found and their labels named."""
-    reading = _read_folder(source, need) if source.path.is_dir() else _read_file(source, need)
+    reading = _read_any(source, need)
     if not reading.entries:
         raise InputError(f"{source.path} has no records. Check that it is the right file, and complete.")
     entries = [entry for entry in reading.entries if entry.name != _FLICKR8K_STRAY]
@@ -41,6 +43,12 @@ def read_source(source: Source, need: Need | None) -> Reading:
     if reading.kind in ("label", "labelled_text") and (names := source.label_names or reading.class_file):
         name_labels(entries, names, required=source.label_names is not None)
     return replace(reading, entries=entries)
+
+
+def _read_any(source: Source, need: Need | None) -> Reading:
+    if shards := find_shards(source.path):
+        return read_shards(source, shards, need)
+    return _read_folder(source, need) if source.path.is_dir() else _read_file(source, need)
 
 
 def _read_file(source: Source, need: Need | None) -> Reading:
@@ -72,7 +80,7 @@ def _split_of(folder: Path) -> str | None:
 
 def _is_labelled(folder: Path) -> bool:
     folders, files = contents(folder)
-    return bool(folders) or any(file.suffix.lower() in (".txt", *_TABLE_SUFFIXES) for file in files)
+    return bool(folders) or any(file.suffix.lower() in (".txt", ".tar", *_TABLE_SUFFIXES) for file in files)
 
 
 def _read_folder(source: Source, need: Need | None) -> Reading:
@@ -119,8 +127,8 @@ def _read_folder(source: Source, need: Need | None) -> Reading:
     if len(texts) == 1:
         return _read_parts(source, {texts[0]: None}, need)
     # An unpacked archive, or `images/` around the classes.
-    if len(folders) == 1 and not folders[0].is_symlink() and contents(folders[0])[0]:
-        return _read_folder(replace(source, path=folders[0]), need)
+    if len(folders) == 1 and not folders[0].is_symlink() and (contents(folders[0])[0] or find_shards(folders[0])):
+        return _read_any(replace(source, path=folders[0]), need)
     if need in (None, "label") and (reading := read_class_folders(root)).entries:
         return _unless_one_class(reading, source)
     layout = "an annotation file" + (", or a folder with a folder per class" if need in (None, "label") else "")
@@ -147,7 +155,7 @@ def _read_parts(source: Source, parts: dict[Path, str | None], need: Need | None
     for part, split in sorted(parts.items(), key=lambda item: item[1] != "train"):
         inner = replace(source, path=part, split=None)
         try:
-            reading = _read_folder(inner, need) if part.is_dir() else _read_file(inner, need)
+            reading = _read_any(inner, need)
         except _Unlabelled:
             if not entries:
                 raise

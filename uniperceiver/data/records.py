@@ -15,7 +15,7 @@ class Source:
     """Where a set of records is, and how to read it."""
 
     path: Path
-    """An annotation file, or a folder with a folder per class."""
+    """An annotation file, a folder with a folder per class, or shards: a tar, a pattern or a folder of tars."""
     media: Path | None = None
     """Where the files that it names are. By default they are looked for beside it."""
     split: str | None = None
@@ -33,6 +33,7 @@ class Record:
     origin: str
     """The file and line or entry that it came from, for messages."""
     file: Path | None = None
+    """It may lie in a shard, so use its own `is_file` and `open("rb")` rather than those of `os` and the builtin."""
     id: str | int | None = None
     """As typed: an int only where the JSON had one."""
     captions: tuple[str, ...] = ()

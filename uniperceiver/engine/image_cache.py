@@ -4,8 +4,9 @@ import hashlib
 import logging
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -21,6 +22,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.model import UniPerceiver, captions
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.processing.images import ImageInput
+from uniperceiver.seeding import derive_seed
 from uniperceiver.segments import EncodedImage, Segment
 from uniperceiver.tasks.visuals import Visual, VisualLoader, concatenate
 
@@ -31,10 +33,28 @@ _NO_MEMORY = (1, 0, 2, 0, 0, 0)
 logger = logging.getLogger(__name__)
 
 
+class _Entries:
+    """Each file's entry and pooled feature, in three tensors that loader processes share as they do a `RecordTable`."""
+
+    def __init__(self, folder: Path, entries: dict[Path, tuple[Path, Tensor]]) -> None:
+        self.folder = folder
+        files = sorted(entries, key=derive_seed)
+        self.keys = torch.tensor([derive_seed(file) for file in files], dtype=torch.int64)
+        self.digests = torch.tensor([list(bytes.fromhex(entries[file][0].stem)) for file in files], dtype=torch.uint8)
+        self.pooled = torch.cat([entries[file][1] for file in files]) if files else torch.empty(0)
+
+    def find(self, file: Path) -> tuple[Path, Tensor] | None:
+        key = derive_seed(file)
+        row = int(torch.searchsorted(self.keys, key))
+        if row == len(self.keys) or self.keys[row] != key:
+            return None
+        return self.folder / f"{bytes(self.digests[row].tolist()).hex()}.safetensors", self.pooled[[row]]
+
+
 class CachedLoader(VisualLoader):
     """Gives what the tower made of a file. Pooled features stay in memory; keys and values are read when needed."""
 
-    def __init__(self, plain: VisualLoader, entries: Mapping[Path, tuple[Path, Tensor]], with_memory: bool) -> None:
+    def __init__(self, plain: VisualLoader, entries: _Entries, with_memory: bool) -> None:
         super().__init__(plain.format, plain.card, plain.augment)
         self.entries, self.with_memory = entries, with_memory
 
@@ -42,10 +62,11 @@ class CachedLoader(VisualLoader):
         return self.views(file)
 
     def views(self, source: ImageInput) -> Visual:
-        if not isinstance(source, Path) or source not in self.entries:
+        entry = self.entries.find(source) if isinstance(source, Path) else None
+        if entry is None:
             super().views(source)  # It was unreadable, and this says why.
             raise InputError(f"{source} could not be read when the run began.")
-        path, pooled = self.entries[source]
+        path, pooled = entry
         if not self.with_memory:
             return EncodedImage(pooled, torch.empty(_NO_MEMORY))
         with safe_open(path, "pt") as stored:
@@ -69,9 +90,9 @@ def cache_images(model: UniPerceiver, jobs: Sequence[Job], folder: Path, dtype: 
             logger.info("The task %s has clips or augmentation, so the frozen tower runs in every step.", job.name)
     for group in by_crop.values():
         plain, with_memory = group[0].task.visuals, any(job.task.reads_image_with_text for job in group)
-        files = dict.fromkeys(each.file for job in group for each in (*job.train, *job.val, *job.test) if each.file)
+        files = dict.fromkeys(each.file for job in group for each in chain(job.train, job.val, job.test) if each.file)
         place = folder / _fingerprint(model, plain, dtype, with_memory)
-        entries = _fill(model, plain, files, place, dtype, with_memory)
+        entries = _Entries(place, _fill(model, plain, files, place, dtype, with_memory))
         for job in group:
             job.task.visuals = CachedLoader(job.task.visuals, entries, job.task.reads_image_with_text)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from uniperceiver.data.records import Record
+from uniperceiver.data.table import RecordTable
 from uniperceiver.tasks import Task
 
 
@@ -19,6 +20,12 @@ class Job:
     weight: float = 1.0
     batch_size: int = 32
     loss_weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        # Every loader process gets the job.
+        for part in ("train", "val", "test"):
+            if not isinstance(records := getattr(self, part), RecordTable):
+                object.__setattr__(self, part, RecordTable(records))
 
     @property
     def name(self) -> str:

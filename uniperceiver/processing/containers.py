@@ -10,7 +10,8 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 from uniperceiver.errors import InputError
-from uniperceiver.processing.media_files import require_file
+from uniperceiver.processing.media_files import open_media
+from uniperceiver.processing.members import Member
 
 __all__ = ["CONTAINERS", "MAX_FRAME_PIXELS", "open_video"]
 
@@ -23,17 +24,16 @@ MAX_FRAME_PIXELS = 8192 * 8192
 @contextmanager
 def open_video(path: str | os.PathLike[str]) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     """The container and its main picture stream. FFmpeg's errors inside the block become InputErrors."""
-    require_file(path)
     limits = {"max_pixels": str(MAX_FRAME_PIXELS)}
+    protocols = "subfile,file" if isinstance(path, Member) else "file"
     try:
-        with open(path, "rb") as file:
-            if _ends_early(file, os.path.getsize(path)):
+        with open_media(path) as file:
+            if _ends_early(file):
                 raise InputError(f"{path} is cut off: copy or download it again.")
-        # The prefix keeps a name with a colon in it from being taken for an address.
         with av.open(
-            f"file:{os.path.abspath(path)}",
+            _address(path),
             options=limits,
-            container_options={"format_whitelist": CONTAINERS, "protocol_whitelist": "file"},
+            container_options={"format_whitelist": CONTAINERS, "protocol_whitelist": protocols},
             metadata_errors="ignore",
         ) as container:
             stream = _main_stream(container, path)
@@ -44,6 +44,14 @@ def open_video(path: str | os.PathLike[str]) -> Iterator[tuple[InputContainer, a
         raise InputError(
             f"{path} is damaged, cut off or not a video ({error.strerror}): replace it, or save it as MP4."
         ) from error
+
+
+def _address(path: str | os.PathLike[str]) -> str:
+    """The `file:` keeps a name with a colon in it from being taken for an address."""
+    if isinstance(path, Member) and path.extent:
+        offset, size = path.extent
+        return f"subfile,,start,{offset},end,{offset + size},,:file:{path.shard}"
+    return f"file:{os.path.abspath(path)}"
 
 
 def _main_stream(container: InputContainer, path: object) -> av.VideoStream:
@@ -67,12 +75,12 @@ def _main_stream(container: InputContainer, path: object) -> av.VideoStream:
     return stream
 
 
-def _ends_early(file: BinaryIO, size: int) -> bool:
+def _ends_early(file: BinaryIO) -> bool:
     """Whether an MP4, AVI or Matroska file is shorter than its outermost blocks say.
 
     Frame counts and durations cannot tell: they are often wrong in files that are whole.
     """
-    head = file.read(256)
+    head, size = file.read(256), file.seek(0, os.SEEK_END)
     if head[:4] == b"RIFF":
         length = int.from_bytes(head[4:8], "little")
         return length != 0xFFFFFFFF and length > size  # Some writers count the header too, so allow for it.

@@ -9,7 +9,7 @@ from torch import Tensor
 from uniperceiver.errors import InputError
 from uniperceiver.processing.colours import to_srgb
 from uniperceiver.processing.formats import ImageFormat
-from uniperceiver.processing.media_files import require_file
+from uniperceiver.processing.media_files import open_media
 from uniperceiver.processing.squares import fit_image, normalize
 
 __all__ = ["FORMATS", "MAX_PIXELS", "ImageInput", "load_image", "prepare_image"]
@@ -49,8 +49,7 @@ def load_image(source: ImageInput, at_least: int | None = None) -> Image.Image:
         if isinstance(source, Image.Image):
             _check_size(source, name)
             return _as_shown(source, copy=True)
-        require_file(source)
-        with open(source, "rb") as file:
+        with open_media(source) as file:
             image = Image.open(file, formats=FORMATS)
             _check_size(image, name)
             if at_least:

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from uniperceiver.errors import InputError
+from uniperceiver.processing.members import Member
 
-__all__ = ["IMAGE_SUFFIXES", "VIDEO_SUFFIXES", "find_media", "is_video", "require_file"]
+__all__ = ["IMAGE_SUFFIXES", "VIDEO_SUFFIXES", "find_media", "is_video", "open_media", "require_file"]
 
 # HEIC cannot be decoded. It is listed so that a folder of phone photos is reported rather than passed over.
 IMAGE_SUFFIXES = frozenset(
@@ -24,19 +26,32 @@ _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 def is_video(path: str | os.PathLike[str]) -> bool:
     """Whether to read a file as a video. Its suffix decides or, where that says nothing, its first bytes."""
     suffix = os.path.splitext(path)[1].lower()
-    if suffix in IMAGE_SUFFIXES or suffix in VIDEO_SUFFIXES or not os.path.isfile(path):
+    if suffix in IMAGE_SUFFIXES or suffix in VIDEO_SUFFIXES:
         return suffix in VIDEO_SUFFIXES
     try:
-        with open(path, "rb") as file:
+        with open_media(path) as file:
             head = file.read(12)
-    except OSError:
+    except (InputError, OSError):
         return False
     is_mp4 = head[4:8] == b"ftyp" and head[8:] not in _PICTURE_BRANDS
     return is_mp4 or head[:4] == b"\x1aE\xdf\xa3" or head[8:] == b"AVI "
 
 
+def open_media(path: str | os.PathLike[str]) -> BinaryIO:
+    """The bytes of a file on disk or in a shard, once `require_file` has passed it."""
+    require_file(path)
+    return path.open("rb") if isinstance(path, Member) else open(path, "rb")
+
+
 def require_file(path: str | os.PathLike[str]) -> None:
     """Refuse anything but a readable file with something in it. Opening a pipe or a device could block for ever."""
+    if isinstance(path, Member) and path.shard:
+        require_file(path.shard)
+        if path.extent is None:
+            raise InputError(f"{path} is not in its shard: add it, or remove the sample.")
+        if not path.extent.size:
+            raise InputError(f"{path} is empty: replace or remove it.")
+        return
     if not os.path.isfile(path):
         if os.path.exists(path):
             raise InputError(f"{path} is not a regular file: name an image or a video.")

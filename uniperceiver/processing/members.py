@@ -1,0 +1,90 @@
+"""A file inside a tar, opened where it lies."""
+
+import errno
+import io
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+__all__ = ["Extent", "Member", "member"]
+
+if TYPE_CHECKING:
+    _Path = Path
+else:
+    _Path = type(Path())  # `Path` itself can be subclassed only from Python 3.12.
+
+
+class Extent(NamedTuple):
+    """Where the bytes of a file are in its tar."""
+
+    offset: int
+    size: int
+
+
+class Member(_Path):
+    """The path `shard.tar/name`, for which `is_file` and `open("rb")` work, though `os` knows of no such file.
+
+    It carries its own extent, so any process opens it with one seek and no index. Make one with `member`.
+    """
+
+    # `parent`, `with_suffix` and the like return this class too, with no shard, and then it is a path like any other.
+    shard: str = ""
+    extent: Extent | None = None
+    """None for a part that its sample lacks."""
+
+    def is_file(self, **options: Any) -> bool:
+        return self.extent is not None and os.path.isfile(self.shard) if self.shard else super().is_file(**options)
+
+    def open(self, mode: str = "r", *rest: Any, **options: Any) -> Any:  # type: ignore[override]
+        if not self.shard:
+            return super().open(mode, *rest, **options)
+        if mode != "rb":
+            raise io.UnsupportedOperation(f"{self} is in a shard, and opens only with the mode 'rb'.")
+        if self.extent is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
+        return io.BufferedReader(_Window(io.FileIO(self.shard), self.extent))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self.shard:
+            return Path, (str(self),)
+        return member, (self.shard, str(self)[len(self.shard) + 1 :], self.extent and tuple(self.extent))
+
+
+def member(shard: str, name: str, extent: tuple[int, int] | None) -> Member:
+    """The file `name` of the tar at the absolute path `shard`."""
+    path = Member(f"{shard}/{name}")
+    path.shard, path.extent = shard, None if extent is None else Extent(*extent)
+    return path
+
+
+class _Window(io.RawIOBase):
+    """An extent as a file of its own. It has no `fileno`, through which a decoder would see the whole tar."""
+
+    def __init__(self, file: io.FileIO, extent: Extent) -> None:
+        self._file, self._extent, self._position = file, extent, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._extent.size}[whence]
+        if position < 0:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        left = self._extent.size - self._position
+        if left <= 0:
+            return 0
+        self._file.seek(self._extent.offset + self._position)
+        count = self._file.readinto(memoryview(buffer)[:left]) or 0
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
