@@ -1,0 +1,101 @@
+"""Lets through to Gradio only the requests that the page itself makes.
+
+Left alone, Gradio serves files from its caches, fetches addresses on a client's behalf, and answers to any host name.
+"""
+
+import ipaddress
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from uniperceiver.search.folders import is_inside
+
+_MEGABYTE = 1 << 20
+_FORM_BYTES = 4096
+"""Room for the name and headers around an uploaded file."""
+_UPLOAD, _CALL = "/gradio_api/upload", "/gradio_api/queue/join"
+_PAGES = ("/", "/config", "/theme.css", "/favicon.ico", "/gradio_api/info")
+_STREAMS = ("/gradio_api/queue/data", "/gradio_api/upload_progress")
+_PREFIXES = ("/assets/", "/static/", "/svelte/", "/gradio_api/heartbeat/")
+# The browser may load nothing from anywhere else. Gradio's own scripts need the two exceptions.
+_POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-ancestors 'none'"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Guard:
+    """ASGI middleware. With `local`, a request must also be addressed to this machine by a loopback name."""
+
+    def __init__(self, app: ASGIApp, uploads: Path, max_upload_mb: int, local: bool) -> None:
+        self.app, self.uploads, self.max_upload_mb, self.local = app, uploads, max_upload_mb, local
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        request = Request(scope, receive)
+        refusal, taken = self._refusal(request), []
+        if refusal is None and scope["path"] == _CALL:
+            try:
+                taken.append(await request.body())
+            except ClientDisconnect:
+                return None
+            if not self._names_only_uploads(taken[0]):
+                refusal = 403, "Only uploaded files can be used."
+        if refusal is not None:
+            return await PlainTextResponse(refusal[1], refusal[0])(scope, receive, send)
+
+        async def replay() -> Message:
+            return {"type": "http.request", "body": taken.pop()} if taken else await receive()
+
+        async def send_with_policy(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).append("Content-Security-Policy", _POLICY)
+            await send(message)
+
+        return await self.app(scope, replay, send_with_policy)
+
+    def _refusal(self, request: Request) -> tuple[int, str] | None:
+        path, headers = request.scope["path"], request.headers
+        host = headers.get("host", "")
+        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+        # Otherwise a web site could point its own name at this machine, and read the results.
+        if self.local and not is_loopback(name):
+            return 403, "Open the app as localhost or 127.0.0.1."
+        if "origin" in headers and headers["origin"].partition("://")[2] != host:
+            return 403, "Other sites may not use the app."
+        if request.method in ("GET", "HEAD") and (path in _PAGES + _STREAMS or path.startswith(_PREFIXES)):
+            return None
+        if request.method != "POST" or path not in (_UPLOAD, _CALL):
+            return 404, "Not found."
+        if not headers.get("content-length", "").isdecimal() or "transfer-encoding" in headers:
+            return 411, "The request must state its length."
+        length = int(headers["content-length"])
+        # Gradio's own limit is not used: it allows any number of files, and its message shows their names as markup.
+        if path == _UPLOAD and length > self.max_upload_mb * _MEGABYTE + _FORM_BYTES:
+            return 413, f"The file is over {self.max_upload_mb} MB. Use a smaller one, or raise --max-upload."
+        return (413, "The text is too long.") if path == _CALL and length > _MEGABYTE else None
+
+    def _names_only_uploads(self, body: bytes) -> bool:
+        try:
+            return all(Path(path).is_absolute() and is_inside(path, self.uploads) for path in _paths(json.loads(body)))
+        except (ValueError, TypeError, RecursionError):
+            return False
+
+
+def _paths(value: Any) -> Iterator[Any]:
+    """Gradio takes any object with a `path` for a file."""
+    if isinstance(value, dict) and "path" in value:
+        yield value["path"]
+    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _paths(child)

@@ -1,0 +1,74 @@
+"""Serving the page."""
+
+import logging
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import gradio as gr
+import uvicorn
+from fastapi import FastAPI
+
+from uniperceiver.app.guard import Guard, is_loopback
+from uniperceiver.app.markup import STYLE
+from uniperceiver.app.page import build_page
+from uniperceiver.engine.predictor import Predictor
+from uniperceiver.errors import InputError
+from uniperceiver.search import Searcher
+
+logger = logging.getLogger(__name__)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Take the port. This is apart from `serve`, so that a busy one is reported before a model is loaded."""
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise InputError(
+            f"Cannot listen on {host}, port {port} ({reason}). Choose another --port or --host."
+        ) from error
+
+
+def serve(
+    listener: socket.socket, predictor: Predictor, searcher: Searcher | None, *, name: str, max_upload_mb: int
+) -> None:
+    """Run until interrupted. `name` is what the page calls the model."""
+    host, port = listener.getsockname()[:2]
+    with _upload_folder() as uploads:
+        # Mounted rather than launched, so that no GRADIO_* variable can open a tunnel or another port.
+        app = gr.mount_gradio_app(
+            FastAPI(openapi_url=None),
+            build_page(predictor, searcher, name, max_upload_mb),
+            "",
+            css=STYLE,
+            footer_links=[],
+            enable_monitoring=False,
+            ssr_mode=False,
+            mcp_server=False,
+            run_history=False,
+        )
+        if not is_loopback(host):
+            logger.warning("There is no login: whoever can reach this port can use the model and see indexed pictures.")
+        logger.info("Open http://%s:%d in a browser. Ctrl-C stops the app.", f"[{host}]" if ":" in host else host, port)
+        guarded = Guard(app, uploads, max_upload_mb, local=is_loopback(host))
+        config = uvicorn.Config(guarded, log_level="warning", ws="none", timeout_graceful_shutdown=2)
+        uvicorn.Server(config).run([listener])
+
+
+@contextmanager
+def _upload_folder() -> Iterator[Path]:
+    """A private folder, deleted at the end. Gradio's default is shared and kept, and only a variable changes it."""
+    previous = os.environ.get("GRADIO_TEMP_DIR")
+    with tempfile.TemporaryDirectory(prefix="uniperceiver-uploads-") as folder:
+        os.environ["GRADIO_TEMP_DIR"] = os.path.realpath(folder)
+        try:
+            yield Path(folder)
+        finally:
+            if previous is None:
+                del os.environ["GRADIO_TEMP_DIR"]
+            else:
+                os.environ["GRADIO_TEMP_DIR"] = previous

@@ -1,0 +1,42 @@
+"""`uniperceiver app`."""
+
+import argparse
+import signal
+
+from uniperceiver.errors import InputError, import_extra
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a model folder or a Hugging Face id")
+    parser.add_argument("--index", help="a folder that this model has indexed, or the file given to `index --out`")
+    parser.add_argument("--host", default="127.0.0.1", help="by default 127.0.0.1, which only this machine can reach")
+    parser.add_argument("--port", type=int, default=7860, metavar="N", help="7860 by default; 0 takes a free one")
+    parser.add_argument("--max-upload", type=int, default=100, metavar="MB", help="for each file; 100 by default")
+    parser.add_argument("--device", help="by default the GPU if there is one")
+    parser.add_argument("--dtype", default="float32", help="float32 (the default), bfloat16 or float16")
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.max_upload < 1:
+        raise InputError(f"--max-upload is {options.max_upload}, but must be at least 1.")
+    import_extra("gradio", "app", "The app")
+    from uniperceiver.app import listen, serve
+    from uniperceiver.engine.predictor import Predictor
+    from uniperceiver.search import Searcher
+
+    with listen(options.host, options.port) as listener:
+        if options.index is None:
+            searcher = None
+            predictor = Predictor.from_pretrained(options.model, device=options.device, dtype=options.dtype)
+        else:
+            searcher = Searcher.open(options.index, model=options.model, device=options.device, dtype=options.dtype)
+            predictor = searcher.predictor
+        # Ending as Ctrl-C does gives the server time to delete what was uploaded.
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            serve(listener, predictor, searcher, name=options.model, max_upload_mb=options.max_upload)
+        except KeyboardInterrupt:
+            pass
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+    return 0
