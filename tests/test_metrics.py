@@ -17,8 +17,10 @@ def test_recall_with_several_captions_per_image():
     assert recall == {f"{way}_R@{k}": 100 for way in ("i2t", "t2i") for k in (1, 5, 10)} | {"t2i_R@1": 60}
 
 
+@pytest.mark.parametrize("at_once", [1, 150, 1 << 20])
 @pytest.mark.parametrize("chunk", [1, 7, 1000])
-def test_recall_equals_a_stable_sort(chunk):
+def test_recall_equals_a_stable_sort(chunk, at_once, monkeypatch):
+    monkeypatch.setattr("uniperceiver.metrics.retrieval._SCORES_AT_ONCE_ON_CPU", at_once)
     generator = torch.Generator().manual_seed(0)
     # Small whole numbers make many exact ties.
     images, texts = (torch.randint(-1, 2, (n, 4), generator=generator).float() for n in (20, 50))

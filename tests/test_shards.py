@@ -210,6 +210,12 @@ def test_an_archive_beside_its_contents_is_no_shard(tmp_path):
     (tmp_path / "a.jpg").write_bytes(picture(1))
     (tmp_path / "a.txt").write_text("Unpacked.")
     assert [each.captions for each in read(tmp_path)] == [("Unpacked.",)]
+    folder = captioned(tmp_path / "other/images.tar", 0).parent
+    (folder / "images_stats.json").write_text("{}")
+    assert [each.captions for each in read(folder)] == [("0",)]
+    (folder / "images_stats.json").unlink()
+    (folder / "captions.json").write_text('{"a.jpg": "Listed."}')
+    assert [each.captions for each in read(folder, "captions")] == [("Listed.",)]
 
 
 def test_a_bad_shard_never_loses_samples_silently(tmp_path):

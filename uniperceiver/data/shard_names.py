@@ -19,6 +19,7 @@ _WILDCARD = re.compile(r"[*?]|\[.+\]")
 _ADDRESS = re.compile(r"(?:\A|/)((?:https?|s3|gs|hf|ftp|az|hdfs|ais):/|pipe:)")
 # Tools leave counts and statistics beside their shards as `.json`, so only the other tables speak against shards.
 _TABLES = tuple({".csv", ".tsv", *JSON_SUFFIXES} - {".json"})
+_MAY_ANNOTATE = re.compile(r"(?!_|.*stats\.|sizes\.|classes\.|readme|licen[cs]e).*\.(?:json|txt)", re.IGNORECASE)
 
 
 def find_shards(path: Path) -> list[Path]:
@@ -55,7 +56,11 @@ def _in_folder(folder: Path) -> list[Path]:
         return []
     if any(is_media_name(file.name) or file.name.lower().endswith(_TABLES) for file in files):
         return []
-    return [file for file in files if _TAR.search(file.name)]
+    tars = [file for file in files if _TAR.search(file.name)]
+    # One archive beside `captions.json` holds what that file describes.
+    if len(tars) == 1 and any(_MAY_ANNOTATE.fullmatch(file.name) for file in files):
+        return []
+    return tars
 
 
 def _matches(name: str) -> list[Path]:

@@ -12,6 +12,8 @@ from uniperceiver.metrics.ranking import percent, rank_of
 __all__ = ["recall_at_k"]
 
 _NEVER = torch.iinfo(torch.int32).max
+# Above 32 MB the C allocator maps each temporary afresh, and a large set would take longer per score than a small one.
+_SCORES_AT_ONCE_ON_CPU = 1 << 20
 
 
 @torch.no_grad()
@@ -40,12 +42,16 @@ def _best_ranks(queries: Tensor, query_ids: Tensor, candidates: Tensor, candidat
     """For each query, the rank of the first candidate with its id. Returns [len(queries)]."""
     # Filled in place: small results kept between large temporaries would stop the allocator from reusing them.
     ranks = torch.empty(len(queries), dtype=torch.int32, device=queries.device)
-    for start in range(0, len(queries), chunk):
-        rows = slice(start, start + chunk)
-        scores = (queries[rows] @ candidates.T).nan_to_num_(-math.inf, -math.inf, -math.inf)
-        # Of equal maxima `max` gives the first, which is the one that a stable sort puts ahead.
-        best, columns = scores.where(query_ids[rows, None] == candidate_ids, -math.inf).max(1)
-        ranks[rows] = rank_of(scores, columns).masked_fill_(best == -math.inf, _NEVER)
+    products = queries.new_empty(min(chunk, len(queries)), len(candidates))
+    at_once = max(_SCORES_AT_ONCE_ON_CPU // len(candidates), 1) if queries.is_cpu else chunk
+    for some, ids, results in zip(queries.split(chunk), query_ids.split(chunk), ranks.split(chunk), strict=True):
+        block = torch.mm(some, candidates.T, out=products[: len(some)])
+        for start in range(0, len(some), at_once):
+            rows = slice(start, start + at_once)
+            scores = block[rows].nan_to_num_(-math.inf, -math.inf, -math.inf)
+            # Of equal maxima `max` gives the first, which is the one that a stable sort puts ahead.
+            best, columns = scores.where(ids[rows, None] == candidate_ids, -math.inf).max(1)
+            results[rows] = rank_of(scores, columns).masked_fill_(best == -math.inf, _NEVER)
     return ranks
 
 
