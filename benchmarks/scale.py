@@ -93,7 +93,7 @@ class Epoch(Dataset):
     def __init__(self, records: Sequence[Record]) -> None:
         self.records = records
 
-    def __getitem__(self, _: int) -> float:
+    def __getitem__(self, worker: int) -> float:
         for index in range(len(self.records)):
             record = self.records[index]
             _ = record.origin, str(record.file), *record.captions
