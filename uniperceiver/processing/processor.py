@@ -116,6 +116,7 @@ class UniPerceiverProcessor:
 def _listed(sources: ImageInput | Iterable[ImageInput], name: str, batch_dimensions: int) -> list[ImageInput]:
     if isinstance(sources, np.ndarray | Tensor) and sources.ndim != batch_dimensions:
         return [sources]
+    listed: list[ImageInput]
     listed = [sources] if isinstance(sources, str) or not isinstance(sources, Iterable) else list(sources)
     if not listed:
         raise InputError(f"The list of {name} is empty.")

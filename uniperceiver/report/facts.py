@@ -8,7 +8,7 @@ def describe_model(config: ModelConfig, parameters: int) -> dict[str, str]:
     return {
         "Parameters": f"{parameters:,}",
         "Blocks": f"{config.depth} of width {config.width}, with {config.heads} heads",
-        "Towers": f"{' and '.join(towers)} in weights of their own" if towers else "one, shared by images and text",
+        "Towers": f"a separate one for {' and for '.join(towers)}" if towers else "one, shared by images and text",
         "Experts": _experts(config),
         "Images": f"{config.image.size} pixels a side, in patches of {config.image.patch}",
         "Text": f"{config.text.vocab_size:,} tokens, {config.text.max_length} positions",
@@ -24,4 +24,6 @@ def _experts(config: ModelConfig) -> str:
     if not layers:
         return "none"
     where = f"layer{'s' * (len(layers) > 1)} {', '.join(layers)}"
+    if experts.folded:
+        return f"folded into {len(experts.folded)} dense weights, picked by the {experts.router} router, in {where}"
     return f"{experts.top_k} of {experts.num_experts}, chosen by the {experts.router} router, in {where}"

@@ -1,0 +1,82 @@
+"""`uniperceiver inspect`."""
+
+import argparse
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from uniperceiver.cli.common import add_plugin_argument, load_task_types
+from uniperceiver.cli.output import printable
+from uniperceiver.errors import InputError
+
+if TYPE_CHECKING:
+    from uniperceiver.engine.jobs import Job
+    from uniperceiver.tasks import Task
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="RUN_OR_MODEL", help="a run folder, a model folder or a Hugging Face id")
+    parser.add_argument(
+        "files", nargs="*", metavar="FILE", help="images, videos or folders to predict on; by default held-out data"
+    )
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE.html", help="by default report.html, in the run or else the current folder"
+    )
+    parser.add_argument("--samples", type=int, default=8, metavar="N", help="predictions per task; 0 reads no data")
+    parser.add_argument("--data-root", metavar="DIR", help="the run's DATA_ROOT, if the data have moved")
+    parser.add_argument("--device", help="by default the GPU if there is one")
+    add_plugin_argument(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    from uniperceiver.engine.devices import pick_device
+    from uniperceiver.model import UniPerceiver, storage
+    from uniperceiver.processing.media_files import find_media
+    from uniperceiver.processing.processor import UniPerceiverProcessor
+    from uniperceiver.report.history import is_run, model_of, read_history
+    from uniperceiver.report.inspection import stored_jobs, write_report
+    from uniperceiver.report.page import check_page_name
+
+    source = Path(options.source).expanduser()
+    history = read_history(source) if is_run(source) else None
+    out = options.out or (Path() if history is None else source) / "report.html"
+    check_page_name(out)
+    if options.samples < 0:
+        raise InputError(f"--samples is {options.samples}, but must be at least 0.")
+    if options.data_root and (history is None or options.files):
+        raise InputError("--data-root is for the held-out data of a run. Leave it out with a model or with files.")
+    folder = storage.find_folder(options.source) if history is None else model_of(source)
+    model = None if folder is None else UniPerceiver.from_pretrained(folder, device=pick_device(options.device))
+    jobs, notes, task_types = [], [], load_task_types(options.plugin)
+    if folder is None or model is None:
+        notes.append("The run holds no model yet, so there are no experts or predictions to show.")
+    else:
+        files = list(find_media(options.files))
+        jobs = stored_jobs(model.config, UniPerceiverProcessor.from_pretrained(folder), files, task_types)
+    if history is None and not options.files:
+        logger.info("For sample predictions, name some photos after the model, or inspect its run.")
+    elif folder is not None and options.samples and not options.files:
+        try:
+            held_out = _held_out(source, folder, options.data_root, task_types)
+            jobs = list({job.name: job for job in (*jobs, *held_out)}.values())
+        except InputError as error:
+            notes.append(f"There are no sample predictions (--data-root may help). {error}")
+    if history is not None and folder == source / "best":
+        notes.append("The run has not finished. This is its best model so far.")
+    for text in notes:
+        logger.warning("%s", text)
+    write_report(out, options.source, model, history, jobs, samples=options.samples, notes=notes)
+    print(printable(str(out)))
+    return 0
+
+
+def _held_out(run: Path, model: Path, data_root: str | None, task_types: Mapping[str, type["Task"]]) -> list["Job"]:
+    from uniperceiver.config import load_config
+    from uniperceiver.config.build import draw_up
+    from uniperceiver.report.history import RUN_CONFIG
+
+    config = load_config(run / RUN_CONFIG, ["OUTPUT_DIR", str(run), *(["DATA_ROOT", data_root] if data_root else [])])
+    return draw_up(config, str(model), training=False, task_types=task_types).experiment.jobs

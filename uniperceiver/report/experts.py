@@ -1,0 +1,117 @@
+"""The report's section on experts."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from uniperceiver.model import ModelConfig
+from uniperceiver.report.charts import Cell, Points, heat_map, line_chart
+from uniperceiver.report.history import History
+from uniperceiver.report.page import Markup, note, row, table, tag
+from uniperceiver.report.usage import Usage
+from uniperceiver.segments import Route
+
+MOST_COLUMNS, CELL = 37, (25, 19)
+
+Shares = Mapping[str, Mapping[int, Sequence[float]]]
+"""For each row of a heat map, by layer, the share of each expert."""
+
+
+def expert_section(config: ModelConfig, usage: Sequence[Usage]) -> Iterator[Markup]:
+    yield tag("h2", "Experts")
+    yield table(_towers(config), ("Modality", "Weights", "Layers"))
+    experts = config.experts
+    if not any(map(config.has_experts, range(config.depth))):
+        yield tag("p", "The model has no gated experts.")
+    elif not usage:
+        why = "Tokens choose for themselves, so it takes inputs to see how: name some photos after the model."
+        yield note(why if experts.by_token else "The model stores no task that uses its experts.")
+    elif experts.folded:
+        yield tag("p", "The model is folded: it has no gates, and each route has one dense weight in each projection.")
+        weights = ((each.task, _part(each.route), next(iter(each.shares.values())).index(1)) for each in usage)
+        yield table(((task, part, str(index)) for task, part, index in weights), ("Task", "Segment", "Dense weight"))
+    else:
+        meaning = "share of the tokens' choices in the samples below" if experts.by_token else "weight in the merge"
+        yield tag("p", f"A column per expert, with its {meaning}, in percent. Grey: no gate is passed.")
+        gates = []
+        for gate in dict.fromkeys(gate for each in usage for gate, _ in each.shares):
+            shares = {
+                f"{each.task}: {_part(each.route)}": {at: x for (name, at), x in each.shares.items() if name == gate}
+                for each in usage
+            }
+            gates.append(tag("div", [tag("h3", gate), *_maps(shares), _unused(shares)], {"class": "gate"}))
+        yield row(gates)
+
+
+def load_section(history: History) -> Iterator[Markup]:
+    """What token routers did in training."""
+    logged = history.under("load")
+    if not logged:
+        return
+    loads = {task: _by_layer(series) for task, series in logged.items()}
+    yield tag("h2", "Load in training")
+    yield tag("p", "Each expert's share of a task's choices, in percent, when it was last logged.")
+    yield from _maps({task: {at: steps[max(steps)] for at, steps in each.items()} for task, each in loads.items()})
+    yield tag("h3", "The busiest expert's load over an even one, by step")
+    yield row(
+        line_chart(task, {f"layer {at}": [(step, max(x) * len(x)) for step, x in each[at].items()] for at in each})
+        for task, each in loads.items()
+    )
+    yield tag("h3", "Dropped tokens, in percent of choices, by step")
+    dropped = {
+        task: {f"layer {layer}": [(step, 100 * share) for step, share in points] for layer, points in each.items()}
+        for task, each in history.under("dropped").items()
+    }
+    any_dropped = any(share for each in dropped.values() for points in each.values() for _, share in points)
+    yield row(line_chart(*each) for each in dropped.items()) if any_dropped else tag("p", "None were dropped.")
+
+
+def _by_layer(series: Mapping[str, Points]) -> dict[int, dict[float, list[float]]]:
+    """From series called `layer/expert` to the experts' shares by layer and step."""
+    numbered = {tuple(map(int, name.split("/"))): points for name, points in series.items()}
+    layers: dict[int, dict[float, list[float]]] = {}
+    count = 1 + max(expert for _, expert in numbered)
+    for (layer, expert), points in sorted(numbered.items()):
+        for step, share in points:
+            layers.setdefault(layer, {}).setdefault(step, [0.0] * count)[expert] = share
+    return layers
+
+
+def _maps(shares: Shares) -> Iterator[Markup]:
+    """The darkest colour is the largest share, or else an even load over many experts would be all but white."""
+    known = [each for layers in shares.values() for each in layers.values()]
+    count, largest = len(known[0]), max(map(max, known)) or 1
+
+    def cells(label: str, layer: int) -> list[Cell]:
+        if layer not in shares[label]:
+            return [Cell(None, f"{label} does not pass layer {layer}")] * count
+        return [
+            Cell(
+                share / largest, f"{label}, layer {layer}, expert {at}: {share:.1%}", f"{100 * share:.0f}" * (share > 0)
+            )
+            for at, share in enumerate(shares[label][layer])
+        ]
+
+    layers, together = sorted({layer for each in shares.values() for layer in each}), MOST_COLUMNS // (count + 1) or 1
+    for some in (layers[at : at + together] for at in range(0, len(layers), together)):
+        panels = {f"Layer {layer}": [cells(label, layer) for label in shares] for layer in some}
+        yield row([heat_map("", list(shares), [str(expert) for expert in range(count)], panels, CELL)])
+
+
+def _unused(shares: Shares) -> Markup:
+    idle = []
+    for layer in sorted({layer for each in shares.values() for layer in each}):
+        by_expert = zip(*(each[layer] for each in shares.values() if layer in each), strict=True)
+        if experts := [str(expert) for expert, values in enumerate(by_expert) if not any(values)]:
+            idle.append(f"{', '.join(experts)} in layer {layer}")
+    return tag("p", f"Never chosen: {'; '.join(idle)}." if idle else "Every expert is chosen.")
+
+
+def _part(route: Route) -> str:
+    return "target text" if route.attributes.is_target else route.modality
+
+
+def _towers(config: ModelConfig) -> Iterator[tuple[str, str, str]]:
+    image, text = Route.of("", "image", reads=("image",)), Route.of("", "text", reads=("text",))
+    for route in (image, text, Route.of_words("")):
+        first, own = config.first_layer(route), config.tower_name(route.modality) != "shared"
+        layers = f"{first} to {config.depth - 1}" if first < config.depth else "none"
+        yield _part(route), "its own tower" if own else "shared", layers

@@ -1,0 +1,102 @@
+"""What a run folder records, and the curves drawn from it."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from uniperceiver.errors import InputError
+from uniperceiver.model import storage
+from uniperceiver.report.charts import Points, line_chart
+from uniperceiver.report.facts import format_score
+from uniperceiver.report.page import Markup, row, table, tag
+
+RUN_CONFIG = "config.yaml"
+
+
+@dataclass(frozen=True)
+class History:
+    series: Mapping[str, Points]
+    """For each key of `metrics.jsonl`, its steps and finite values."""
+    scores: Mapping[str, Mapping[str, float]]
+    config: str
+    """The run's YAML."""
+
+    def under(self, prefix: str) -> dict[str, dict[str, Points]]:
+        """The series called `prefix/task/rest`, by task and rest."""
+        found: dict[str, dict[str, Points]] = {}
+        for name, points in self.series.items():
+            if name.startswith(f"{prefix}/"):
+                task, _, rest = name.removeprefix(f"{prefix}/").partition("/")
+                found.setdefault(task, {})[rest] = points
+        return found
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / RUN_CONFIG).is_file() and not (folder / storage.CONFIG).exists()
+
+
+def model_of(run: Path) -> Path | None:
+    """The final model or, while the run goes on, the best so far."""
+    return next((run / name for name in ("model", "best") if (run / name / storage.CONFIG).is_file()), None)
+
+
+def read_history(run: Path) -> History:
+    series: dict[str, list[tuple[float, float]]] = {}
+    for line in _logged(run / "metrics.jsonl"):
+        step = line.pop("step")
+        for name in (name for name in line if _is_number(line[name])):
+            series.setdefault(name, []).append((step, line[name]))
+    return History(series, _scores(run / "eval.json"), (run / RUN_CONFIG).read_text(encoding="utf-8", errors="replace"))
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _logged(path: Path) -> Iterator[dict[str, Any]]:
+    for text in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            line = json.loads(text)
+        except ValueError:  # Cut off by a kill, or still being written.
+            continue
+        if isinstance(line, dict) and _is_number(line.get("step")):
+            yield line
+
+
+def _scores(path: Path) -> dict[str, dict[str, float]]:
+    try:
+        stored = json.loads(path.read_bytes()) if path.exists() else {}
+        return {task: {name: x for name, x in each.items() if _is_number(x)} for task, each in stored.items()}
+    except (ValueError, AttributeError) as error:
+        raise InputError(f"{path} is damaged. Delete it, or write it again with `train --eval-only`.") from error
+
+
+def score_section(history: History) -> Iterator[Markup]:
+    if history.scores:
+        yield tag("h2", "Final scores")
+        yield table(
+            (task, " · ".join(f"{name}\xa0{format_score(value)}" for name, value in metrics.items()))
+            for task, metrics in history.scores.items()
+        )
+
+
+def curve_section(history: History) -> Iterator[Markup]:
+    series, names = history.series, {"loss": "Total loss", "grad_norm": "Gradient norm", "lr": "Learning rate"}
+    if losses := [line_chart(task, each) for task, each in history.under("loss").items()]:
+        yield from (tag("h2", "Training loss, by step"), row(losses))
+    if general := [line_chart(title, {"": series[key]}) for key, title in names.items() if key in series]:
+        yield from (tag("h2", "Optimisation"), row(general))
+    counts = {"skipped_steps": "steps had no finite gradient and were skipped", "bad_files": "files were unreadable"}
+    for key in (key for key in counts if key in series and series[key][-1][1]):
+        yield tag("p", f"{series[key][-1][1]:,.0f} {counts[key]}.")
+    charts = []
+    for task, metrics in history.under("val").items():
+        # Perplexity has a scale of its own.
+        groups = ([name for name in metrics if name not in ("n", "perplexity")], list(metrics.keys() & {"perplexity"}))
+        charts += [line_chart(task, {name: metrics[name] for name in group}) for group in groups if group]
+    if series:
+        yield tag("h2", "Validation scores, by step")
+        yield row(charts) if charts else tag("p", "None were taken. SOLVER.EVAL_PERIOD turns them on.")

@@ -1,0 +1,126 @@
+"""How much tasks conflict in each layer. T tasks, N batches, P parameters.
+
+With g_i[a] the gradient of task i on its batch a, D(i, j, a) is the mean over b != a of dot(g_j[b] / |g_j[b]|, g_i[a]),
+and I(i, j) the mean over a of D(i, j, a) / D(i, i, a): what a step for j does for i, over what a step for i would.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from uniperceiver.data.sampling import Pool, plans
+from uniperceiver.engine.gradients import Recipe, add_gradients
+from uniperceiver.engine.jobs import Job
+from uniperceiver.engine.loader import load_steps
+from uniperceiver.errors import InputError
+from uniperceiver.model import UniPerceiver
+from uniperceiver.parallel import parallelize
+
+__all__ = ["Estimate", "Interference", "estimate", "measure_interference"]
+
+logger = logging.getLogger(__name__)
+
+
+class Estimate(NamedTuple):
+    values: Tensor
+    """[T, T]: I(i, j). NaN where either task has no gradient."""
+    errors: Tensor
+    """[T, T]: the standard error of the mean over a."""
+
+
+@dataclass(frozen=True)
+class Interference:
+    tasks: tuple[str, ...]
+    batches: int
+    layers: Mapping[int, Estimate]
+    """Only those that have trainable weights."""
+
+
+def estimate(gradients: Callable[[], Iterable[Mapping[int, Tensor]]]) -> dict[int, Estimate]:
+    """`gradients()` yields, for each of the N batches, [T, P] by layer. It is called twice, and must repeat itself.
+
+    The first pass sums the directions and the second meets each gradient with that sum, so memory does not grow with N.
+    """
+    directions: dict[int, Tensor] = {}
+    for layers in gradients():
+        for layer, rows in layers.items():
+            directions[layer] = _unit(rows).add_(directions.get(layer, 0))
+    ratios: dict[int, list[Tensor]] = {layer: [] for layer in directions}
+    for layers in gradients():
+        for layer, rows in layers.items():
+            products = (rows @ (directions[layer] - _unit(rows)).T).double().cpu()  # D, times N - 1.
+            own = products.diagonal()[:, None]
+            ratios[layer].append((products / own).where(own != 0, torch.nan))
+    estimates = {}
+    for layer, each in ratios.items():
+        stacked = torch.stack(each)
+        count = stacked.isfinite().sum(dim=0)
+        values = stacked.nanmean(dim=0).where(count.diagonal()[None] > 0, torch.nan)
+        errors = ((stacked - values).square().nanmean(dim=0) / (count - 1)).sqrt()
+        estimates[layer] = Estimate(values, errors)
+    return estimates
+
+
+def measure_interference(
+    model: UniPerceiver, jobs: Sequence[Job], *, batches: int, seed: int = 0, microbatches: int = 1
+) -> Interference:
+    """On the first training batches of each job, over the trainable weights of each block, with no dropout or noise.
+
+    The model is left in evaluation mode.
+    """
+    jobs = [job for job in jobs if job.train]
+    if len(jobs) < 2:
+        raise InputError(
+            f"Interference needs at least two tasks with a WEIGHT above 0, and the config has {len(jobs)}."
+        )
+    if batches < 2:
+        raise InputError(f"Interference compares different batches, so it needs at least 2, not {batches}.")
+    blocks = {at: [x for x in block.parameters() if x.requires_grad] for at, block in enumerate(model.encoder.blocks)}
+    blocks = {layer: parameters for layer, parameters in blocks.items() if parameters}
+    if not blocks:
+        raise InputError("Every block is frozen, so tasks cannot conflict there. See MODEL.FREEZE and TRAIN_ONLY.")
+    pools = [Pool(job.name, len(job.train), job.batch_size, job.weight) for job in jobs]
+    stacked = {at: torch.zeros(len(jobs), sum(x.numel() for x in blocks[at]), device=model.device) for at in blocks}
+    bad_files: dict[str, str] = {}
+    placed, recipe = parallelize(model.eval()), Recipe(microbatches)
+
+    def gradients() -> Iterator[dict[int, Tensor]]:
+        with closing(load_steps(jobs, plans(pools, 0, seed, 0, batches), seed, 0)) as steps:
+            for loaded in steps:
+                bad_files.update(loaded.unreadable.values())
+                for index, job in enumerate(jobs):
+                    if job.name not in loaded.batches:
+                        raise InputError(
+                            f"No file in a batch of {job.name} is readable. Run `uniperceiver check-data`."
+                        )
+                    batch, key = loaded.batches[job.name], (seed, loaded.plan.step)
+                    model.zero_grad()
+                    if not add_gradients(placed, job.task, batch, recipe, key=key).loss.isfinite():
+                        raise InputError(f"The loss of {job.name} is not finite with these weights.")
+                    for layer, parameters in blocks.items():
+                        stacked[layer][index] = _flat_gradient(parameters)
+                    bar.update()
+                yield stacked
+        model.zero_grad()
+
+    with tqdm(total=2 * batches * len(jobs), desc="Gradients", unit="batch", leave=False, disable=None) as bar:
+        layers = estimate(gradients)
+    for reason in bad_files.values():
+        logger.warning("Skipped a sample. %s", reason)
+    return Interference(tuple(job.name for job in jobs), batches, layers)
+
+
+def _unit(rows: Tensor) -> Tensor:
+    return F.normalize(rows, dim=1, eps=1e-30)
+
+
+def _flat_gradient(parameters: Sequence[nn.Parameter]) -> Tensor:
+    """[P]. An expert that was not chosen has no gradient, which counts as zeros."""
+    return torch.cat([(torch.zeros_like(each) if each.grad is None else each.grad).flatten() for each in parameters])

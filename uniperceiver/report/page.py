@@ -1,0 +1,79 @@
+"""HTML pages that need no other file and run no script. Every string is escaped unless it is `Markup`."""
+
+import html
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from uniperceiver.errors import InputError
+from uniperceiver.files import atomic_file
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 1180px; margin: 0 auto;
+       padding: 16px 24px 48px; overflow-wrap: anywhere; }
+h2 { margin-top: 36px; border-bottom: 1px solid #d9dee5; padding-bottom: 4px; }
+h3 { margin: 22px 0 6px; font-size: 16px; }
+p { max-width: 800px; }
+table { border-collapse: collapse; }
+th, td { text-align: left; vertical-align: top; padding: 3px 20px 3px 0; border-bottom: 1px solid #edf0f4; }
+th, td:first-child { white-space: nowrap; }
+figure { margin: 0; max-width: 100%; overflow-x: auto; }
+figcaption { font-weight: 600; font-size: 14px; }
+svg { display: block; font-size: 11px; }
+pre { background: #f5f7fa; padding: 12px; overflow-x: auto; }
+.row { display: flex; flex-wrap: wrap; gap: 18px; margin: 10px 0; }
+.legend { font-size: 12px; max-width: 370px; }
+.legend span { margin-right: 10px; display: inline-block; }
+.sample { width: 272px; font-size: 13px; display: flex; gap: 8px; }
+.sample img { width: 120px; height: 120px; object-fit: contain; object-position: top; flex: none; }
+.gate { max-width: 100%; }
+.faint { color: #5f6b7a; }
+.note { background: #fff6e0; padding: 8px 12px; }
+"""
+
+
+class Markup(str):
+    """Text that is already HTML."""
+
+
+def join(parts: Iterable[str]) -> Markup:
+    return Markup("".join(part if isinstance(part, Markup) else html.escape(part) for part in parts))
+
+
+def tag(name: str, content: str | Iterable[str] = "", attributes: Mapping[str, object] | None = None) -> Markup:
+    written = "".join(f' {key}="{html.escape(str(value))}"' for key, value in (attributes or {}).items())
+    end = "" if name in ("img", "meta") else f"</{name}>"
+    return Markup(f"<{name}{written}>{join([content] if isinstance(content, str) else content)}{end}")
+
+
+def row(figures: Iterable[str]) -> Markup:
+    """Side by side, on as many lines as they need."""
+    return tag("div", figures, {"class": "row"})
+
+
+def note(text: str) -> Markup:
+    return tag("p", text, {"class": "note"})
+
+
+def table(rows: Iterable[Sequence[str]], heading: Sequence[str] = ()) -> Markup:
+    lines = [tag("tr", (tag("td", cell) for cell in cells)) for cells in rows]
+    return tag("table", [tag("tr", (tag("th", cell) for cell in heading)), *lines] if heading else lines)
+
+
+def check_page_name(path: Path) -> None:
+    """A slip in the name must not replace a config, a photo or weights."""
+    if path.suffix.lower() != ".html" or path.is_dir():
+        raise InputError(f"{path} cannot be the page: name a file that ends in .html.")
+
+
+def write_page(path: Path, title: str, body: Iterable[str]) -> None:
+    head = [
+        tag("meta", "", {"charset": "utf-8"}),
+        tag("meta", "", {"http-equiv": "Content-Security-Policy", "content": _POLICY}),
+        tag("meta", "", {"name": "viewport", "content": "width=device-width, initial-scale=1"}),
+        tag("title", title),
+        tag("style", Markup(_STYLE)),
+    ]
+    page = tag("html", [tag("head", head), tag("body", [tag("h1", title), *body])], {"lang": "en"})
+    with atomic_file(path) as temporary:
+        temporary.write_text(f"<!DOCTYPE html>\n{page}\n", encoding="utf-8", errors="backslashreplace")

@@ -1,0 +1,111 @@
+"""A few predictions of each task, and the report's section that shows them beside their pictures."""
+
+import base64
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image
+from torch import Tensor
+
+from uniperceiver.data.records import Record
+from uniperceiver.model import Clips, UniPerceiver
+from uniperceiver.model.encoder import evaluating
+from uniperceiver.processing.formats import ImageFormat
+from uniperceiver.processing.images import load_image
+from uniperceiver.processing.media_files import is_video
+from uniperceiver.processing.views import load_views
+from uniperceiver.report.page import Markup, row, tag
+from uniperceiver.tasks import VQA, Caption, Classification, MaskedWords, Retrieval, Task, TextClassification
+from uniperceiver.tasks.masked_words import MASK
+
+SIDE, MOST_WORDS = 240, 16
+
+
+class Sample(NamedTuple):
+    record: Record
+    given: str
+    """The text that the model read, if any."""
+    predicted: str
+    reference: str
+
+
+def predict_samples(model: UniPerceiver, task: Task, records: Sequence[Record]) -> list[Sample]:
+    """Retrieval chooses among the first captions of these records. A user's own task shows what it evaluates."""
+    with evaluating(model):
+        if isinstance(task, MaskedWords):
+            return [_filled(model, task, passage) for passage in task.samples(records)[: len(records)]]
+        predicted = _predict(model, task, records)
+    return [
+        Sample(record, record.question or " | ".join(record.texts), text, _reference(task, record))
+        for record, text in zip(records, predicted, strict=False)
+    ]
+
+
+def _predict(model: UniPerceiver, task: Task, records: Sequence[Record]) -> list[str]:
+    labels = task.card.labels
+    if isinstance(task, Caption):
+        return task.predict(model, task.load(records))
+    if isinstance(task, Retrieval):
+        texts = [record.captions[0] for record in records]
+        cosines = task.embed_visuals(model, task.load(records)) @ task.embed_texts(model, texts).T
+        return [texts[best] for best in cosines.argmax(dim=1).tolist()]
+    if isinstance(task, VQA):
+        questions = [str(record.question) for record in records]
+        return [
+            labels[at] for at in task.predict(model, task.load(records), questions, task.encode_labels(model, labels))
+        ]
+    if isinstance(task, Classification):
+        return _likeliest(labels, task.predict(model, task.load(records), task.encode_labels(model, labels)))
+    if isinstance(task, TextClassification):
+        texts_of = [record.texts for record in records]
+        return _likeliest(labels, task.predict(model, texts_of, task.encode_labels(model, labels)))
+    results = task.evaluate(model, records).predictions
+    return [", ".join(f"{key}: {value}" for key, value in each.items() if key != "file") for each in results]
+
+
+def _likeliest(labels: Sequence[str], probabilities: Tensor) -> list[str]:
+    return [f"{labels[int(each.argmax())]} ({each.max():.0%})" for each in probabilities]
+
+
+def _reference(task: Task, record: Record) -> str:
+    if task.need == "captions":
+        return record.captions[0] if record.captions else ""
+    return ", ".join(dict.fromkeys(record.answers)) if task.need == "question" else record.label or ""
+
+
+def _filled(model: UniPerceiver, task: MaskedWords, passage: Record) -> Sample:
+    words = " ".join(passage.texts).replace(MASK, "mask").split()[:MOST_WORDS]
+    middle = len(words) // 2
+    text = " ".join([*words[:middle], MASK, *words[middle + 1 :]])
+    (probabilities,) = task.predict(model, text)
+    word = task.tokenizer.decode([int(probabilities.argmax())]).strip()
+    return Sample(passage, text, f"{word} ({probabilities.max():.0%})", words[middle])
+
+
+def sample_section(samples: Mapping[str, Sequence[Sample]]) -> Iterator[Markup]:
+    yield tag("h2", "Sample predictions")
+    yield tag("p", "Predictions are in bold, and references in grey. Retrieval chooses among the references shown.")
+    for task, some in samples.items():
+        yield from (tag("h3", task), row(map(_show, some)))
+
+
+def _show(sample: Sample) -> Markup:
+    lines = [tag("div", sample.given), tag("b", sample.predicted), tag("div", sample.reference, {"class": "faint"})]
+    file = sample.record.file
+    picture = [] if file is None else [tag("img", "", {"src": _thumbnail(file), "alt": file.name, "title": file.name})]
+    return tag("div", [*picture, tag("div", lines)], {"class": "sample"})
+
+
+def _thumbnail(file: Path) -> str:
+    """A data URL. A clip shows its middle frame."""
+    if is_video(file):
+        pixels = load_views(file, ImageFormat(SIDE, mean=(0, 0, 0), std=(1, 1, 1)), Clips(), 1.0)[0, 0]
+        picture = Image.fromarray((pixels * 255).round().byte().permute(1, 2, 0).numpy())
+    else:
+        picture = load_image(file, at_least=SIDE)
+        picture.thumbnail((SIDE, SIDE))
+    stream = io.BytesIO()
+    picture.save(stream, "JPEG", quality=80 if max(picture.size) == SIDE else 95)
+    return f"data:image/jpeg;base64,{base64.b64encode(stream.getvalue()).decode()}"

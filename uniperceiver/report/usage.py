@@ -1,0 +1,85 @@
+"""Which experts each route uses. E experts."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from uniperceiver.layers.block import Stream
+from uniperceiver.model import UniPerceiver
+from uniperceiver.model.encoder import evaluating
+from uniperceiver.moe import Decision, Load
+from uniperceiver.segments import Route
+from uniperceiver.tasks import Task
+
+Counts = dict[Route, dict[int, Tensor]]
+"""For each route that was run, by layer, how often a token router chose each expert: [E]."""
+
+
+class Usage(NamedTuple):
+    task: str
+    route: Route
+    shares: Mapping[tuple[str, int], Sequence[float]]
+    """By gate and layer, [E]: the weight of each expert in the merge, or its share of the tokens' choices."""
+
+
+@contextmanager
+def counting(model: UniPerceiver) -> Iterator[Counts]:
+    """Count by route, which the model's own loads do not: they are summed over the spans of a sequence."""
+    counts: Counts = {}
+
+    def record(layer: int, _: nn.Module, given: tuple[Any, ...], result: tuple[list[Any], list[Load]]) -> None:
+        streams: list[Stream] = given[0]
+        outputs, loads = result
+        routes = [stream.span.route for stream, output in zip(streams, outputs, strict=True) if output is not None]
+        shared = [route for route in routes if model.config.tower_name(route.modality) == "shared"]
+        for route in shared:
+            counts.setdefault(route, {})
+        for route, load in zip(shared if loads else (), loads, strict=True):
+            counts[route][layer] = counts[route].get(layer, 0) + load.chosen.cpu()
+
+    with ExitStack() as hooks:
+        for layer, block in enumerate(model.encoder.blocks):
+            hooks.enter_context(block.register_forward_hook(partial(record, layer)))
+        yield counts
+
+
+def expert_usage(model: UniPerceiver, tasks: Iterable[Task], counts: Mapping[str, Counts]) -> list[Usage]:
+    """`counts`, by task, are all that is known of token routers. Other routers are asked."""
+    config, found = model.config, []
+    for task in tasks:
+        seen = counts.get(task.card.name, {})
+        if config.experts.by_token:
+            ordered = sorted(seen, key=lambda route: (route.attributes.is_target, route.attributes.is_text))
+            shares = {
+                route: {("MLP", at): (x / x.sum()).tolist() for at, x in seen[route].items()} for route in ordered
+            }
+        else:
+            shares = _decided(model, _routes(task, seen))
+        found += [Usage(task.card.name, route, each) for route, each in shares.items() if each]
+    return found
+
+
+def _routes(task: Task, seen: Counts) -> Iterable[Route]:
+    """A user's own task need not define its routes."""
+    return seen if type(task).routes is Task.routes else task.routes()
+
+
+def _decided(model: UniPerceiver, routes: Iterable[Route]) -> dict[Route, dict[tuple[str, int], list[float]]]:
+    config, experts = model.config, model.config.experts
+    with evaluating(model):
+        routing = model.encoder.gates(r for r in routes if not experts.folded or experts.route_key(r) in experts.folded)
+    shares: dict[Route, dict[tuple[str, int], list[float]]] = {route: {} for route in routing.choices}
+    for route, layers in routing.choices.items():
+        for layer in range(config.first_layer(route), config.depth):
+            gates = {"Attention": layers[layer].qkv, "MLP": layers[layer].up}
+            gates |= {} if experts.share_mlp_decision else {"MLP output": layers[layer].down}
+            for gate, choice in gates.items():
+                if isinstance(choice, Decision):
+                    weights = torch.zeros(len(experts.folded) or experts.num_experts)
+                    weights[list(choice.experts)] = 1.0 if choice.weights is None else choice.weights.cpu()
+                    shares[route][gate, layer] = weights.tolist()
+    return shares
