@@ -12,6 +12,7 @@ import torch
 from uniperceiver.engine.gradients import add_gradients
 from uniperceiver.engine.solver import Schedule, Solver
 from uniperceiver.model import ExpertConfig, ModelConfig, TaskCard, TowerConfig, UniPerceiver, captions
+from uniperceiver.parallel import parallelize
 from uniperceiver.processing.formats import ImageFormat
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.processing.tokenizer import TextTokenizer
@@ -29,7 +30,8 @@ def measure(batch_size: int, candidates: int) -> dict[str, Any]:
         vocabulary="encoded",
     )
     model = UniPerceiver(config).train()
-    solver = Solver(model, Schedule())
+    placed = parallelize(model)
+    solver = Solver(placed, Schedule())
     # A long run ends up with moments for every expert, not only for those that its first steps choose.
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
@@ -41,7 +43,7 @@ def measure(batch_size: int, candidates: int) -> dict[str, Any]:
         ids = torch.randint(config.text.vocab_size, (batch_size, 1, 30)).tolist()
         words, labels = captions.teacher_forced(config, "caption", ids)
         image = Segment(torch.randn(batch_size, 3, 224, 224), captions.image_route("caption"))
-        add_gradients(model, task, word_batch(config, "caption", (image, *words), labels, candidates), key=(0, step))
+        add_gradients(placed, task, word_batch(config, "caption", (image, *words), labels, candidates), key=(0, step))
         solver.update(step)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {"parameters": sum(each.numel() for each in model.parameters()), "peak_gb": round(peak / 1e9, 2)}

@@ -32,7 +32,7 @@ def naive_states(model, segments):
             rows = []
             for position, route in enumerate(routes):
                 decision = encoder.gates[str(layer)][gate](route)
-                outputs = [projection.experts[index](x[:, position]) for index in decision.experts]
+                outputs = [projection.experts[str(index)](x[:, position]) for index in decision.experts]
                 rows.append(sum(weight * output for weight, output in zip(decision.weights, outputs, strict=True)))
             return torch.stack(rows, dim=1)
 
@@ -81,7 +81,8 @@ def test_no_caption_position_sees_its_own_word_or_a_later_one(config):
     before = caption_features(model, tiny.pixels(1), [[ids]])
     for changed in range(len(ids)):
         after = caption_features(model, tiny.pixels(1), [[[*ids[:changed], 9, *ids[changed + 1 :]]]])
-        assert after[: changed + 1].equal(before[: changed + 1])
+        # A token expert's products round differently when other tokens come and go.
+        assert_close(after[: changed + 1], before[: changed + 1], atol=1e-5 * config.experts.by_token, rtol=0)
         assert (after[changed + 1 :] != before[changed + 1 :]).any(dim=1).all()
 
 

@@ -47,7 +47,7 @@ def test_gate_learns_with_no_balance_loss_and_idle_experts_get_no_gradient(route
     decision = gate(IMAGE)
     layer(torch.randn(3, 8), decision).square().sum().backward()
     assert all(parameter.grad.abs().sum() > 0 for parameter in gate.parameters())
-    assert {index for index, expert in enumerate(layer.experts) if expert.weight.grad is not None} == set(
+    assert {int(index) for index, expert in layer.experts.items() if expert.weight.grad is not None} == set(
         decision.experts
     )
 

@@ -104,7 +104,7 @@ def test_a_checkpoint_from_a_later_release_is_not_passed_over(data, tmp_path, mo
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(data, tmp_path, reference, monkeypatch):
-    def full(path, _):
+    def full(path, *_):
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 

@@ -2,13 +2,15 @@ import random
 
 import projects
 import pytest
+import tiny
 import torch
 from torch.testing import assert_close
 
 from uniperceiver.config.build import build_experiment
 from uniperceiver.data.records import Record
-from uniperceiver.engine.gradients import add_gradients, normalized
+from uniperceiver.engine.gradients import Recipe, add_gradients, normalized
 from uniperceiver.model import Features
+from uniperceiver.parallel import parallelize
 from uniperceiver.seeding import seeded
 from uniperceiver.tasks.candidates import sample_candidates
 from uniperceiver.tasks.visuals import concatenate
@@ -19,12 +21,13 @@ def prepare(data, folder, name, overrides=""):
     records = random.Random(0).choices(job.train, k=8)
     visuals = [job.task.visuals.training_view(record.file, (0,)) for record in records if record.file]
     with seeded(0):
-        return model.train(), job.task, job.task.batch(records, concatenate(visuals) if visuals else None)
+        batch = job.task.batch(records, concatenate(visuals) if visuals else None)
+    return model.train(), job.task, job.task.mix(batch, [(row,) for row in range(0, 8, job.task.mixed_rows)])
 
 
 def gradients(model, task, batch, **options):
     model.zero_grad()
-    loss = add_gradients(model, task, batch, key=(0, 1), **options)
+    loss = add_gradients(parallelize(model), task, batch, Recipe(**options), key=(0, 1)).loss
     return loss, {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
 
 
@@ -72,18 +75,23 @@ def test_two_captions_of_one_image_are_both_positives(data, tmp_path):
     assert_close(task.loss(model, Features(images, texts, None), batch), expected)
 
 
-def test_balance_gradient_doubles_with_its_weight(data, tmp_path, monkeypatch):
-    model, task, batch = prepare(data, tmp_path, "caption")
-    monkeypatch.setattr(task, "loss", lambda *_: 0)
+@pytest.mark.parametrize("router", ["attribute", "token"])
+def test_balance_gradient_doubles_with_its_weight(data, tmp_path, monkeypatch, router):
+    model, task, batch = prepare(data, tmp_path, "caption", f"MOE.ROUTER {router}")
+    monkeypatch.setattr(task, "loss", lambda *_: torch.zeros(()))
     once, twice = (gradients(model, task, batch, balance=weight)[1] for weight in (0.01, 0.02))
-    assert once and all(".gates." in name for name in once)
+    assert any(value.any() for name, value in once.items() if ".gates." in name or ".router." in name)
     assert_close(twice, {name: 2 * value for name, value in once.items()})
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("vocabulary", ["tied", "encoded"])
-def test_half_precision_with_large_logits_and_an_empty_caption(data, tmp_path, dtype, vocabulary):
-    model, task, _ = prepare(data, tmp_path, "caption", f"MODEL.VOCABULARY {vocabulary} MODEL.TEMPERATURE 0.001")
+@pytest.mark.parametrize(
+    ("vocabulary", "router"), [("tied", "attribute"), ("encoded", "attribute"), ("tied", "context")]
+)
+def test_half_precision_with_large_logits_and_an_empty_caption(data, tmp_path, dtype, vocabulary, router):
+    model, task, _ = prepare(
+        data, tmp_path, "caption", f"MODEL.VOCABULARY {vocabulary} MODEL.TEMPERATURE 0.001 MOE.ROUTER {router}"
+    )
     with torch.no_grad():
         model.encoder.embeddings.text.words.mul_(1000)
     records = [Record("x", captions=("",)), Record("y", captions=("a red wall",))]
@@ -92,12 +100,14 @@ def test_half_precision_with_large_logits_and_an_empty_caption(data, tmp_path, d
 
 
 def test_each_task_adds_a_gradient_of_its_own_norm():
-    a, b = torch.nn.Parameter(torch.zeros(2)), torch.nn.Parameter(torch.zeros(1))
-    with normalized([a, b], 1.0):
-        (a @ torch.tensor([300.0, 400.0])).backward()
-    with normalized([a, b], 2.0):
-        (0.003 * a[0] + 0.004 * b[0]).backward()
-    assert_close([a.grad, b.grad], [torch.tensor([0.6 + 1.2, 0.8]), torch.tensor([1.6])])
+    placed = parallelize(tiny.model())
+    a, b = (placed.parts[f"logit_scales.{name}"].value for name in ("caption", "retrieval"))
+    c = placed.parts["logit_scales.classification"].value
+    with normalized(placed, 1.0):
+        (300 * a + 400 * c).backward()
+    with normalized(placed, 2.0):
+        (0.003 * a + 0.004 * b).backward()
+    assert_close(torch.stack([a.grad, c.grad, b.grad]), torch.tensor([0.6 + 1.2, 0.8, 1.6]))
 
 
 def test_sampled_candidates_estimate_the_full_softmax():

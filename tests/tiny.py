@@ -39,6 +39,8 @@ VARIANTS = {
         image=replace(CONFIG.image, tower=TowerConfig(layer_scale=0.5), normalize_memory=True, pool="lead_mean"),
         text=replace(CONFIG.text, first_layer=1),
     ),
+    "token": replace(CONFIG, experts=replace(CONFIG.experts, router="token"), shared=TowerConfig(gated_mlp=True)),
+    "context": replace(CONFIG, captions="probe", experts=replace(CONFIG.experts, router="context", top_k=1)),
     "late_image": replace(CONFIG, image=replace(CONFIG.image, first_layer=1)),
 }
 

@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING, Any
 from uniperceiver.errors import InputError
 
 if TYPE_CHECKING:
+    from uniperceiver.engine.folding import fold
     from uniperceiver.engine.predictor import Predictor
     from uniperceiver.model import UniPerceiver
     from uniperceiver.processing.processor import UniPerceiverProcessor
 
-__all__ = ["InputError", "Predictor", "UniPerceiver", "UniPerceiverProcessor"]
+__all__ = ["InputError", "Predictor", "UniPerceiver", "UniPerceiverProcessor", "fold"]
 __version__ = "0.1.0"
 
 # Imported on first use: PyTorch and transformers take seconds to load, and `--help` needs neither.
 _LAZY = {
+    "fold": "uniperceiver.engine.folding",
     "Predictor": "uniperceiver.engine.predictor",
     "UniPerceiver": "uniperceiver.model",
     "UniPerceiverProcessor": "uniperceiver.processing.processor",

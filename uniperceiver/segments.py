@@ -13,6 +13,13 @@ Modality = Literal["image", "text"]
 Attend = Literal["full", "causal", "probe"]
 
 
+def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """A copy from ordinary host memory would make the host wait for the GPU."""
+    if tensor.is_cpu and torch.device(device).type == "cuda":
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 class Attributes(NamedTuple):
     """The eight flags that the `attribute` router sees, in the published order."""
 
@@ -95,13 +102,19 @@ class Segment:
         return self.data.pooled if isinstance(self.data, EncodedImage) else self.data
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return self.batch
+
+    @property
+    def batch(self) -> int:
+        """The number of rows. Unlike `len`, it stays symbolic while a graph is traced."""
+        return self._rows.shape[0]
 
     def __getitem__(self, rows: slice | Tensor) -> "Segment":
         return self._map(lambda tensor: tensor[rows])
 
     def to(self, device: torch.device | str) -> "Segment":
-        return self._map(lambda tensor: tensor.to(device, non_blocking=True))
+        """`read` stays where it is: counting its positions on a GPU would make the host wait."""
+        return replace(self._map(lambda tensor: to_device(tensor, device)), read=self.read)
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Segment":
         changed: dict[str, Any] = {}
@@ -112,6 +125,15 @@ class Segment:
             elif isinstance(value, Tensor):
                 changed[field.name] = change(value)
         return replace(self, **changed)
+
+
+class Whole(NamedTuple):
+    """What a rank must know of the batch of which it has some rows."""
+
+    rows: tuple[int, ...]
+    """How many each rank has."""
+    predictions: int
+    labels: Tensor
 
 
 @dataclass(frozen=True)
@@ -127,33 +149,51 @@ class Batch:
     """Whether target i belongs to input i, as in retrieval, rather than to all inputs."""
     offsets: Tensor | None = None
     """[targets], added to the logits to correct for candidates that were sampled."""
+    whole: Whole | None = None
 
     def __len__(self) -> int:
         return len(self.inputs[0])
 
+    def __getitem__(self, rows: slice | Tensor) -> "Batch":
+        return replace(
+            self,
+            inputs=tuple(segment[rows] for segment in self.inputs),
+            targets=self.targets[rows] if self.paired and self.targets is not None else self.targets,
+            labels=self.labels[rows],
+        )
+
+    @property
+    def routes(self) -> list[Route]:
+        return [segment.route for segment in (*self.inputs, self.targets) if segment is not None]
+
+    @property
+    def predictions(self) -> int:
+        reads = [segment.read for segment in self.inputs if segment.read is not None]
+        return sum(int(read.sum()) for read in reads) if reads else len(self)
+
     def answers(self) -> Tensor:
         """The labels with one row per prediction, in the order of the model's features."""
         reads = [segment.read for segment in self.inputs if segment.read is not None]
-        return self.labels[torch.cat(reads, dim=1)] if reads else self.labels
+        if not reads:
+            return self.labels
+        places = torch.cat(reads, dim=1).flatten().nonzero()[:, 0]
+        return self.labels.flatten(0, 1).index_select(0, to_device(places, self.labels.device))
 
     def split(self, parts: int) -> list["Batch"]:
-        """At most `parts` microbatches of near-equal size."""
-        edges = sorted({len(self) * part // parts for part in range(parts + 1)})
-        return [
-            replace(
-                self,
-                inputs=tuple(segment[rows] for segment in self.inputs),
-                targets=self.targets[rows] if self.paired and self.targets is not None else self.targets,
-                labels=self.labels[rows],
-            )
-            for rows in map(slice, edges, edges[1:])
-        ]
+        """Microbatches of near-equal size, some of them empty if there are too few rows."""
+        return [self[rows] for rows in share_out(len(self), parts)]
 
     def to(self, device: torch.device | str) -> "Batch":
         return replace(
             self,
             inputs=tuple(segment.to(device) for segment in self.inputs),
             targets=None if self.targets is None else self.targets.to(device),
-            labels=self.labels.to(device),
-            offsets=None if self.offsets is None else self.offsets.to(device),
+            labels=to_device(self.labels, device),
+            offsets=None if self.offsets is None else to_device(self.offsets, device),
+            whole=None if self.whole is None else self.whole._replace(labels=to_device(self.whole.labels, device)),
         )
+
+
+def share_out(count: int, parts: int) -> list[slice]:
+    """Near-equal runs of `count` rows."""
+    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]

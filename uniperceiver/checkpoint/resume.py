@@ -1,28 +1,43 @@
-"""Resume state: a folder per step, of safetensors files and one JSON file with their checksums."""
+"""Resume state: a folder per step, of safetensors files and one JSON file with their checksums.
 
+Each rank writes the parts that it is first to hold, with their regions. Reading puts a tensor together from its parts,
+so it does not depend on the layout that wrote it.
+"""
+
+import json
 import logging
 import shutil
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safetensors import safe_open
 from torch import Tensor
 
+from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.files import NewerFormatError, atomic_folder, checksum, read_versioned_json, write_json
-from uniperceiver.model.storage import read_tensors, write_tensors
+from uniperceiver.model.storage import write_tensors
+from uniperceiver.parallel.mesh import on_first, together
+from uniperceiver.parallel.parts import Region
 
 FORMAT_VERSION = 1
+KINDS = ("weights", "optimizer", "average")
 KEPT = 2
 """The one before the newest is there for when the newest is damaged."""
 
 logger = logging.getLogger(__name__)
 
+Parts = Mapping[str, Mapping[str, tuple[Tensor, Region]]]
+"""For each of `KINDS`, what one rank saves, by name."""
+
 
 class Checkpoint(NamedTuple):
     step: int
     tensors: Mapping[str, Mapping[str, Tensor]]
-    """For each of `weights`, `optimizer` and `average`, tensors of global shape by parameter name."""
+    """For each of `KINDS`, tensors of global shape by name. Each is read when it is asked for."""
     values: dict[str, Any]
 
 
@@ -32,46 +47,130 @@ def list_checkpoints(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
 
 
-def save_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
-    path = folder / f"step_{checkpoint.step:07d}"
-    for left_by_a_kill in folder.glob(".step_*.partial"):
-        shutil.rmtree(left_by_a_kill)
-    with atomic_folder(path) as temporary:
-        checksums = {}
-        for part, tensors in checkpoint.tensors.items():
-            write_tensors(temporary / f"{part}.safetensors", tensors)
-            checksums[part] = checksum(temporary / f"{part}.safetensors")
-        state = {"step": checkpoint.step, "checksums": checksums, "values": checkpoint.values}
-        write_json(temporary / "state.json", {"format_version": FORMAT_VERSION, **state})
-    stored = list_checkpoints(folder)
-    for old in stored[: stored.index(path) + 1][:-KEPT]:
-        shutil.rmtree(old)
+class CheckpointWriter:
+    """Saves for all ranks of `group` together. In the `background`, the group must be used for nothing else."""
+
+    def __init__(self, folder: Path, group: comm.Group = None, *, background: bool = False) -> None:
+        self.folder, self.group, self.background = folder, group, background
+        self._thread: threading.Thread | None = None
+        self._errors: list[Exception] = []
+
+    def save(self, step: int, parts: Parts, values: dict[str, Any]) -> None:
+        self.close()
+        if not self.background:
+            self._write(step, parts, values)
+            return
+        copies = {
+            kind: {name: (value.detach().to("cpu", copy=True), region) for name, (value, region) in some.items()}
+            for kind, some in parts.items()
+        }
+
+        def write() -> None:
+            try:
+                self._write(step, copies, values)
+            except Exception as error:
+                self._errors.append(error)
+
+        self._thread = threading.Thread(target=write, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Wait until the last checkpoint is whole on the disk. Raises what kept it from being so."""
+        if self._thread is not None:
+            self._thread.join()
+        if self._errors:
+            raise self._errors.pop()
+
+    def _write(self, step: int, parts: Parts, values: dict[str, Any]) -> None:
+        path, rank = self.folder / f"step_{step:07d}", comm.rank(self.group)
+        with ExitStack() as stack:
+
+            def begin() -> Path:
+                for left_by_a_kill in self.folder.glob(".step_*.partial"):
+                    shutil.rmtree(left_by_a_kill)
+                return stack.enter_context(atomic_folder(path))
+
+            def write_own() -> dict[str, str]:
+                checksums = {}
+                for kind in (kind for kind in KINDS if parts[kind] or rank == 0):
+                    file = temporary / f"{kind}{f'.{rank}' if rank else ''}.safetensors"
+                    regions = {name: region for name, (_, region) in parts[kind].items() if not region.is_whole}
+                    tensors = {name: value for name, (value, _) in parts[kind].items()}
+                    write_tensors(file, tensors, {"regions": json.dumps(regions)})
+                    checksums[file.stem] = checksum(file)
+                return checksums
+
+            def finish() -> None:
+                state = {"step": step, "checksums": checksums, "values": values}
+                write_json(temporary / "state.json", {"format_version": FORMAT_VERSION, **state})
+                stack.close()
+                stored = list_checkpoints(self.folder)
+                for old in stored[: stored.index(path) + 1][:-KEPT]:
+                    shutil.rmtree(old)
+
+            temporary = on_first(self.group, begin)
+            checksums = {stem: value for each in together(self.group, write_own) for stem, value in each.items()}
+            on_first(self.group, finish)
 
 
-def load_checkpoint(folder: Path) -> Checkpoint | None:
-    """The newest whole checkpoint, or None if there has been none."""
-    stored = list_checkpoints(folder)
+def load_checkpoint(folder: Path, group: comm.Group = None) -> Checkpoint | None:
+    """The newest whole checkpoint, or None if there has been none. The ranks of `group` share the checking."""
+    stored = on_first(group, lambda: list_checkpoints(folder))
     for path in reversed(stored):
         try:
-            return _read(path)
+            state = together(group, lambda path=path: _check(path, group))[0]  # type: ignore[misc]
         except NewerFormatError:
             raise
         except InputError as error:
             logger.warning("Passing over a damaged checkpoint: %s", error)
+            continue
+        files = [path / f"{stem}.safetensors" for stem in state["checksums"]]
+        tensors = {kind: _Stored([file for file in files if file.name.startswith(kind)]) for kind in KINDS}
+        return Checkpoint(state["step"], tensors, state["values"])
     if stored:
         raise InputError(f"Every checkpoint in {folder} is damaged. Remove that folder to start again.")
     return None
 
 
-def _read(path: Path) -> Checkpoint:
+def _check(path: Path, group: comm.Group) -> dict[str, Any]:
     state = read_versioned_json(path / "state.json", FORMAT_VERSION)
     checksums = state.get("checksums")
-    if not isinstance(checksums, dict) or "values" not in state or path.name != f"step_{state.get('step', -1):0>7}":
+    listed = isinstance(checksums, dict) and set(KINDS) <= checksums.keys()
+    if not listed or "values" not in state or path.name != f"step_{state.get('step', -1):0>7}":
         raise InputError(f"{path / 'state.json'} is incomplete.")
-    tensors = {}
-    for part in ("weights", "optimizer", "average"):
-        file = path / f"{part}.safetensors"
-        if not file.is_file() or checksum(file) != checksums.get(part):
+    for stem in sorted(state["checksums"])[comm.rank(group) :: comm.size(group)]:
+        file = path / f"{stem}.safetensors"
+        if not file.is_file() or checksum(file) != state["checksums"][stem]:
             raise InputError(f"{file} is missing or does not match its checksum.")
-        tensors[part] = read_tensors(file)[0]
-    return Checkpoint(state["step"], tensors, state["values"])
+    return state
+
+
+class _Stored(Mapping[str, Tensor]):
+    def __init__(self, files: list[Path]) -> None:
+        self._places: dict[str, list[tuple[Any, Region | None]]] = {}
+        for file in files:
+            opened = safe_open(file, "pt")
+            regions = json.loads((opened.metadata() or {}).get("regions", "{}"))
+            for name in opened.keys():  # noqa: SIM118
+                region = Region(tuple(regions[name][0]), regions[name][1]) if name in regions else None
+                self._places.setdefault(name, []).append((opened, region))
+
+    def __getitem__(self, name: str) -> Tensor:
+        whole = None
+        for opened, region in self._places[name]:
+            part = opened.get_tensor(name)
+            if region is None:
+                return part
+            whole = part.new_empty(region.shape) if whole is None else whole
+            region.paste(part, whole)
+        assert whole is not None
+        return whole
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)

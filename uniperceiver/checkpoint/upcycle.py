@@ -22,6 +22,7 @@ _PERTURBATION = 0.01
 """As a share of a tensor's root mean square. Gate noise picks other experts in training, where it does not cancel."""
 
 _PROJECTION = re.compile(r"(encoder\.blocks\.(\d+)\.towers\.shared\.(qkv|out|mlp\.up|mlp\.down))\.(weight|bias)")
+_MLP = re.compile(r"(encoder\.blocks\.\d+\.towers\.shared\.mlp)\.((?:up|norm|down)\.\w+)")
 
 
 def upcycle(weights: Mapping[str, Tensor], config: ModelConfig, seed: int = 0) -> dict[str, Tensor]:
@@ -31,9 +32,19 @@ def upcycle(weights: Mapping[str, Tensor], config: ModelConfig, seed: int = 0) -
     """
     with torch.device("meta"):
         expected = UniPerceiver(config).state_dict()
-    result, gates = {}, set()
+    result: dict[str, Tensor] = {}
+    gates = set()
     for name, value in weights.items():
         found = _PROJECTION.fullmatch(name)
+        if (copied := _MLP.fullmatch(name)) and f"{copied[1]}.experts.0.{copied[2]}" in expected:
+            if config.experts.top_k == 1 or config.experts.token.shared_experts:
+                raise InputError(
+                    "Token experts can keep a dense model's outputs only with a top-k above 1 and no shared experts."
+                )
+            # Copies are enough: they see different tokens, and so come apart.
+            result |= {f"{copied[1]}.experts.{i}.{copied[2]}": value.clone() for i in range(config.experts.num_experts)}
+            gates.add(f"{copied[1]}.router.")
+            continue
         if found is None or f"{found[1]}.experts.0.{found[4]}" not in expected:
             result[name] = value
             continue

@@ -9,7 +9,21 @@ import sys
 from collections.abc import Sequence
 
 from uniperceiver import __version__
-from uniperceiver.cli import check_data, convert, evaluate, predict, predict_text, score, train
+from uniperceiver.cli import (
+    app,
+    check_data,
+    convert,
+    evaluate,
+    export,
+    fold,
+    interference,
+    predict,
+    predict_text,
+    report,
+    score,
+    search,
+    train,
+)
 from uniperceiver.cli.output import logging_to_stderr
 from uniperceiver.errors import InputError
 
@@ -25,6 +39,13 @@ _COMMANDS = (
     ("score", "Score captions in COCO's files.", score.add_arguments, score.run),
     ("check-data", "Find problems in data before a long run.", check_data.add_arguments, check_data.run),
     ("convert", "Turn a published checkpoint into a model folder.", convert.add_arguments, convert.run),
+    ("fold", "Keep only the dense weights that some tasks use.", fold.add_arguments, fold.run),
+    ("export", "Write a model as ONNX, for ONNX Runtime.", export.add_arguments, export.run),
+    ("index", "Embed a folder of photos and clips for search.", search.add_index_arguments, search.index),
+    ("search", "Find indexed files by text or by example.", search.add_search_arguments, search.search),
+    ("inspect", "Write an HTML report on a run or a model.", report.add_arguments, report.run),
+    ("interference", "Measure where tasks conflict, by layer.", interference.add_arguments, interference.run),
+    ("app", "Try a model in the browser.", app.add_arguments, app.run),
 )
 
 

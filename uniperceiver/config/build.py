@@ -1,14 +1,16 @@
 """From a whole config to the typed objects of a run."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
 from yacs.config import CfgNode
 
-from uniperceiver.config.build_model import build_model, build_tokenizer, describe_model, load_start
+from uniperceiver.config.build_model import build_tokenizer, describe_model, load_start, starting_weights
 from uniperceiver.config.build_tasks import build_card, build_options
 from uniperceiver.config.published_labels import apply_label_set
 from uniperceiver.config.task_data import Splits, read_splits
@@ -17,9 +19,10 @@ from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.engine.devices import pick_device
 from uniperceiver.engine.jobs import Job
 from uniperceiver.engine.parameters import freeze
-from uniperceiver.engine.solver import Schedule
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.model import TaskCard, UniPerceiver
+from uniperceiver.model.initialization import initial_value
+from uniperceiver.parallel import Mesh, Placed, Recompute, parallelize
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.tasks import TASK_TYPES, Task, TaskOptions
 from uniperceiver.tasks.base import media_of
@@ -33,10 +36,32 @@ class Experiment(NamedTuple):
     jobs: list[Job]
 
 
+class Blueprint(NamedTuple):
+    """An experiment whose model is still on the meta device, and what will fill it."""
+
+    experiment: Experiment
+    weights: Callable[[str], Tensor]
+    vocabularies: dict[str, Tensor]
+
+    def place(self, mesh: Mesh, recompute: Recompute | None = None) -> Placed:
+        placed = parallelize(self.experiment.model, mesh, recompute=recompute, weights=self.weights)
+        placed.model.vocabularies.adopt(self.vocabularies)
+        return placed
+
+
 def build_experiment(
     config: CfgNode, weights: str | None, *, training: bool, task_types: Mapping[str, type[Task]] = TASK_TYPES
 ) -> Experiment:
-    device, kinds = pick_device(config.MODEL.DEVICE), {}
+    """With the whole model in this process."""
+    blueprint = draw_up(config, weights, training=training, task_types=task_types)
+    blueprint.place(Mesh(device=pick_device(config.MODEL.DEVICE)))
+    return blueprint.experiment
+
+
+def draw_up(
+    config: CfgNode, weights: str | None, *, training: bool, task_types: Mapping[str, type[Task]] = TASK_TYPES
+) -> Blueprint:
+    kinds = {}
     for name, keys in config.TASKS.items():
         if keys.TYPE not in task_types:
             raise InputError(
@@ -60,7 +85,10 @@ def build_experiment(
     texts = chain.from_iterable(kinds[card.name].texts(card, splits[card.name].train) for card in cards)
     tokenizer = build_tokenizer(config, start, weights, texts)
     described = describe_model(config, start, cards, tokenizer, training=training)
-    model = build_model(config, start, weights, described, training=training).to(device)
+    tensors = starting_weights(config, start, weights, described, training=training)
+    with torch.device("meta"):
+        model = UniPerceiver(described, tensors).eval()
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
     freeze(model, config.MODEL.FREEZE, config.MODEL.TRAIN_ONLY)
     processor = UniPerceiverProcessor(replace(start.image_format, size=described.image.size), tokenizer)
 
@@ -74,7 +102,12 @@ def build_experiment(
         _warn_of_cut_texts(task, samples)
         val = evenly_spaced(data.val, keys.VAL_LIMIT) if config.SOLVER.EVAL_PERIOD else ()
         jobs.append(Job(task, samples, val, data.test, keys.WEIGHT, keys.BATCH_SIZE, keys.LOSS_WEIGHT))
-    return Experiment(model, processor, jobs)
+
+    def value(name: str) -> Tensor:
+        return tensors[name] if name in tensors else initial_value(described, name, shapes[name], config.SEED)
+
+    unchanged = replace(described, tasks=(), temperatures=()) == replace(start.config, tasks=(), temperatures=())
+    return Blueprint(Experiment(model, processor, jobs), value, start.vocabularies if unchanged else {})
 
 
 def _find_labels(
@@ -100,12 +133,3 @@ def _warn_of_cut_texts(task: Task, samples: Sequence[Record]) -> None:
     if cut > len(texts) / 20:
         key = f"TASKS.{task.card.name}.MAX_LENGTH"
         logger.warning("%s cuts about %d%% of its texts at %d tokens.", key, 100 * cut / len(texts), room)
-
-
-def build_schedule(config: CfgNode) -> Schedule:
-    solver = config.SOLVER
-    if len(solver.BETAS) != 2:
-        raise InputError(f"SOLVER.BETAS takes two numbers, such as [0.9, 0.95], not {solver.BETAS}.")
-    values = {field.name: solver[field.name.upper()] for field in fields(Schedule) if field.name.upper() in solver}
-    values |= {"betas": tuple(solver.BETAS), "lr_factors": dict(solver.LR_FACTORS)}
-    return Schedule(**values, balance_loss=config.MOE.BALANCE_LOSS)

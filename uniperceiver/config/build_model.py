@@ -7,6 +7,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from yacs.config import CfgNode
 
 from uniperceiver.checkpoint.adapt import adapt_weights
@@ -15,7 +16,7 @@ from uniperceiver.checkpoint.published import published_image_format, published_
 from uniperceiver.checkpoint.towers import load_towers
 from uniperceiver.config.schema import KEYS
 from uniperceiver.errors import InputError, suggest
-from uniperceiver.model import ModelConfig, TaskCard, UniPerceiver, storage
+from uniperceiver.model import ModelConfig, TaskCard, storage
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.processing.tokenizer import TextTokenizer
 
@@ -147,9 +148,10 @@ def changed_keys(stored: ModelConfig, described: ModelConfig) -> list[str]:
     return [f"{name}: {old} -> {new}" for name, (old, new) in values.items() if old != new]
 
 
-def build_model(
+def starting_weights(
     config: CfgNode, start: Pretrained, weights: str | None, described: ModelConfig, *, training: bool
-) -> UniPerceiver:
+) -> dict[str, Tensor]:
+    """The tensors that the model takes from its starting point. It initialises the rest."""
     keys = config.MODEL
     if weights is None:
         _check_towers(start, described)
@@ -164,10 +166,7 @@ def build_model(
         tensors = adapt_weights(
             start.weights, start.config, described, weights, partial=keys.PARTIAL_WEIGHTS, seed=config.SEED
         )
-    model = UniPerceiver(described, tensors, config.SEED).eval()
-    if replace(described, tasks=(), temperatures=()) == replace(start.config, tasks=(), temperatures=()):
-        model.vocabularies.adopt(start.vocabularies)
-    return model
+    return tensors
 
 
 def _check_towers(start: Pretrained, described: ModelConfig) -> None:

@@ -4,8 +4,9 @@ from functools import reduce
 from typing import Any, get_args
 
 from uniperceiver.config.values import Key
-from uniperceiver.layers.mlp import Activation
 from uniperceiver.model import ModelConfig
+from uniperceiver.moe.capacity import Priority
+from uniperceiver.moe.mlp import Activation
 
 
 def _model(field: str, doc: str, choices: tuple[str, ...] = (), low: float = 0, high: float = float("inf")) -> Key:
@@ -46,6 +47,8 @@ KEYS: dict[str, Key] = {
     "MODEL.FEATURE_WIDTH": _model("feature_width", "The width in which inputs meet targets; 0 for `WIDTH`."),
     "MODEL.MLP_RATIO": _model("shared.mlp_ratio", "The MLP's inner width over `WIDTH`.", low=0.1),
     "MODEL.ACTIVATION": _model("shared.activation", "The MLP's activation.", get_args(Activation)),
+    "MODEL.GATED_MLP": _model("shared.gated_mlp", "A gated MLP: GeGLU with `gelu`, SwiGLU with `silu`."),
+    "MODEL.SUB_NORM": _model("shared.sub_norm", "A norm over the MLP's inner width (sub-LN), with its initial gain."),
     "MODEL.LAYER_SCALE": _model("shared.layer_scale", "The initial layer scale; 0 for none."),
     "MODEL.FINAL_NORM": _model("shared.final_norm", "Whether a norm follows the last block."),
     "MODEL.PROJECTION": _model("shared.projection", "Whether a linear map follows the final norm."),
@@ -55,6 +58,7 @@ KEYS: dict[str, Key] = {
     "MODEL.VOCABULARY": _model("vocabulary", "Score words by their embeddings, or by encoding each.", ("tied", "encoded")),
     "MODEL.TEMPERATURE": _model("initial_temperature", "Where learned temperatures start.", low=1e-4),
     "MODEL.DROPOUT": _model("dropout", "Dropout on the output of each sub-layer.", high=0.99),
+    "MODEL.DROPOUT_IN_MLP": _model("shared.activation_dropout", "Dropout after the MLP's activation.", high=0.99),
     "MODEL.DROP_PATH": _model("drop_path", "Stochastic depth at the last block, ramped up from 0.", high=0.99),
     "MODEL.CONSTANT_DROP_PATH": _model("constant_drop_path", "Give every block the full rate."),
     "MODEL.IMAGE.SIZE": _model("image.size", "The side in pixels. Stored positions are interpolated to it.", low=1, high=4096),
@@ -68,16 +72,28 @@ KEYS: dict[str, Key] = {
     "MODEL.TEXT.TARGET_FIRST_LAYER": _model("text.target_first_layer", "Where target texts enter, if later. At `DEPTH` they skip every block."),
     **_modality("text", ("lead", "mean", "last")),
 
-    "MOE.ROUTER": _model("experts.router", "What picks the experts.", ("none", "attribute", "modality", "task")),
-    "MOE.NUM_EXPERTS": _model("experts.num_experts", "Experts per projection.", low=1, high=1024),
-    "MOE.TOP_K": _model("experts.top_k", "Experts merged for each route.", low=1),
+    "MOE.ROUTER": _model("experts.router", "What picks the experts.", ("none", "attribute", "modality", "task", "token", "context")),
+    "MOE.NUM_EXPERTS": _model("experts.num_experts", "Experts per projection, or per MLP.", low=1, high=1024),
+    "MOE.TOP_K": _model("experts.top_k", "Experts chosen for each route or token.", low=1),
     "MOE.LAYERS": Key(int, "every_other", "The layers with experts, counted from 0.", ("all", "every_other", "every_fourth"), many=True, field="experts.layers"),
-    "MOE.ATTENTION": _model("experts.attention", "Experts in the QKV and attention output projections."),
+    "MOE.ATTENTION": _model("experts.attention", "Merged experts in the QKV and attention output projections."),
     "MOE.MLP": _model("experts.mlp", "Experts in both MLP projections."),
     "MOE.SHARE_MLP_DECISION": _model("experts.share_mlp_decision", "Both MLP projections follow one gate."),
     "MOE.GATE_ACTIVATION": _model("experts.gate_activation", "A GELU inside the gates."),
-    "MOE.NOISE": _model("experts.noise", "Training noise on gate scores; its deviation is this over `NUM_EXPERTS`."),
-    "MOE.BALANCE_LOSS": Key(float, 0.0, "The weight of the loss that spreads a batch's routes over the experts."),
+    "MOE.NOISE": _model("experts.noise", "Training noise on the scores of segment gates; its deviation is this over `NUM_EXPERTS`."),
+    "MOE.BALANCE_LOSS": Key(float, None, "The weight of the loss that spreads a batch's routes or tokens over the experts. By default 0.01 for `token` and `context`, and else 0."),
+    "MOE.TOKEN.Z_LOSS": Key(float, 0.0, "The weight of the loss that keeps a token router's logits small."),
+    "MOE.TOKEN.MLP_RATIO": _model("experts.token.mlp_ratio", "A token expert's inner width over `WIDTH`; 0 for `MODEL.MLP_RATIO`."),
+    "MOE.TOKEN.SHARED_EXPERTS": _model("experts.token.shared_experts", "Add an MLP this many experts wide for every token."),
+    "MOE.TOKEN.SHARED_GATE": _model("experts.token.shared_gate", "Scale its output by a learned sigmoid."),
+    "MOE.TOKEN.NOISE": _model("experts.token.noise", "The scale of Gumbel noise on the choice of experts, in training."),
+    "MOE.TOKEN.RANDOM_ROUTING": _model("experts.token.random_routing", "In training, drop weak second choices at random."),
+    "MOE.TOKEN.CAPACITY": _model("experts.token.capacity", "In training: no limit, a limit per rank, one for the expert group, or no limit and padded shapes.", ("dropless", "factor", "global", "padded")),
+    "MOE.TOKEN.CAPACITY_FACTOR": _model("experts.token.capacity_factor", "For `factor` and `global`: the limit over an even load.", low=1e-3),
+    "MOE.TOKEN.MIN_CAPACITY": _model("experts.token.min_capacity", "The lowest that limit can be."),
+    "MOE.TOKEN.PRIORITY": _model("experts.token.priority", "The tokens that a full expert keeps. `auto` is `random` for top-1, and else `order`.", get_args(Priority)),
+    "MOE.TOKEN.PADDING_PERIOD": _model("experts.token.padding_period", "For `padded`: steps between changes of the size.", low=1),
+    "MOE.TOKEN.PADDING_HISTORY": _model("experts.token.padding_history", "The last steps whose needs set it.", low=1),
 
     "PROMPT.INPUT_LENGTH": _model("prompts.input_length", "Deep prompts per layer for inputs."),
     "PROMPT.TARGET_LENGTH": _model("prompts.target_length", "Deep prompts per layer for targets."),
@@ -105,6 +121,7 @@ KEYS: dict[str, Key] = {
     "SOLVER.EPS": Key(float, 1e-6, "Added to the root of the second moment."),
     "SOLVER.CLIP_NORM": Key(float, 1.0, "The largest global gradient norm; 0 for no clipping."),
     "SOLVER.ACCUMULATE": Key(int, 1, "Microbatches that each batch is split into. It saves memory and changes no gradient.", low=1),
+    "SOLVER.NEGATIVES": Key(str, None, "What retrieval's negatives and a token router's balance are taken over. By default the `batch`, over all ranks; in a pipeline, the `microbatch`.", ("batch", "microbatch")),
     "SOLVER.TASKS_PER_STEP": Key(int, 1, "Tasks drawn for each step, by `WEIGHT`; 0 for all."),
     "SOLVER.NORMALIZE_TASK_GRADIENTS": Key(bool, False, "Scale each task's gradient to the norm `LOSS_WEIGHT`."),
     "SOLVER.PRECISION": Key(str, "fp32", "Autocast. `auto` is `bf16` where the device computes it natively.", ("fp32", "bf16", "fp16", "auto")),
@@ -112,7 +129,20 @@ KEYS: dict[str, Key] = {
     "SOLVER.EMA_DECAY": Key(float, 0.0, "Evaluate and save a moving average of the weights; 0 for none.", high=1),
     "SOLVER.LOG_PERIOD": Key(int, 20, "Steps between lines of `metrics.jsonl`.", low=1),
     "SOLVER.CHECKPOINT_PERIOD": Key(int, 500, "Steps between checkpoints; 0 for the last step alone."),
+    "SOLVER.CHECKPOINT_IN_BACKGROUND": Key(bool, False, "Write checkpoints from a copy in host memory while training goes on."),
     "SOLVER.EVAL_PERIOD": Key(int, 0, "Steps between validations, which keep `best/`; 0 for none."),
+
+    "PARALLEL.EXPERT": Key(int, 1, "Ranks that hold all experts between them.", low=1),
+    "PARALLEL.SHARD": Key(int, 1, "Ranks that FSDP2 splits weights, gradients and optimizer state over.", low=1),
+    "PARALLEL.TENSOR": Key(int, [1, 1], "The `[x, y]` grid that splits each MLP and the attention heads.", low=1),
+    "PARALLEL.OVERLAP": Key(bool, False, "That grid multiplies while it communicates."),
+    "PARALLEL.PIPELINE": Key(int, 1, "Ranks that split the layers.", low=1),
+    "PARALLEL.VIRTUAL_STAGES": Key(int, 1, "Stages per pipeline rank. Above 1 they are interleaved.", low=1),
+    "PARALLEL.STAGE_LAYERS": Key(int, [], "The layers in each stage. By default as equal as can be.", low=1),
+    "PARALLEL.TIMEOUT": Key(int, 600, "Seconds that a rank waits for another before it stops.", low=1, high=10**7),
+    "RECOMPUTE.BLOCKS": Key(int, 0, "Layers per stage that run again in the backward pass, to save memory; -1 for all.", low=-1),
+    "RECOMPUTE.ACTIVATIONS": Key(int, 0, "Further layers that recompute only their MLP's activation; -1 for all.", low=-1),
+    "RECOMPUTE.PER_RANK": Key(bool, False, "The virtual stages of a rank share those budgets."),
 
     "DATALOADER.NUM_WORKERS": Key(int, None, "Loader processes. By default none on a CPU, and up to 8 with a GPU.", high=256),
     "DATALOADER.MAX_BAD_FILES": Key(int, 100, "Training stops when more files than this were unreadable."),
@@ -123,12 +153,12 @@ KEYS: dict[str, Key] = {
 TASK_KEYS: dict[str, Key] = {
     "TYPE": Key(str, None, "`caption`, `retrieval`, `classification`, `vqa`, `masked_words`, `text_classification`, or a plug-in's."),
     "WEIGHT": Key(float, 1.0, "How often it is drawn. At 0 it is only scored, before and after training."),
-    "BATCH_SIZE": Key(int, 32, "Samples per step.", low=1),
+    "BATCH_SIZE": Key(int, 32, "Samples per step, over all ranks.", low=1),
     "EVAL_BATCH_SIZE": Key(int, 32, "Samples at a time in evaluation.", low=1),
     "LOSS_WEIGHT": Key(float, 1.0, "A factor on its loss."),
     "LABEL_SMOOTHING": Key(float, 0.0, "Uniform label smoothing.", high=1),
 
-    "DATA": Key(str, None, "An annotation file or a folder of class folders, under `DATA_ROOT`."),
+    "DATA": Key(str, None, "An annotation file, a folder of class folders, or WebDataset shards, under `DATA_ROOT`."),
     "MEDIA": Key(str, None, "The folder of the files that it names. By default they are looked for beside it."),
     "TRAIN_SPLIT": Key(str, None, "A split name or list file. By default the records marked `train` or, if there are none, the unmarked ones."),
     "TRAIN_FRACTION": Key(float, 1.0, "The share of the training records to use.", low=1e-9, high=1),

@@ -129,6 +129,13 @@ def _reader(
     return read
 
 
+def write_builtin_data(config: CfgNode) -> None:
+    """Ahead of reading, so that one rank does it for all."""
+    named = [config.DATA, *(keys[key] for keys in config.TASKS.values() for key in ("DATA", "VAL_DATA", "TEST_DATA"))]
+    for data in BUILTIN.keys() & named:
+        _locate(config, data)
+
+
 def _locate(config: CfgNode, data: str) -> Path:
     if data in BUILTIN:
         write_digit_scenes(Path(config.OUTPUT_DIR).expanduser() / "data")

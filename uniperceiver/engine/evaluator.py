@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from uniperceiver.data.records import Record
@@ -12,6 +13,8 @@ from uniperceiver.files import write_json
 from uniperceiver.metrics.report import format_scores
 from uniperceiver.model import UniPerceiver
 from uniperceiver.model.encoder import evaluating
+from uniperceiver.parallel import Placed
+from uniperceiver.parallel.mesh import on_first
 from uniperceiver.tasks import Caption, Evaluation, Task
 
 SHOWN = 12
@@ -22,6 +25,13 @@ logger = logging.getLogger(__name__)
 def evaluate(model: UniPerceiver, task: Task, records: Sequence[Record]) -> Evaluation:
     with evaluating(model):
         return task.evaluate(model, records)
+
+
+def evaluate_placed(placed: Placed, task: Task, records: Sequence[Record]) -> Evaluation:
+    """All ranks call it, share out the batches, and get the same result."""
+    task.group = placed.mesh.data
+    with evaluating(placed.model):
+        return placed.call(lambda: task.evaluate(placed.model, records))
 
 
 def check_files(jobs: Sequence[Job]) -> None:
@@ -35,24 +45,27 @@ def check_files(jobs: Sequence[Job]) -> None:
             )
 
 
-def evaluate_jobs(model: UniPerceiver, jobs: Sequence[Job], folder: Path) -> dict[str, dict[str, float]]:
+def evaluate_jobs(placed: Placed, jobs: Sequence[Job], folder: Path) -> dict[str, dict[str, float]]:
     """Write `eval.json` and `predictions/` into `folder`, with a picture of some captions for each caption task."""
     scores = {}
     for job in (job for job in jobs if job.test):
-        result = evaluate(model, job.task, job.test)
+        result = evaluate_placed(placed, job.task, job.test)
         scores[job.name] = result.metrics
-        if result.predictions:
-            write_json(folder / "predictions" / f"{job.name}.json", result.predictions)
-        if isinstance(job.task, Caption):
-            shown = list(zip(job.test, (entry["caption"] for entry in result.predictions), strict=True))
-            shown = shown[:: max(len(shown) // SHOWN, 1)][:SHOWN]
-            picture = folder / "predictions" / f"{job.name}.png"
-            draw_captions(shown, picture)
-            lines = [f"  {record.file}\n    {caption}" for record, caption in shown[:3]]
-            logger.info("Captions of held-out files (%s shows more)\n%s", picture, "\n".join(lines))
-    write_json(folder / "eval.json", scores)
+        on_first(placed.mesh.world, partial(_keep_predictions, job, result, folder / "predictions"))
+    on_first(placed.mesh.world, partial(write_json, folder / "eval.json", scores))
     logger.info("Scores, saved in %s\n%s", folder / "eval.json", format_scores(scores))
     return scores
+
+
+def _keep_predictions(job: Job, result: Evaluation, folder: Path) -> None:
+    if result.predictions:
+        write_json(folder / f"{job.name}.json", result.predictions)
+    if isinstance(job.task, Caption):
+        shown = list(zip(job.test, (entry["caption"] for entry in result.predictions), strict=True))
+        shown = shown[:: max(len(shown) // SHOWN, 1)][:SHOWN]
+        draw_captions(shown, folder / f"{job.name}.png")
+        lines = [f"  {record.file}\n    {caption}" for record, caption in shown[:3]]
+        logger.info("Captions of held-out files (%s shows more)\n%s", folder / f"{job.name}.png", "\n".join(lines))
 
 
 def report_changes(

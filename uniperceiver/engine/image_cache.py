@@ -15,9 +15,10 @@ from safetensors.torch import save
 from torch import Tensor
 from tqdm import tqdm
 
+from uniperceiver import comm
 from uniperceiver.engine.jobs import Job
 from uniperceiver.engine.parameters import select
-from uniperceiver.engine.solver import autocast
+from uniperceiver.engine.precision import autocast
 from uniperceiver.errors import InputError
 from uniperceiver.model import UniPerceiver, captions
 from uniperceiver.model.encoder import evaluating
@@ -76,10 +77,15 @@ class CachedLoader(VisualLoader):
 def can_cache(model: UniPerceiver) -> bool:
     if model.config.image.tower is None or model.config.prompts.input_length:
         return False
-    return not any(model.get_parameter(name).requires_grad for name in select(model, "image", "MODEL.FREEZE"))
+    return not any(
+        model.get_parameter(name).requires_grad
+        for name in select(model.config, model.state_dict(), "image", "MODEL.FREEZE")
+    )
 
 
-def cache_images(model: UniPerceiver, jobs: Sequence[Job], folder: Path, dtype: torch.dtype) -> None:
+def cache_images(
+    model: UniPerceiver, jobs: Sequence[Job], folder: Path, dtype: torch.dtype, ranks: comm.Group = None
+) -> None:
     """Encode the images of every job that shows them unchanged, and have its task read them from the cache."""
     by_crop: dict[float, list[Job]] = {}
     for job in (job for job in jobs if job.task.card.media != "text"):
@@ -92,6 +98,10 @@ def cache_images(model: UniPerceiver, jobs: Sequence[Job], folder: Path, dtype: 
         plain, with_memory = group[0].task.visuals, any(job.task.reads_image_with_text for job in group)
         files = dict.fromkeys(each.file for job in group for each in chain(job.train, job.val, job.test) if each.file)
         place = folder / _fingerprint(model, plain, dtype, with_memory)
+        if ranks is not None:  # Each encodes its share, and then finds the rest on the disk.
+            own = list(files)[comm.rank(ranks) :: comm.size(ranks)]
+            _fill(model, plain, own, place, dtype, with_memory)
+            comm.barrier(ranks)
         entries = _Entries(place, _fill(model, plain, files, place, dtype, with_memory))
         for job in group:
             job.task.visuals = CachedLoader(job.task.visuals, entries, job.task.reads_image_with_text)
@@ -103,7 +113,7 @@ def _fingerprint(model: UniPerceiver, loader: VisualLoader, dtype: torch.dtype, 
     first_memory = config.text.first_layer if with_memory else None
     settings = replace(config.image, feature_dropout=0.0), config.heads, first_memory, loader.format, loader.card.crop
     digest = hashlib.blake2b(repr((FORMAT_VERSION, settings, dtype)).encode(), digest_size=12)
-    for name in sorted(select(model, "image", "MODEL.FREEZE")):
+    for name in sorted(select(model.config, model.state_dict(), "image", "MODEL.FREEZE")):
         digest.update(model.get_parameter(name).detach().cpu().numpy().tobytes())
     return digest.hexdigest()
 
@@ -148,7 +158,7 @@ def _fill(
             continue
         with evaluating(model), autocast(model.device, dtype):
             image = Segment(concatenate(views), route).to(model.device)
-            encoded = model.encoder.encode_image(image, model.encoder.gates([route])).to("cpu")
+            encoded = model.encoder.encode_image(image, model.encoder.routing([route])).to("cpu")
         for row, (file, path) in enumerate(readable):
             tensors = {"pooled": encoded.pooled[[row]].float()}
             if with_memory:  # Half the size, and already exact where the tower ran in bf16.

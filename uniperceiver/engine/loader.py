@@ -1,57 +1,101 @@
 """Turning the plans of steps into batches, here or in loader processes, with the same result."""
 
+import math
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from uniperceiver import comm
 from uniperceiver.data.sampling import Plan
 from uniperceiver.engine.jobs import Job
 from uniperceiver.errors import InputError
 from uniperceiver.seeding import seeded
-from uniperceiver.segments import Batch
-from uniperceiver.tasks.visuals import concatenate
+from uniperceiver.segments import Batch, EncodedImage, Whole, share_out
+from uniperceiver.tasks.visuals import Visual, concatenate
+
+Unreadable = dict[tuple[str, int], tuple[str, str]]
+"""By task and place in its batch: the file, and why it was left out."""
 
 
 class Loaded(NamedTuple):
-    step: int
+    plan: Plan
     batches: dict[str, Batch]
-    """By task. One whose files were all unreadable is absent."""
-    bad_files: dict[str, str]
-    """Why each was left out."""
+    """This rank's rows, by task. One whose files were all unreadable is absent."""
+    unreadable: Unreadable
 
 
 class _Steps(Dataset):
-    def __init__(self, jobs: Mapping[str, Job], seed: int) -> None:
-        self.jobs, self.seed = jobs, seed
+    """Every rank makes the texts and labels of the whole batch, and reads only the files of its own rows.
+
+    So whatever a task draws at random, such as masks and candidates, does not depend on the number of ranks.
+    """
+
+    def __init__(self, jobs: Mapping[str, Job], seed: int, rank: int, ranks: int) -> None:
+        self.jobs, self.seed, self.rank, self.ranks = jobs, seed, rank, ranks
 
     def __getitem__(self, plan: Plan) -> Loaded | InputError:
-        loaded = Loaded(plan.step, {}, {})
         try:
-            for name, indices in plan.samples.items():
-                self._add(loaded, self.jobs[name], indices)
+            return self.load(plan, {})
         except InputError as error:
             return error  # Raised in a worker, it would arrive wrapped in a traceback.
+
+    def load(self, plan: Plan, known: Unreadable) -> Loaded:
+        loaded = Loaded(plan, {}, dict(known))
+        for name in plan.samples:
+            self._add(loaded, self.jobs[name])
         return loaded
 
-    def _add(self, loaded: Loaded, job: Job, indices: list[int]) -> None:
-        records, visuals = [], []
-        with seeded(self.seed, "batch", job.name, loaded.step):
-            for slot, record in enumerate(job.train[index] for index in indices):
-                if record.file is not None:
-                    try:
-                        visuals.append(
-                            job.task.visuals.training_view(record.file, (self.seed, job.name, loaded.step, slot))
-                        )
-                    except InputError as error:
-                        loaded.bad_files[str(record.file)] = f"{record.origin}: {error}"
-                        continue
-                records.append(record)
-            if records:
-                loaded.batches[job.name] = job.task.batch(records, concatenate(visuals) if visuals else None)
+    def _add(self, loaded: Loaded, job: Job) -> None:
+        records, key = (
+            [job.train[index] for index in loaded.plan.samples[job.name]],
+            (self.seed, job.name, loaded.plan.step),
+        )
+        views: dict[int, Visual | None] = {}
+        while slots := [slot for slot in range(len(records)) if (job.name, slot) not in loaded.unreadable]:
+            shares = share_out(len(slots), self.ranks)
+            own, unit = shares[self.rank], job.task.mixed_rows
+            # At least one row, to learn the shapes from, and all that are mixed with this rank's.
+            read = slice(own.start // unit * unit, min(-(-max(own.stop, own.start + 1) // unit) * unit, len(slots)))
+            if all(slot in views for slot in slots[read]):
+                break
+            for slot in (slot for slot in slots[read] if slot not in views):
+                file = records[slot].file
+                try:
+                    views[slot] = None if file is None else job.task.visuals.training_view(file, (*key, slot))
+                except InputError as error:
+                    loaded.unreadable[job.name, slot] = str(file), f"{records[slot].origin}: {error}"
+        else:
+            return
+        visuals = [view for slot in slots[read] if (view := views[slot]) is not None]
+        placed = _among_blanks(concatenate(visuals), read, len(slots)) if visuals else None
+        with seeded(self.seed, "batch", job.name, loaded.plan.step):
+            whole = job.task.batch([records[slot] for slot in slots], placed)
+        batch = job.task.mix(whole[read], [(*key, "mix", row) for row in range(read.start, read.stop, unit)])
+        if self.ranks > 1:
+            rows = torch.arange(own.start, own.stop) - read.start  # Indexing by a tensor copies, and frees the rest.
+            sizes = tuple(share.stop - share.start for share in shares)
+            batch = replace(batch[rows], whole=Whole(sizes, whole.predictions, whole.labels))
+        loaded.batches[job.name] = batch
+
+
+def _among_blanks(visual: Visual, rows: slice, count: int) -> Visual:
+    def spread(own: Tensor) -> Tensor:
+        if len(own) == count or not own.numel():
+            return own if len(own) == count else own.new_empty(count, *own.shape[1:])
+        # Unlike PyTorch's, NumPy's zeros take no memory until they are written to.
+        blank = np.zeros((count, math.prod(own.shape[1:]) * own.element_size()), np.uint8)
+        whole = torch.from_numpy(blank).view(own.dtype).view(count, *own.shape[1:])
+        whole[rows] = own
+        return whole
+
+    return spread(visual) if isinstance(visual, Tensor) else EncodedImage(*map(spread, visual))
 
 
 def _as_it_is(loaded: Any) -> Any:
@@ -64,9 +108,13 @@ def _leave_process_group(_: int) -> None:
         os.setpgrp()
 
 
-def load_steps(jobs: Iterable[Job], plans: Iterable[Plan], seed: int, workers: int) -> Generator[Loaded, None, None]:
+def load_steps(
+    jobs: Iterable[Job], plans: Iterable[Plan], seed: int, workers: int, group: comm.Group = None
+) -> Generator[Loaded, None, None]:
+    """`group` is the ranks that share out each batch."""
+    steps = _Steps({job.name: job for job in jobs}, seed, comm.rank(group), comm.size(group))
     loader = DataLoader(
-        _Steps({job.name: job for job in jobs}, seed),
+        steps,
         batch_size=None,
         sampler=plans,
         num_workers=workers,
@@ -77,6 +125,12 @@ def load_steps(jobs: Iterable[Job], plans: Iterable[Plan], seed: int, workers: i
     for loaded in loader:
         if isinstance(loaded, InputError):
             raise loaded
+        # A file that one rank cannot read moves the rows of all, so the step is loaded again without it.
+        while comm.largest([len(loaded.unreadable)], group)[0]:
+            known = comm.gather_results(loaded.unreadable, group)
+            if all(each.keys() == known[0].keys() for each in known):
+                break
+            loaded = steps.load(loaded.plan, {place: each[place] for each in known for place in each})
         yield loaded
 
 

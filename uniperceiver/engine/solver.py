@@ -1,6 +1,7 @@
 """The settings of an optimisation, and its state: optimizer, loss scale and moving average."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,12 +10,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from uniperceiver.engine.parameters import parameter_groups, trainable
+from uniperceiver import comm
+from uniperceiver.checkpoint.resume import Parts
+from uniperceiver.engine.gradients import Negatives
+from uniperceiver.engine.parameters import parameter_groups
+from uniperceiver.engine.precision import LossScale, Precision, compute_dtype
 from uniperceiver.errors import InputError
-from uniperceiver.model import UniPerceiver
-from uniperceiver.model.storage import describe_mismatches, mismatches
-
-Precision = Literal["fp32", "bf16", "fp16", "auto"]
+from uniperceiver.moe import DynamicPadding, TokenMoE, gates
+from uniperceiver.parallel import Placed
+from uniperceiver.parallel.parts import Region
+from uniperceiver.segments import to_device
 
 
 @dataclass(frozen=True)
@@ -33,13 +38,16 @@ class Schedule:
     eps: float = 1e-6
     clip_norm: float = 1.0
     accumulate: int = 1
+    negatives: Negatives = "batch"
     tasks_per_step: int = 1
     normalize_task_gradients: bool = False
     balance_loss: float = 0.0
+    z_loss: float = 0.0
     precision: Precision = "fp32"
     ema_decay: float = 0.0
     log_period: int = 20
     checkpoint_period: int = 500
+    checkpoint_in_background: bool = False
     eval_period: int = 0
 
     def learning_rate(self, step: int) -> float:
@@ -50,61 +58,81 @@ class Schedule:
         return self.min_lr + (self.base_lr - self.min_lr) * (1 + math.cos(math.pi * progress)) / 2
 
 
-def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
-    if precision != "auto":
-        return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
-    # Emulated bf16 is many times slower than fp32.
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
-
-
-def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    return torch.autocast(device.type, None if dtype == torch.float32 else dtype, enabled=dtype != torch.float32)
-
-
 class Solver:
-    """Applies gradients to a model's trainable parameters."""
+    """Applies gradients to the trainable parts that this rank holds."""
 
-    def __init__(self, model: UniPerceiver, schedule: Schedule) -> None:
-        self.schedule, self.parameters = schedule, trainable(model)
-        if not self.parameters:
+    def __init__(self, placed: Placed, schedule: Schedule) -> None:
+        if not placed.trainable:
             raise InputError("Every parameter is frozen, so there is nothing to train. Check MODEL.FREEZE.")
-        self.dtype = compute_dtype(schedule.precision, model.device)
-        groups = parameter_groups(model, schedule.weight_decay, schedule.layer_decay, schedule.lr_factors)
-        self.optimizer: torch.optim.Optimizer
-        if schedule.optimizer == "lamb":
+        self.placed, self.schedule, device = placed, schedule, placed.mesh.device
+        self.parameters = {name: placed.parts[name].value for name in placed.trainable if name in placed.parts}
+        self.dtype = compute_dtype(schedule.precision, device)
+        self.loss_scale = LossScale(self.dtype, device)
+        self.average = {name: value.detach().clone() for name, value in self.parameters.items() if schedule.ema_decay}
+        self.paddings = {
+            int(name.split(".")[2]): module.capacity
+            for name, module in placed.model.named_modules()
+            if isinstance(module, TokenMoE) and isinstance(module.capacity, DynamicPadding)
+        }
+        settings = parameter_groups(
+            placed.model.config, placed.shapes, schedule.weight_decay, schedule.layer_decay, schedule.lr_factors
+        )
+        # On a GPU, a merged expert that was not chosen has a gradient of zero rather than none. An optimizer of its
+        # own can be told on the device to skip it, which keeps the update that of a CPU.
+        apart = not gates.decides_on_host(device) and not placed.model.config.experts.by_token
+        units: dict[str, list[str]] = {}
+        for name in self.parameters:
+            found = re.match(r".*\.experts\.\d+", name) if apart else None
+            units.setdefault(re.sub(r"\.(qkv|out)\.", ".", found[0]) if found else "", []).append(name)
+        self.optimizers = {unit: self._optimizer(names, settings) for unit, names in units.items()}
+        self._optimizer_of = {name: self.optimizers[unit] for unit, names in units.items() for name in names}
+        places = {name: index for index, name in enumerate(placed.trainable)}
+        self._members = {
+            unit: to_device(torch.tensor([places[name] for name in names]), device)
+            for unit, names in units.items()
+            if unit
+        }
+
+    def _optimizer(self, names: list[str], settings: Mapping[str, tuple[float, float]]) -> Any:
+        members: dict[tuple[float, float], list[Tensor]] = {}
+        for name in names:
+            members.setdefault(settings[name], []).append(self.parameters[name])
+        groups = [{"params": some, "scale": scale, "weight_decay": decay} for (scale, decay), some in members.items()]
+        if self.schedule.optimizer == "lamb":
             from timm.optim import Lamb
 
-            self.optimizer = Lamb(groups, betas=schedule.betas, eps=schedule.eps, max_grad_norm=None)
-        else:
-            self.optimizer = torch.optim.AdamW(groups, betas=schedule.betas, eps=schedule.eps, fused=True)
-        self.scaler = torch.amp.GradScaler(model.device.type, enabled=self.dtype == torch.float16)
-        self.average = {name: value.detach().clone() for name, value in self.parameters.items() if schedule.ema_decay}
+            return Lamb(groups, betas=self.schedule.betas, eps=self.schedule.eps, max_grad_norm=None)
+        return torch.optim.AdamW(groups, betas=self.schedule.betas, eps=self.schedule.eps, fused=True)
 
-    def update(self, step: int) -> float:
-        """Clip, step and clear the gradients. Returns their norm; if that is not finite, nothing has changed."""
-        schedule, parameters = self.schedule, [each for each in self.parameters.values() if each.grad is not None]
-        if not parameters:
-            return 0.0
-        self.scaler.scale(parameters[0].new_zeros(()))  # It sets itself up at its first use.
-        self.scaler.unscale_(self.optimizer)
-        norm = torch.nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
-        if math.isfinite(value := norm.item()):
-            if 0 < schedule.clip_norm < value:
-                torch.nn.utils.clip_grads_with_norm_(parameters, schedule.clip_norm, norm)
-            for group in self.optimizer.param_groups:
+    def update(self, step: int) -> Tensor:
+        """Clip, step and clear the summed gradients. Returns their norm; if that is not finite, nothing has changed."""
+        schedule = self.schedule
+        gradients = [each.grad for each in self.parameters.values() if each.grad is not None]
+        if self.loss_scale.enabled and gradients:
+            torch._foreach_div_(gradients, self.loss_scale.value)
+        squares = self.placed.squared_gradient_norms()
+        norm = squares.sum().sqrt()
+        finite = norm.isfinite()
+        excess = ((norm + 1e-6) / schedule.clip_norm).clamp(min=1) if schedule.clip_norm else torch.ones_like(norm)
+        for unit, optimizer in self.optimizers.items():
+            steps = finite & squares[self._members[unit]].any() if unit else finite
+            for group in optimizer.param_groups:
                 group["lr"] = schedule.learning_rate(step) * group["scale"]
-            self.optimizer.step()
-            # The horizon grows with the run, or a short one would be dominated by the initial weights.
-            decay = min(schedule.ema_decay, (1 + step) / (10 + step))
-            for name, average in self.average.items():
-                average.lerp_(self.parameters[name].detach(), 1 - decay)
-        self.scaler.update()
-        self.optimizer.zero_grad()
-        return value
+            if schedule.optimizer == "adamw":  # The fused kernel divides the gradients and skips the step itself.
+                optimizer.grad_scale, optimizer.found_inf = excess, (~steps).float()
+                optimizer.step()
+            elif steps:
+                for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+                    parameter.grad = None if parameter.grad is None else parameter.grad.div_(excess)
+                optimizer.step()
+        # The horizon grows with the run, or a short one would be dominated by the initial weights.
+        share = (1 - min(schedule.ema_decay, (1 + step) / (10 + step))) * finite.float()
+        for name, average in self.average.items():
+            average.lerp_(self.parameters[name].detach(), share)
+        self.loss_scale.update(finite)
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        return norm
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -124,32 +152,53 @@ class Solver:
         for name, value in values.items():
             self.parameters[name].copy_(value)
 
-    def state(self) -> tuple[dict[str, Mapping[str, Tensor]], dict[str, Any]]:
-        """Tensors and plain values. Frozen weights are not part of it: a resumed run builds them as the first did."""
+    def state(self) -> tuple[Parts, dict[str, Any]]:
+        """What this rank saves, and plain values. A resumed run builds frozen weights as the first did."""
+        regions = {name: part.region for name in self.parameters if (part := self.placed.parts[name]).is_first}
         moments = {
-            f"{name}:{part}": value
-            for name, parameter in self.parameters.items()
-            for part, value in self.optimizer.state.get(parameter, {}).items()
+            f"{name}:{kind}": (value, region if kind != "step" else Region.whole(()))
+            for name, region in regions.items()
+            for kind, value in self._optimizer_of[name].state.get(self.parameters[name], {}).items()
+        }
+        parts: Parts = {
+            "weights": {name: (self.parameters[name], region) for name, region in regions.items()},
+            "optimizer": moments,
+            "average": {name: (self.average[name], region) for name, region in regions.items() if self.average},
         }
         # LAMB counts its steps per group, AdamW per parameter.
-        steps = max(int(group.get("step", 0)) for group in self.optimizer.param_groups)
-        tensors: dict[str, Mapping[str, Tensor]] = {
-            "weights": self.parameters,
-            "optimizer": moments,
-            "average": self.average,
+        steps = [int(group.get("step", 0)) for each in self.optimizers.values() for group in each.param_groups]
+        paddings = {str(layer): padding.state_dict() for layer, padding in self.paddings.items()}
+        world = self.placed.mesh.world
+        return parts, {
+            "scaler": self.loss_scale.state_dict(),
+            "optimizer_steps": comm.largest([max(steps, default=0)], world)[0],
+            "paddings": {key: each[key] for each in reversed(comm.gather_results(paddings, world)) for key in each},
         }
-        return tensors, {"scaler": self.scaler.state_dict(), "optimizer_steps": steps}
 
     def restore(self, tensors: Mapping[str, Mapping[str, Tensor]], values: Mapping[str, Any]) -> None:
-        if problems := mismatches(self.parameters, tensors["weights"]):
-            raise InputError(f"The checkpoint does not fit the model: {describe_mismatches(problems)}.")
-        self._assign(tensors["weights"])
-        for name, average in self.average.items():
-            average.copy_(tensors["average"].get(name, tensors["weights"][name]))
-        for key, value in tensors["optimizer"].items():
-            name, _, part = key.rpartition(":")
-            self.optimizer.state[self.parameters[name]][part] = value.to(self.parameters[name].device, copy=True)
-        for group in self.optimizer.param_groups if values["optimizer_steps"] else ():
-            group["step"] = torch.tensor(float(values["optimizer_steps"]))
-        if values["scaler"]:
-            self.scaler.load_state_dict(values["scaler"])
+        if different := sorted(set(self.placed.trainable) ^ set(tensors["weights"])):
+            raise InputError(f"The checkpoint does not fit the model: only one of them trains {different[0]}.")
+
+        def own(kind: str, key: str, name: str) -> Tensor:
+            whole, region = tensors[kind][key], self.placed.parts[name].region
+            if tuple(whole.shape) != region.shape and not key.endswith(":step"):
+                raise InputError(
+                    f"The checkpoint does not fit the model: {key} has shape {list(whole.shape)}, but the model needs "
+                    f"{list(region.shape)}."
+                )
+            return (whole if key.endswith(":step") else region.cut(whole)).to(self.placed.mesh.device, copy=True)
+
+        for name in self.parameters:
+            self._assign({name: own("weights", name, name)})
+            if self.average:
+                self.average[name] = own("average" if name in tensors["average"] else "weights", name, name)
+        for key in tensors["optimizer"]:
+            name, _, kind = key.rpartition(":")
+            if name in self.parameters:
+                self._optimizer_of[name].state[self.parameters[name]][kind] = own("optimizer", key, name)
+        for optimizer in self.optimizers.values() if values["optimizer_steps"] else ():
+            for group in optimizer.param_groups:
+                group["step"] = torch.tensor(float(values["optimizer_steps"]))
+        self.loss_scale.load_state_dict(values["scaler"])
+        for layer, padding in self.paddings.items():
+            padding.load_state_dict(values["paddings"][str(layer)])

@@ -1,49 +1,36 @@
 """The one training loop."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 
 from tqdm import tqdm
 
-from uniperceiver.checkpoint.resume import Checkpoint, load_checkpoint, save_checkpoint
+from uniperceiver import comm
+from uniperceiver.checkpoint.resume import CheckpointWriter, load_checkpoint
 from uniperceiver.data.sampling import Pool, plans
-from uniperceiver.engine.evaluator import evaluate
-from uniperceiver.engine.gradients import add_gradients, normalized
+from uniperceiver.engine.evaluator import evaluate_placed
+from uniperceiver.engine.gradients import Recipe, add_gradients, normalized
 from uniperceiver.engine.guards import Interrupted, deferred_signals
 from uniperceiver.engine.jobs import Job
 from uniperceiver.engine.loader import Loaded, load_steps, watching_workers
 from uniperceiver.engine.logs import MetricsLog
-from uniperceiver.engine.solver import Schedule, Solver, autocast
+from uniperceiver.engine.precision import autocast
+from uniperceiver.engine.solver import Schedule, Solver
+from uniperceiver.engine.tally import Progress, Tally
 from uniperceiver.errors import InputError
 from uniperceiver.metrics.report import format_scores
-from uniperceiver.model import UniPerceiver
-
-MOST_SKIPPED_IN_A_ROW = 10
+from uniperceiver.parallel import Placed
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass
-class Progress:
-    """What a run has counted so far. A checkpoint stores it."""
-
-    seconds: float = 0.0
-    best_score: float | None = None
-    skipped_steps: int = 0
-    skipped_in_a_row: dict[str, int] = field(default_factory=dict)
-    bad_files: list[str] = field(default_factory=list)
-    recent_losses: dict[str, list[float]] = field(default_factory=dict)
-    """Each task's, since the last logged step."""
-
-
 class Trainer:
-    """Trains a model on jobs, writing the log and the checkpoints into `folder`.
+    """Trains a model on jobs, on every rank under any layout, writing the log and the checkpoints into `folder`.
 
     Args:
         save_best: called, with the averaged weights in the model, whenever validation has a new best.
@@ -52,7 +39,7 @@ class Trainer:
 
     def __init__(
         self,
-        model: UniPerceiver,
+        placed: Placed,
         jobs: Sequence[Job],
         schedule: Schedule,
         folder: Path,
@@ -63,14 +50,25 @@ class Trainer:
         save_best: Callable[[], None] | None = None,
         identity: str = "",
     ) -> None:
-        self.model, self.jobs, self.schedule, self.folder = model, {job.name: job for job in jobs}, schedule, folder
+        self.placed, self.model, self.mesh = placed, placed.model, placed.mesh
+        self.jobs, self.schedule, self.folder = {job.name: job for job in jobs}, schedule, folder
         self.seed, self.workers, self.max_bad_files = seed, workers, max_bad_files
         self.save_best, self.identity = save_best, identity
-        self.solver, self.progress, self.step = Solver(model, schedule), Progress(), 0
+        self.solver, self.step = Solver(placed, schedule), 0
+        self.tally = Tally({job.name: job.loss_weight for job in jobs}, self.mesh.world)
+        self.recipe = Recipe(
+            schedule.accumulate, schedule.negatives, schedule.balance_loss, schedule.z_loss, self.solver.dtype
+        )
+        own_group = comm.split_world(lambda _: 0, self.mesh.timeout)
+        self.writer = CheckpointWriter(folder / "checkpoints", own_group, background=schedule.checkpoint_in_background)
+
+    @property
+    def progress(self) -> Progress:
+        return self.tally.progress
 
     def resume(self) -> None:
         """Go on from the newest whole checkpoint, if there is one."""
-        checkpoint = load_checkpoint(self.folder / "checkpoints")
+        checkpoint = load_checkpoint(self.folder / "checkpoints", self.mesh.world)
         if checkpoint is None:
             return
         if checkpoint.values["identity"] != self.identity:
@@ -81,7 +79,7 @@ class Trainer:
         if checkpoint.step > self.schedule.max_iter:
             raise InputError(f"{self.folder} is already at step {checkpoint.step}, beyond SOLVER.MAX_ITER.")
         self.solver.restore(checkpoint.tensors, checkpoint.values["solver"])
-        self.step, self.progress = checkpoint.step, Progress(**checkpoint.values["progress"])
+        self.step, self.tally.progress = checkpoint.step, Progress(**checkpoint.values["progress"])
         logger.info("Resuming from step %d.", self.step)
 
     def train(self) -> None:
@@ -91,85 +89,68 @@ class Trainer:
         remaining = plans(pools, schedule.tasks_per_step, self.seed, self.step, schedule.max_iter)
         began = time.monotonic() - self.progress.seconds
         self.model.train()
+        is_first = self.mesh.rank == 0
         with (
-            closing(MetricsLog(self.folder, self.step)) as log,
-            closing(load_steps(jobs, remaining, self.seed, self.workers)) as steps,
-            tqdm(total=schedule.max_iter, initial=self.step, unit="step", smoothing=0.02, disable=None) as bar,
+            closing(MetricsLog(self.folder, self.step)) if is_first else nullcontext() as log,
+            closing(load_steps(jobs, remaining, self.seed, self.workers, self.mesh.data)) as steps,
+            tqdm(
+                total=schedule.max_iter,
+                initial=self.step,
+                unit="step",
+                smoothing=0.02,
+                disable=None if is_first else True,
+            ) as bar,
             deferred_signals() as signals,
             watching_workers(),
+            closing(self.writer),
         ):
             for loaded in steps:
                 self._note_bad_files(loaded)
-                values = self._take_step(loaded)
+                self.take_step(loaded)
                 self.progress.seconds = time.monotonic() - began
                 bar.update()
+                (signal,) = comm.largest([max(signals, default=0)], self.mesh.world)
                 try:
                     scores = self._validate() if schedule.eval_period and self._due(schedule.eval_period) else {}
                 except InputError:  # A bad validation file must not cost the steps since the last checkpoint.
-                    self._save()
+                    self._save(log)
                     raise
                 if scores or self._due(schedule.log_period):
-                    log.write(self.step, values | self._summary() | scores)
-                    self._show(bar, values["loss"])
-                if signals or self._due(schedule.checkpoint_period):
-                    log.sync()
-                    self._save()
-                if signals:
-                    raise Interrupted(f"Stopped and saved at step {self.step}. Add --resume to go on.", signals[0])
+                    self._log(log, bar, scores)
+                if signal or self._due(schedule.checkpoint_period):
+                    self._save(log)
+                if signal:
+                    raise Interrupted(f"Stopped and saved at step {self.step}. Add --resume to go on.", signal)
         self.solver.keep_average()
         self.model.eval()
 
     def _due(self, period: int) -> bool:
         return self.step == self.schedule.max_iter or (period > 0 and self.step % period == 0)
 
-    def _take_step(self, loaded: Loaded) -> dict[str, float]:
-        schedule, solver, progress = self.schedule, self.solver, self.progress
-        self.step, loss_scale, losses = loaded.step, solver.scaler.get_scale(), {}
+    def take_step(self, loaded: Loaded) -> None:
+        """One update. It reads nothing back from the device."""
+        placed, solver, by_task = self.placed, self.solver, self.schedule.normalize_task_gradients
+        self.step, loss_scale, outcomes = loaded.plan.step, solver.loss_scale.value, {}
         for name, batch in loaded.batches.items():
             job = self.jobs[name]
             factor = job.loss_weight * loss_scale
-            with normalized(solver.parameters.values(), factor) if schedule.normalize_task_gradients else nullcontext():
-                losses[name] = add_gradients(
-                    self.model,
-                    job.task,
-                    batch,
-                    key=(self.seed, self.step),
-                    microbatches=schedule.accumulate,
-                    factor=factor,
-                    balance=schedule.balance_loss,
-                    dtype=solver.dtype,
+            with normalized(placed, factor) if by_task else nullcontext():
+                outcomes[name] = add_gradients(
+                    placed, job.task, batch, self.recipe, key=(self.seed, self.step), factor=factor
                 )
-        norm = solver.update(self.step)
-        values = {name: loss.item() for name, loss in losses.items()}
-        if math.isfinite(norm):
-            for name, value in values.items():
-                progress.recent_losses.setdefault(name, []).append(value)
-                progress.skipped_in_a_row.pop(name, None)
-        else:
-            self._note_skipped(values, overflow=loss_scale > 1)
-        return {"loss": sum(self.jobs[name].loss_weight * value for name, value in values.items()), "grad_norm": norm}
-
-    def _note_skipped(self, losses: dict[str, float], overflow: bool) -> None:
-        self.progress.skipped_steps += 1
-        broken = [name for name, value in losses.items() if not math.isfinite(value)]
-        if overflow and not broken:  # The usual way in which fp16 training finds its loss scale.
-            return
-        counts = self.progress.skipped_in_a_row
-        logger.warning("Skipped step %d: the gradient of %s is not finite.", self.step, ", ".join(broken or losses))
-        for name in broken or losses:
-            counts[name] = counts.get(name, 0) + 1
-            if counts[name] >= MOST_SKIPPED_IN_A_ROW:
-                raise InputError(
-                    f"The task {name} gave no finite gradient in {counts[name]} steps running, up to step {self.step}. "
-                    "Lower SOLVER.BASE_LR or set SOLVER.PRECISION fp32, then --resume."
-                )
+        if not by_task:
+            placed.sum_gradients()
+        for layer, padding in solver.paddings.items():
+            if needs := [outcome.loads[layer].need for outcome in outcomes.values() if layer in outcome.loads]:
+                padding.step(max(needs))
+        self.tally.add(self.step, outcomes, solver.update(self.step), loss_scale)
 
     def _note_bad_files(self, loaded: Loaded) -> None:
-        for file, reason in loaded.bad_files.items():
+        for file, reason in loaded.unreadable.values():
             if file not in self.progress.bad_files:
                 self.progress.bad_files.append(file)
                 logger.warning("Skipping a sample. %s", reason)
-        if len(self.progress.bad_files) > self.max_bad_files or (loaded.bad_files and self._mostly_bad()):
+        if len(self.progress.bad_files) > self.max_bad_files or (loaded.unreadable and self._mostly_bad()):
             raise InputError(
                 f"{len(self.progress.bad_files)} files were unreadable, the last being {self.progress.bad_files[-1]}. "
                 "`uniperceiver check-data` lists them; DATALOADER.MAX_BAD_FILES sets how many may be skipped."
@@ -184,8 +165,8 @@ class Trainer:
     def _validate(self) -> dict[str, float]:
         jobs = [job for job in self.jobs.values() if job.val]
         with self.solver.averaged():
-            with autocast(self.model.device, self.solver.dtype):
-                scores = {job.name: evaluate(self.model, job.task, job.val).metrics for job in jobs}
+            with autocast(self.mesh.device, self.solver.dtype):
+                scores = {job.name: evaluate_placed(self.placed, job.task, job.val).metrics for job in jobs}
             logger.info("Validation at step %d\n%s", self.step, format_scores(scores))
             judged = [scores[job.name][job.task.main_metric] for job in jobs if job.train]
             if judged and (self.progress.best_score is None or fmean(judged) > self.progress.best_score):
@@ -194,29 +175,24 @@ class Trainer:
                     self.save_best()
         return {f"val/{name}/{metric}": value for name in scores for metric, value in scores[name].items()}
 
-    def _summary(self) -> dict[str, float]:
-        progress = self.progress
-        losses = {f"loss/{name}": fmean(values) for name, values in progress.recent_losses.items()}
-        progress.recent_losses.clear()
-        return {
-            "lr": self.schedule.learning_rate(self.step),
-            **losses,
-            "local_parameters": sum(parameter.numel() for parameter in self.model.parameters()),
-            "skipped_steps": progress.skipped_steps,
-            "bad_files": len(progress.bad_files),
-            "seconds": round(progress.seconds, 2),
-        }
-
-    def _show(self, bar: tqdm, loss: float) -> None:
+    def _log(self, log: MetricsLog | None, bar: tqdm, scores: dict[str, float]) -> None:
+        self.tally.read()
+        stored = sum(part.value.numel() for part in self.placed.parts.values())
+        values = self.tally.last | {"lr": self.schedule.learning_rate(self.step), "local_parameters": stored}
+        values |= self.tally.summary() | scores
+        if log is not None:
+            log.write(self.step, values)
         if not bar.disable:
-            bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+            bar.set_postfix_str(f"loss {values['loss']:.3f}", refresh=False)
             return
-        left = self.progress.seconds / self.step * (self.schedule.max_iter - self.step)
-        logger.info(
-            "step %d/%d  loss %.3f  %s left", self.step, self.schedule.max_iter, loss, tqdm.format_interval(left)
-        )
+        left = tqdm.format_interval(self.progress.seconds / self.step * (self.schedule.max_iter - self.step))
+        logger.info("step %d/%d  loss %.3f  %s left", self.step, self.schedule.max_iter, values["loss"], left)
 
-    def _save(self) -> None:
-        tensors, solver = self.solver.state()
-        values = {"solver": solver, "progress": asdict(self.progress), "identity": self.identity}
-        save_checkpoint(self.folder / "checkpoints", Checkpoint(self.step, tensors, values))
+    def _save(self, log: MetricsLog | None) -> None:
+        self.tally.read()
+        if log is not None:
+            log.sync()
+        parts, solver = self.solver.state()
+        self.writer.save(
+            self.step, parts, {"solver": solver, "progress": asdict(self.progress), "identity": self.identity}
+        )

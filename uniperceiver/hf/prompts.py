@@ -50,7 +50,7 @@ def _search(model: UniPerceiver, pixels: Tensor, prompt: Prompt, card: TaskCard)
     """The usual search, left no choice in its first steps."""
     forced = chain(prompt, repeat(None))
     with evaluating(model):
-        scorer = model._word_scorer(card)
+        scorer = model.word_scorer(card)
 
         def word_logits(features: Tensor) -> Tensor:
             logits, token = scorer(features), next(forced)  # The search asks once a step.

@@ -28,8 +28,7 @@ def join(sources: Sequence[KeysValues], dtype: torch.dtype) -> KeysValues:
 def attend(queries: Tensor, memory: KeysValues, mask: Tensor | None) -> Tensor:
     """Queries [B, H, L, d] to [B, L, D]. `mask` covers the last keys; those before it are visible to all."""
     keys, values = memory
-    if mask is not None and mask.shape[-1] < keys.shape[2]:
-        mask = F.pad(mask, (keys.shape[2] - mask.shape[-1], 0), value=True)
+    mask = _over_all_keys(mask, keys)
     # On a CPU, the fused kernel's bf16 backward pass is several times slower than two products on short sequences.
     if queries.is_cpu and queries.dtype == torch.bfloat16 and queries.requires_grad and keys.shape[2] <= _SHORT:
         scores = (queries * queries.shape[3] ** -0.5) @ keys.mT
@@ -38,6 +37,20 @@ def attend(queries: Tensor, memory: KeysValues, mask: Tensor | None) -> Tensor:
     else:
         attended = F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask)
     return attended.transpose(1, 2).flatten(2)
+
+
+def summarize(values: Tensor, mask: Tensor | None) -> Tensor:
+    """The mean of the values [B, H, keys, d] that each query may see, [B, L or 1, D]."""
+    values, mask = values.transpose(1, 2).flatten(2), _over_all_keys(mask, values)
+    if mask is None:
+        return values.mean(dim=1, keepdim=True)
+    return (mask[:, 0] / mask[:, 0].sum(dim=2, keepdim=True).clamp(min=1)).to(values.dtype) @ values
+
+
+def _over_all_keys(mask: Tensor | None, keys: Tensor) -> Tensor | None:
+    if mask is None or mask.shape[-1] == keys.shape[2]:
+        return mask
+    return F.pad(mask, (keys.shape[2] - mask.shape[-1], 0), value=True)
 
 
 class LayerCache:

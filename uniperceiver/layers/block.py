@@ -7,21 +7,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from uniperceiver.layers.attention import KeysValues, LayerCache, attend, join, split_heads
+from uniperceiver.layers.attention import KeysValues, LayerCache, attend, join, split_heads, summarize
+from uniperceiver.layers.choices import Choices
 from uniperceiver.layers.layout import Span
-from uniperceiver.layers.linear import Choice, Choices, Projection
-from uniperceiver.layers.mlp import MLP
-from uniperceiver.moe import Decision, FusedExperts
+from uniperceiver.moe import MLP, Decision, FusedExperts, Load, TokenMoE
+from uniperceiver.moe.fused import Choice, Projection
 
 
 class Branch(nn.Module):
     """One tower's weights in one block."""
 
     def __init__(
-        self, width: int, heads: int, qkv: Projection, out: Projection, mlp: MLP, *, norm_eps: float, layer_scale: bool
+        self,
+        width: int,
+        heads: int,
+        qkv: Projection,
+        out: Projection,
+        mlp: MLP | TokenMoE,
+        *,
+        norm_eps: float,
+        layer_scale: bool,
     ) -> None:
         super().__init__()
         self.width, self.heads = width, heads
+        """Of the attention that is computed here, which is a part of the whole where ranks split the heads."""
         self.norm1, self.norm2 = nn.LayerNorm(width, norm_eps), nn.LayerNorm(width, norm_eps)
         self.qkv, self.out, self.mlp = qkv, out, mlp
         self.scale1 = nn.Parameter(torch.ones(width)) if layer_scale else None
@@ -29,6 +38,8 @@ class Branch(nn.Module):
 
     def merge(self, choices: Choices) -> Choices:
         """Turn decisions into dense weights, to use them many times."""
+        if isinstance(self.mlp, TokenMoE):
+            return choices
         projections = (self.qkv, self.out, self.mlp.up, self.mlp.down)
         return Choices(*map(_merged, projections, choices))
 
@@ -44,8 +55,13 @@ class Branch(nn.Module):
             return None, (keys, values)
         return split_heads(self.qkv(x[:, rows], choice, slice(self.width)), self.heads, 1)[0], (keys, values)
 
-    def update(self, x: Tensor, attended: Tensor, choices: Choices, dropout: float, paths: Tensor | None) -> Tensor:
-        """Add both sub-layers to x [B, L, D]. `paths` [2, B, 1, 1] drops either one for whole samples."""
+    def update(
+        self, stream: "Stream", queries: Tensor, memory: KeysValues, dropout: float, paths: Tensor | None
+    ) -> tuple[Tensor, Load | None]:
+        """Add both sub-layers to the wanted rows of a stream. `paths` [2, B, 1, 1] drops either for whole samples."""
+        span, states, choices, rows, _ = stream
+        assert states is not None and rows is not None
+        mask = None if span.mask is None else span.mask[:, :, rows]
 
         def add(x: Tensor, change: Tensor, scale: Tensor | None, index: int) -> Tensor:
             change = F.dropout(change, dropout) if dropout else change
@@ -53,8 +69,13 @@ class Branch(nn.Module):
                 scale = paths[index] if scale is None else paths[index] * scale
             return x + (change if scale is None else change * scale)
 
-        x = add(x, self.out(attended, choices.out), self.scale1, 0)
-        return add(x, self.mlp(self.norm2(x), choices.up, choices.down), self.scale2, 1)
+        x = add(states[:, rows], self.out(attend(queries, memory, mask), choices.out), self.scale1, 0)
+        if isinstance(self.mlp, MLP):
+            return add(x, self.mlp(self.norm2(x), choices.up, choices.down), self.scale2, 1), None
+        # Values stand for the positions in the summary, because a cache and an encoded image hold nothing else of them.
+        context = summarize(memory[1], mask) if self.mlp.reads_context else None
+        change, load = self.mlp(self.norm2(x), None if span.real is None else span.real[:, rows], context)
+        return add(x, change, self.scale2, 1), load
 
 
 def _merged(projection: Projection, choice: Choice) -> Choice:
@@ -103,10 +124,13 @@ class Block(nn.Module):
         assert isinstance(branch, Branch)
         return branch
 
+    def merge(self, modality: str, choices: Choices) -> Choices:
+        return self.branch(modality).merge(choices)
+
     def forward(
         self, streams: list[Stream], prompt: str | None = None, cache: LayerCache | None = None, probes: int = 0
-    ) -> list[Tensor | None]:
-        """The new states [B, rows, D] of each stream, or None where none were asked for.
+    ) -> tuple[list[Tensor | None], list[Load]]:
+        """The new states [B, rows, D] of each stream, or None where none were asked for; and any token router's loads.
 
         The last `probes` positions stay out of `cache`. Once it holds a past, there is one stream, which attends to it.
         """
@@ -127,7 +151,7 @@ class Block(nn.Module):
             if memory is not None:
                 offered[index] = memory
         if not offered:
-            return [None] * len(streams)
+            return [None] * len(streams), []
 
         first = min(own or offered)
         sample = offered[first][0]
@@ -143,19 +167,19 @@ class Block(nn.Module):
             survival = 1 - self.drop_path
             paths = torch.empty(2, len(sample), 1, 1, device=sample.device).bernoulli_(survival) / survival
         outputs: list[Tensor | None] = [None] * len(streams)
+        loads = []
         for index, asked in queries.items():
-            span, states, choices, rows, _ = streams[index]
-            assert states is not None and rows is not None
+            span = streams[index].span
             sources = own if span.route.modality == "image" else offered
             memory = past if continues else join([*front, *(sources[seen] for seen in span.sees)], asked.dtype)
             assert memory is not None
-            attended = attend(asked, memory, None if span.mask is None else span.mask[:, :, rows])
             branch = self.branch(span.route.modality)
             # A frozen tower cannot adapt to noise, and must give what its cached outputs would.
             learns = self.training and any(parameter.requires_grad for parameter in branch.parameters())
             noise = (self.dropout, paths) if learns else (0.0, None)
-            outputs[index] = branch.update(states[:, rows], attended, choices, *noise)
-        return outputs
+            outputs[index], load = branch.update(streams[index], asked, memory, *noise)
+            loads += [] if load is None else [load]
+        return outputs, loads
 
     def _prompt(self, side: str, lead: Stream, batch: int) -> KeysValues:
         """Deep prompts are keys and values only, made by the experts of the sequence's first span."""

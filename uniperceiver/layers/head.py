@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from uniperceiver.layers.attention import attend, split_heads
-from uniperceiver.layers.linear import Dense
-from uniperceiver.layers.mlp import MLP, Activation
+from uniperceiver.moe import MLP, Dense
+from uniperceiver.moe.mlp import Activation
 
 Pool = Literal["lead", "last", "mean", "lead_mean", "attention"]
 

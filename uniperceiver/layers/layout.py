@@ -33,6 +33,8 @@ class Span:
     """The spans whose keys it attends to, in order."""
     mask: Tensor | None
     """[B, 1, length, keys of those spans], true where attention is allowed. None allows all."""
+    real: Tensor | None = None
+    """[B, length], false on padding. None if there is none."""
 
 
 def span_members(runs: Sequence[Run]) -> list[range]:
@@ -56,7 +58,11 @@ def lay_out(runs: Sequence[Run], batch: int, device: torch.device, allow: Callab
         mask = None
         if any(block is not None for row in blocks for block in row):
             mask = _assemble(blocks, [runs[i].length for i in own], [runs[i].length for i in keys], batch, device)
-        spans.append(Span(runs[own[0]].route, sum(runs[i].length for i in own), sees, mask))
+        lengths, real = [runs[i].length for i in own], None
+        if any(runs[i].real is not None for i in own):
+            reals = [None if (each := runs[i].real) is None else each[:, None] for i in own]
+            real = _assemble([reals], [1], lengths, batch, device)[:, 0, 0]
+        spans.append(Span(runs[own[0]].route, sum(lengths), sees, mask, real))
     return spans
 
 

@@ -1,7 +1,15 @@
 """The model: its description, the encoder, generation and its folder on disk."""
 
 from uniperceiver.model.cards import Clips, Decoding, TaskCard
-from uniperceiver.model.config import ExpertConfig, ImageConfig, ModelConfig, PromptConfig, TextConfig, TowerConfig
+from uniperceiver.model.config import (
+    ExpertConfig,
+    ImageConfig,
+    ModelConfig,
+    PromptConfig,
+    TextConfig,
+    TokenConfig,
+    TowerConfig,
+)
 from uniperceiver.model.uniperceiver import Features, UniPerceiver
 
 __all__ = [
@@ -14,6 +22,7 @@ __all__ = [
     "PromptConfig",
     "TaskCard",
     "TextConfig",
+    "TokenConfig",
     "TowerConfig",
     "UniPerceiver",
 ]

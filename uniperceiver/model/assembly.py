@@ -5,10 +5,9 @@ from torch import nn
 
 from uniperceiver.layers.block import Block, Branch
 from uniperceiver.layers.head import AttentionPool, Head
-from uniperceiver.layers.linear import Dense, Projection
-from uniperceiver.layers.mlp import MLP
 from uniperceiver.model.config import ModelConfig
-from uniperceiver.moe import FusedExperts
+from uniperceiver.moe import MLP, Capacity, Dense, DynamicPadding, FusedExperts, TokenMoE
+from uniperceiver.moe.fused import Projection
 from uniperceiver.segments import Modality
 
 
@@ -32,24 +31,62 @@ def build_block(config: ModelConfig, layer: int) -> Block:
     )
 
 
-def _build_branch(config: ModelConfig, modality: Modality, gated: bool) -> Branch:
+def _build_branch(config: ModelConfig, modality: Modality, routed: bool) -> Branch:
     width, tower, experts = config.width, config.tower(modality), config.experts
     inner = round(width * tower.mlp_ratio)
 
     def projection(inputs: int, outputs: int, wanted: bool) -> Projection:
-        if not (gated and wanted):
+        if not (routed and wanted) or experts.by_token:
             return Dense(inputs, outputs)
         merge_dtype = torch.float16 if experts.merge_in_half else None
-        return FusedExperts(inputs, outputs, experts.num_experts, merge_dtype=merge_dtype)
+        return FusedExperts(inputs, outputs, len(experts.folded) or experts.num_experts, merge_dtype=merge_dtype)
 
+    mlp: MLP | TokenMoE
+    if routed and experts.by_token:
+        mlp = _build_token_experts(config)
+    else:
+        mlp = MLP(
+            projection(width, inner * (1 + tower.gated_mlp), experts.mlp),
+            projection(inner, width, experts.mlp),
+            tower.activation,
+            gated=tower.gated_mlp,
+            norm=nn.LayerNorm(inner, tower.norm_eps) if tower.sub_norm else None,
+            activation_dropout=tower.activation_dropout,
+        )
     return Branch(
         width,
         config.heads,
         projection(width, 3 * width, experts.attention),
         projection(width, width, experts.attention),
-        MLP(projection(width, inner, experts.mlp), projection(inner, width, experts.mlp), tower.activation),
+        mlp,
         norm_eps=tower.norm_eps,
         layer_scale=tower.layer_scale > 0,
+    )
+
+
+def _build_token_experts(config: ModelConfig) -> TokenMoE:
+    tower, experts, token = config.shared, config.experts, config.experts.token
+    capacity: Capacity | DynamicPadding | None = None
+    if token.capacity == "padded":
+        capacity = DynamicPadding(period=token.padding_period, history=token.padding_history)
+    elif token.capacity != "dropless":
+        capacity = Capacity(token.capacity_factor, token.min_capacity, token.priority, token.capacity == "global")
+    return TokenMoE(
+        config.width,
+        max(round(config.width * (token.mlp_ratio or tower.mlp_ratio)), 1),
+        experts.num_experts,
+        experts.top_k,
+        router="context" if experts.router == "context" else "token",
+        activation=tower.activation,
+        gated=tower.gated_mlp,
+        sub_norm=tower.sub_norm,
+        norm_eps=tower.norm_eps,
+        activation_dropout=tower.activation_dropout,
+        shared_experts=token.shared_experts,
+        shared_gate=token.shared_gate,
+        noise=token.noise,
+        random_routing=token.random_routing,
+        capacity=capacity,
     )
 
 

@@ -45,7 +45,7 @@ def next_step(config: ModelConfig, task: str, history: Tensor) -> list[Segment]:
     route = word_route(task)
     groups = torch.arange(beams, device=history.device).expand(batch, beams)
     marker, here = torch.full_like(groups, config.text.marker_id), torch.full_like(groups, step)
-    read = torch.ones_like(groups, dtype=torch.bool)
+    read = torch.ones(batch, beams, dtype=torch.bool, device="cpu")
     if config.captions == "next_token":
         return [Segment(history[:, :, -1] if step else marker, route, "causal", None, here, groups, read)]
     words = [Segment(history[:, :, -1], route, "causal", None, here - 1, groups)] if step else []

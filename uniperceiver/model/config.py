@@ -6,8 +6,9 @@ from typing import Literal
 
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.layers.head import Pool
-from uniperceiver.layers.mlp import Activation
 from uniperceiver.model.cards import Media, TaskCard
+from uniperceiver.moe.capacity import Priority
+from uniperceiver.moe.mlp import Activation
 from uniperceiver.segments import Modality, Route
 
 _RELATED = {
@@ -31,6 +32,10 @@ class TowerConfig:
     projection: bool = True
     norm_after_pool: bool = False
     """Whether a mean is taken before the final norm, as timm's `fc_norm` does."""
+    gated_mlp: bool = False
+    sub_norm: bool = False
+    """A norm over the MLP's inner width."""
+    activation_dropout: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -74,10 +79,28 @@ class TextConfig:
 
 
 @dataclass(frozen=True)
+class TokenConfig:
+    """What only the `token` and `context` routers have."""
+
+    mlp_ratio: float = 0.0
+    """Each expert's inner width over the model's; 0 for that of a dense MLP."""
+    shared_experts: int = 0
+    shared_gate: bool = False
+    noise: float = 0.0
+    random_routing: bool = False
+    capacity: Literal["dropless", "factor", "global", "padded"] = "dropless"
+    capacity_factor: float = 1.0
+    min_capacity: int = 4
+    priority: Priority = "auto"
+    padding_period: int = 20
+    padding_history: int = 5
+
+
+@dataclass(frozen=True)
 class ExpertConfig:
     """The gated experts of the shared tower."""
 
-    router: Literal["none", "attribute", "modality", "task"] = "none"
+    router: Literal["none", "attribute", "modality", "task", "token", "context"] = "none"
     num_experts: int = 8
     top_k: int = 2
     layers: tuple[int, ...] = ()
@@ -89,6 +112,19 @@ class ExpertConfig:
     merge_in_half: bool = False
     tasks: tuple[str, ...] = ()
     """The names that the `task` router knows."""
+    token: TokenConfig = TokenConfig()
+    folded: tuple[str, ...] = ()
+    """In a folded model, the `route_key` of each dense weight that has taken the place of the gates and experts."""
+
+    @property
+    def by_token(self) -> bool:
+        return self.router in ("token", "context")
+
+    def route_key(self, route: Route) -> str:
+        """Equal for the routes that this router cannot tell apart."""
+        if self.router == "task":
+            return f"{route.task}:{'target' if route.attributes.is_target else 'input'}"
+        return route.modality if self.router == "modality" else "".join(str(int(flag)) for flag in route.attributes)
 
 
 @dataclass(frozen=True)
@@ -155,6 +191,10 @@ class ModelConfig:
             (image.size >= image.patch, f"the image size {image.size} is below the patch size {image.patch}"),
             (experts.router == "none" or experts.top_k <= experts.num_experts,
              f"top-k is {experts.top_k}, with only {experts.num_experts} experts"),
+            (not (experts.by_token and (experts.folded or not experts.mlp)),
+             f"the {experts.router} router needs MLP experts, and cannot be folded"),
+            (0 <= experts.token.mlp_ratio < 1000 and 0 <= experts.token.shared_experts <= 1024,
+             "a token expert has no usable width"),
             (all(0 <= layer < self.depth for layer in experts.layers),
              f"the expert layers {list(experts.layers)} must lie between 0 and {self.depth - 1}"),
             (0 <= image.first_layer < self.depth and 0 <= text.first_layer < self.depth,

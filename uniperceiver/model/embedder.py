@@ -19,6 +19,22 @@ class Piece(NamedTuple):
     read: Tensor | None = None
     is_lead: bool = False
 
+    @property
+    def _rows(self) -> Tensor:
+        return self.states.pooled if isinstance(self.states, EncodedImage) else self.states
+
+    @property
+    def batch(self) -> int:
+        return self._rows.shape[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self._rows.device
+
+    def filled(self, given: Tensor | None, default: bool | int) -> Tensor:
+        """[B, L]: `given`, or else `default` at each position."""
+        return torch.full((self.batch, self.run.length), default, device=self.device) if given is None else given
+
 
 class Embedder(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
@@ -81,14 +97,14 @@ class Embedder(nn.Module):
             if self.label_prompt is not None and segment.classes is not None:
                 rows.append(self.label_prompt[segment.classes, None])
             rows.append(self.target_prompt)
-        return [each.expand(len(segment), -1, -1) for each in rows if each is not None]
+        return [each.expand(segment.batch, -1, -1) for each in rows if each is not None]
 
     def _lead(self, modality: Modality) -> Tensor | None:
         text, device = self.config.text, self.text.words.device
         if self.config.lead == "marker":
-            return self.text.norm(self.text.look_up(torch.tensor([text.marker_id], device=device)))
+            return self.text.norm(self.text.look_up(torch.full((1,), text.marker_id, device=device)))
         if self.config.lead == "token":
-            return self.text(torch.tensor([[text.lead_id]], device=device))
+            return self.text(torch.full((1, 1), text.lead_id, device=device))
         if modality == "text":
             return None if self.text.lead is None else self.text.norm(self.text.lead)
         return None if self.image.lead is None else self._image_norm(self.image.norm(self.image.lead))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from uniperceiver import comm
 from uniperceiver.layers.attention import KVCache
 from uniperceiver.model import captions
 from uniperceiver.model.cards import Decoding
@@ -38,7 +39,7 @@ def search(
     config, beams, steps = encoder.config, decoding.beams, decoding.max_tokens
     end, batch, device = config.text.end_id, len(prefix[0]), encoder.embeddings.text.words.device
     project = config.vocabulary == "encoded"
-    routing = encoder.merged_routing([*(segment.route for segment in prefix), captions.word_route(task)])
+    routing = encoder.routing([*(segment.route for segment in prefix), captions.word_route(task)])
     cache = KVCache(config.depth, room=(steps + 1) * beams, groups=beams) if use_cache else None
     if cache is not None:
         encoder.prefill(prefix, routing, cache)
@@ -46,9 +47,12 @@ def search(
     def next_features(history: Tensor, samples: Tensor) -> Tensor:
         if cache is not None:
             return encoder(captions.next_step(config, task, history), routing, cache, project=project)
-        words, _ = captions.teacher_forced(config, task, [[[*ids, end] for ids in row] for row in history.tolist()])
-        segments = [*(segment[samples] for segment in prefix), *(segment.to(device) for segment in words)]
-        return encoder(segments, routing, project=project).unflatten(0, (-1, history.shape[2] + 1))[:, -1]
+        rows = [[[*ids, end] for ids in row] for row in history.tolist()]
+        words = [
+            segment[: len(rows)].to(device) for segment in captions.teacher_forced(config, task, rows or [[[end]]])[0]
+        ]
+        segments = [*(segment[samples] for segment in prefix), *words]
+        return encoder(segments, routing, project=project)[history.shape[2] :: history.shape[2] + 1]
 
     result = Generation(torch.full((batch, steps), end, device=device), torch.zeros(batch, steps, device=device))
     samples = torch.arange(batch, device=device)
@@ -58,7 +62,9 @@ def search(
     scores = torch.full((batch, beams), -torch.inf, device=device)
     scores[:, 0] = 0  # The search starts from one empty caption.
     for step in range(steps):
-        options = word_logits(next_features(history, samples)).float().log_softmax(dim=1).unflatten(0, (-1, beams))
+        options = (
+            word_logits(next_features(history, samples)).float().log_softmax(dim=1).unflatten(0, (len(samples), beams))
+        )
         if step < decoding.min_tokens:
             options[:, :, end] = -torch.inf
         options = options.masked_fill(ended[:, :, None], -torch.inf)
@@ -80,11 +86,12 @@ def search(
             rows = torch.arange(len(best), device=device)
             result.sequences[samples[done], : step + 1] = history[done][rows, best]
             result.logprobs[samples[done], : step + 1] = logprobs[done][rows, best]
-            if done.all():
-                break
             samples, history, logprobs, ended, scores = (x[~done] for x in (samples, history, logprobs, ended, scores))
             if cache is not None:
                 cache.select(~done)
+        # A rank that has finished goes on with no rows for as long as another needs its weights.
+        if not comm.largest([len(samples)], encoder.group)[0]:
+            break
     return result
 
 

@@ -33,8 +33,13 @@ def initial_value(config: ModelConfig, name: str, shape: torch.Size, seed: int) 
     if not name.endswith(".weight"):  # Tables, leads and prompts.
         return normal(0.02)
     fan_in = math.prod(shape[1:])
-    if ".gates." in name:
+    if ".gates." in name or name.endswith(".router.weight"):
         return normal(fan_in**-0.5)
-    # Shrinking what is added to the residual stream keeps its variance independent of the depth.
-    adds_to_stream = re.search(r"blocks\..*\.(out|down)\.", name)
-    return normal(math.sqrt(2 / (fan_in + shape[0])) / (math.sqrt(2 * config.depth) if adds_to_stream else 1))
+    value = normal(math.sqrt(2 / (fan_in + shape[0])))
+    if config.shared.sub_norm and ".towers.shared." in name and ".shared_gate." not in name:
+        # The gain of sub-LN (Wang et al., 2022) goes to the MLP, the attention's output and its values.
+        value[2 * config.width if ".qkv." in name else 0 :] *= math.sqrt(math.log(2 * config.depth))
+    elif re.search(r"blocks\..*\.(out|down)\.", name):
+        # Shrinking what is added to the residual stream keeps its variance independent of the depth.
+        value /= math.sqrt(2 * config.depth)
+    return value

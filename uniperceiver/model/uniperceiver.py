@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +16,12 @@ from uniperceiver.errors import InputError
 from uniperceiver.model import captions, storage
 from uniperceiver.model.cards import Media, TaskCard
 from uniperceiver.model.config import ModelConfig
-from uniperceiver.model.encoder import Encoder, evaluating
+from uniperceiver.model.encoder import Encoder, Pass, evaluating
 from uniperceiver.model.generation import Generation, search
 from uniperceiver.model.initialization import initial_value
 from uniperceiver.model.vocabulary import Vocabularies
+from uniperceiver.moe import Load
+from uniperceiver.moe.products import full_precision, linear
 from uniperceiver.segments import EncodedImage, Route, Segment
 
 
@@ -28,7 +31,10 @@ class Features(NamedTuple):
     targets: Tensor | None
     """[targets, F], or None for the `tied` word table."""
     balance: Tensor
-    """The gates' balance loss."""
+    """The balance loss of the gates that route by segment."""
+    loads: Mapping[int, Load] = MappingProxyType({})
+    """By layer, what the token routers did with the inputs."""
+    target_loads: Mapping[int, Load] = MappingProxyType({})
 
 
 class UniPerceiver(nn.Module):
@@ -50,12 +56,12 @@ class UniPerceiver(nn.Module):
             )
             self.similarity_prompt = nn.Parameter(torch.ones(())) if with_fc else None
         self.vocabularies = Vocabularies(self.encoder)
-        device = torch.get_default_device()
-        if device.type == "meta":
-            return
         expected, weights = self.state_dict(), weights or {}
         if problems := storage.mismatches({name: expected[name] for name in weights if name in expected}, weights):
             raise InputError(f"The weights do not fit the model: {storage.describe_mismatches(problems)}.")
+        device = torch.get_default_device()
+        if device.type == "meta":
+            return
         values = {
             name: (weights[name] if name in weights else initial_value(config, name, like.shape, seed))
             for name, like in expected.items()
@@ -106,12 +112,21 @@ class UniPerceiver(nn.Module):
         """Encode a batch of input sequences and their candidate targets, under one set of routing decisions."""
         routes = [segment.route for segment in (*inputs, targets) if segment is not None]
         routing = self.encoder.gates(routes, noise_seed)
-        features = self.encoder(inputs, routing, project=targets is not None)
-        return Features(features, None if targets is None else self.encoder([targets], routing), routing.balance)
+        sides = [inputs] if targets is None else [inputs, [targets]]
+        return self.features(
+            [self.encoder.advance(self.encoder.begin(each), routing) for each in sides], routing.balance
+        )
+
+    def features(self, passes: Sequence[Pass], balance: Tensor) -> Features:
+        """From the finished pass of the inputs and, unless the targets are the word table, that of the targets."""
+        inputs = self.encoder.finish(passes[0], project=len(passes) > 1)
+        if len(passes) == 1:
+            return Features(inputs, None, balance, passes[0].loads, {})
+        return Features(inputs, self.encoder.finish(passes[1]), balance, passes[0].loads, passes[1].loads)
 
     def encode(self, segments: Sequence[Segment], *, project: bool = True) -> Tensor:
         """The features of one batch of sequences: [n, F] at their `read` positions, or else pooled, [B, F]."""
-        return self.encoder(segments, self.encoder.gates(segment.route for segment in segments), project=project)
+        return self.encoder(segments, self.encoder.routing(segment.route for segment in segments), project=project)
 
     def similarity(
         self, inputs: Tensor, targets: Tensor | None, temperature: str, classes: Tensor | None = None
@@ -121,9 +136,9 @@ class UniPerceiver(nn.Module):
         `classes` [targets] says which rows of the FC prompt, if the model has one, the targets stand for.
         """
         if targets is None:
-            return F.linear(inputs, self.encoder.embeddings.text.words).float()
+            return linear(inputs, self.encoder.embeddings.text.words).float()
         # Half precision resolves a cosine to about 0.004, which a scale of 100 would turn into large errors.
-        with torch.autocast(inputs.device.type, enabled=False):
+        with full_precision(inputs.device):
             inputs = inputs.float()
             logits = self.logit_scale(temperature) * F.normalize(inputs, dim=1) @ F.normalize(targets.float(), dim=1).T
             if self.fc_prompt is not None and self.similarity_prompt is not None and classes is not None:
@@ -134,16 +149,16 @@ class UniPerceiver(nn.Module):
     def logit_scale(self, temperature: str) -> Tensor:
         """The inverse of a learned temperature. One that the model never had stays at its initial value."""
         if temperature not in self.logit_scales:
-            return torch.tensor(
-                min(1 / self.config.initial_temperature, self.config.max_logit_scale), device=self.device
-            )
+            initial = min(1 / self.config.initial_temperature, self.config.max_logit_scale)
+            return torch.full((), initial, device=self.device)
         return self.logit_scales[temperature].float().clamp(max=math.log(self.config.max_logit_scale)).exp()
 
     def word_logits(self, inputs: Sequence[Segment], card: TaskCard) -> Tensor:
         """[n, V] over the whole vocabulary at each `read` position, for evaluation."""
-        return self._word_scorer(card)(self.encode(inputs, project=self.config.vocabulary == "encoded"))
+        return self.word_scorer(card)(self.encode(inputs, project=self.config.vocabulary == "encoded"))
 
-    def _word_scorer(self, card: TaskCard) -> Callable[[Tensor], Tensor]:
+    def word_scorer(self, card: TaskCard) -> Callable[[Tensor], Tensor]:
+        """From features [n, F] to logits [n, V]."""
         if self.config.vocabulary == "tied":
             return lambda features: self.similarity(features, None, card.temperature_name)
         table, scale = (
@@ -207,7 +222,7 @@ class UniPerceiver(nn.Module):
             )
         image = Segment(pixel_values, captions.image_route(card.route_name))
         with evaluating(self):
-            scorer = self._word_scorer(card)
+            scorer = self.word_scorer(card)
             result = search(
                 self.encoder, [image], card.route_name, scorer, decoding, use_cache=use_cache, generator=generator
             )

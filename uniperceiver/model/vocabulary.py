@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from uniperceiver.model.derived import Derived
 from uniperceiver.model.encoder import Encoder, evaluating
 from uniperceiver.segments import Route, Segment
 
@@ -22,38 +23,31 @@ class Vocabularies:
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
-        self._tables: dict[str, Tensor] = {}
-        self._stamp: list[tuple[int, list[float]]] = []
-
-    def _weights_stamp(self) -> list[tuple[int, list[float]]]:
-        """Autograd counts changes to a tensor, except those of fused optimizers and through `.data`: hence a sample."""
-        parameters = list(self.encoder.parameters())
-        samples = torch.stack([each.detach().flatten()[[0, each.numel() // 2, -1]].float() for each in parameters])
-        return [(each._version, sample) for each, sample in zip(parameters, samples.tolist(), strict=True)]
+        self._tables: Derived[str, Tensor] = Derived()
 
     def adopt(self, tables: Mapping[str, Tensor]) -> None:
         """Take `tables` as belonging to the weights as they are now."""
-        self._tables, self._stamp = dict(tables), self._weights_stamp() if tables else []
+        self._tables.clear()
+        if tables:
+            self._tables.valid_for(self.encoder).update(tables)
 
     def current(self) -> dict[str, Tensor]:
         """The tables that are still valid."""
-        if self._tables and self._stamp != self._weights_stamp():
-            self.adopt({})
-        return dict(self._tables)
+        return dict(self._tables.valid_for(self.encoder)) if self._tables else {}
 
     def get(self, task: str) -> Tensor:
         """The vocabulary as `task` sees it. Only the `task` router tells tasks apart."""
         key = f"task.{task}" if self.encoder.config.experts.router == "task" else "words"
-        tables = self.current()
-        if key not in tables:
-            self.adopt(tables | {key: self._encode(task)})
-        self._tables[key] = self._tables[key].to(self.encoder.embeddings.text.words.device)
-        return self._tables[key]
+        tables = self._tables.valid_for(self.encoder)
+        tables[key] = (tables[key] if key in tables else self._encode(task)).to(
+            self.encoder.embeddings.text.words.device
+        )
+        return tables[key]
 
     def _encode(self, task: str) -> Tensor:
         text = self.encoder.config.text
         ids = torch.arange(text.vocab_size, device=self.encoder.embeddings.text.words.device)
         with evaluating(self.encoder):
-            routing = self.encoder.merged_routing([Route.of_words(task)])
+            routing = self.encoder.routing([Route.of_words(task)])
             chunks = tqdm(ids.split(_CHUNK), "Encoding the vocabulary", leave=False, delay=3, disable=None)
             return torch.cat([self.encoder([word_targets(chunk, text.end_id, task)], routing) for chunk in chunks])

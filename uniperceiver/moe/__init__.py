@@ -1,6 +1,28 @@
 """Experts and their gates. They take plain arguments and fit into any model."""
 
-from uniperceiver.moe.fused import FusedExperts, Merged
+from uniperceiver.moe.capacity import Capacity, DynamicPadding
+from uniperceiver.moe.counting import apply_global_capacity, count_tokens, limit_counts, prune_ids, token_positions
+from uniperceiver.moe.fused import Dense, FusedExperts, Merged
 from uniperceiver.moe.gates import Decision, SegmentGate, balance_loss
+from uniperceiver.moe.load import Load
+from uniperceiver.moe.mlp import MLP
+from uniperceiver.moe.tokens import TokenMoE
 
-__all__ = ["Decision", "FusedExperts", "Merged", "SegmentGate", "balance_loss"]
+__all__ = [
+    "MLP",
+    "Capacity",
+    "Decision",
+    "Dense",
+    "DynamicPadding",
+    "FusedExperts",
+    "Load",
+    "Merged",
+    "SegmentGate",
+    "TokenMoE",
+    "apply_global_capacity",
+    "balance_loss",
+    "count_tokens",
+    "limit_counts",
+    "prune_ids",
+    "token_positions",
+]

@@ -1,12 +1,14 @@
-"""Linear experts that merge into one linear map."""
+"""Linear layers: a dense one, and experts that merge into one linear map."""
 
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from uniperceiver import comm
+from uniperceiver.errors import InputError
 from uniperceiver.moe.gates import Decision
+from uniperceiver.moe.products import Product, linear
 
 
 class Merged(NamedTuple):
@@ -14,6 +16,33 @@ class Merged(NamedTuple):
 
     weight: Tensor
     bias: Tensor
+
+
+Choice = Decision | Merged | None
+
+
+def own_experts(num_experts: int, group: comm.Group) -> range:
+    """The experts that this rank of an expert group holds."""
+    each, left = divmod(num_experts, comm.size(group))
+    if left:
+        raise InputError(
+            f"{num_experts} experts cannot be dealt out to {comm.size(group)} ranks. With fewer experts than ranks, "
+            "take the group from `comm.expert_groups`."
+        )
+    return range(comm.rank(group) * each, (comm.rank(group) + 1) * each)
+
+
+class Dense(nn.Linear):
+    """A linear layer that is called like `FusedExperts`, and has no choice to make."""
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        super().__init__(in_features, out_features, bias)
+        self.product: Product = linear
+
+    def forward(self, x: Tensor, choice: Choice = None, rows: slice | None = None) -> Tensor:
+        if rows is None:
+            return self.product(x, self.weight, self.bias)
+        return self.product(x, self.weight[rows], self.bias[rows])
 
 
 class FusedExperts(nn.Module):
@@ -29,24 +58,45 @@ class FusedExperts(nn.Module):
         self, in_features: int, out_features: int, num_experts: int, *, merge_dtype: torch.dtype | None = None
     ) -> None:
         super().__init__()
-        self.merge_dtype = merge_dtype
-        self.experts = nn.ModuleList(nn.Linear(in_features, out_features) for _ in range(num_experts))
+        self.num_experts, self.merge_dtype = num_experts, merge_dtype
+        self.group: comm.Group = None
+        self.product: Product = linear
+        self.experts = nn.ModuleDict({str(index): nn.Linear(in_features, out_features) for index in range(num_experts)})
+
+    def spread(self, group: comm.Group) -> None:
+        """Keep only this rank's experts. The ranks of `group` must then merge together, on equal decisions."""
+        self.group = group
+        self.experts = nn.ModuleDict({str(i): self.experts[str(i)] for i in own_experts(self.num_experts, group)})
 
     def merge(self, decision: Decision) -> Merged:
         """Mix once, for use in many calls. The result is out of date as soon as a parameter changes."""
-        weights = [self.get_parameter(f"experts.{index}.weight") for index in decision.experts]
-        biases = [self.get_parameter(f"experts.{index}.bias") for index in decision.experts]
-        return Merged(self._mix(weights, decision.weights), self._mix(biases, decision.weights))
+        held = {place: self.experts[str(i)] for place, i in enumerate(decision.experts) if str(i) in self.experts}
+        weights = {place: expert.get_parameter("weight") for place, expert in held.items()}
+        biases = {place: expert.get_parameter("bias") for place, expert in held.items()}
+        like = next(self.experts.children())
+        return Merged(
+            self._mix(weights, decision.weights, like.get_parameter("weight")),
+            self._mix(biases, decision.weights, like.get_parameter("bias")),
+        )
 
-    def _mix(self, parts: list[nn.Parameter], shares: Tensor) -> Tensor:
-        dtype = self.merge_dtype or parts[0].dtype
-        shares = shares.to(dtype)
-        total = parts[0].to(dtype) * shares[0]
-        for index in range(1, len(parts)):
-            total = torch.addcmul(total, parts[index].to(dtype), shares[index])
-        return total.to(parts[0].dtype)
+    def _mix(self, parts: dict[int, nn.Parameter], shares: Tensor | None, like: Tensor) -> Tensor:
+        total: Tensor | None = parts.get(0) if shares is None else None
+        if shares is not None:
+            dtype = self.merge_dtype or like.dtype
+            shares = shares.to(dtype)
+            for place, part in parts.items():
+                share = shares[place]
+                total = part.to(dtype) * share if total is None else torch.addcmul(total, part.to(dtype), share)
+        if total is None:
+            # With nothing to add, this rank must still join the sum, and the sum of its gradient.
+            learns = torch.is_grad_enabled() and (like.requires_grad or (shares is not None and shares.requires_grad))
+            total = torch.zeros_like(like, requires_grad=learns)
+        return comm.all_reduce(total.to(like.dtype), self.group)
 
     def forward(self, x: Tensor, choice: Decision | Merged, rows: slice | None = None) -> Tensor:
         """[..., in] to [..., out], or to the output `rows` alone, such as the queries of a packed QKV."""
         weight, bias = self.merge(choice) if isinstance(choice, Decision) else choice
-        return F.linear(x, weight, bias) if rows is None else F.linear(x, weight[rows], bias[rows])
+        return self.product(x, weight, bias) if rows is None else self.product(x, weight[rows], bias[rows])
+
+
+Projection = Dense | FusedExperts

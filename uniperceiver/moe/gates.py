@@ -8,17 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uniperceiver.errors import InputError, suggest
-from uniperceiver.segments import Attributes, Route
+from uniperceiver.moe.products import full_precision
+from uniperceiver.segments import Attributes, Route, to_device
 
 Router = Literal["attribute", "modality", "task"]
 
 
 class Decision(NamedTuple):
-    """The experts chosen for one segment, best first."""
+    """The experts chosen for one segment, best first.
+
+    Training on a GPU lists all experts, with weight 0 for those not chosen, because naming them would stall the host.
+    """
 
     experts: tuple[int, ...]
-    weights: Tensor
-    """[k]"""
+    weights: Tensor | None
+    """[k], or None to take a single expert as it is."""
     probabilities: Tensor | None = None
     """[E], the gate's softmax over all experts, for the balance loss."""
 
@@ -72,24 +76,32 @@ class SegmentGate(nn.Module):
     def forward(self, route: Route, generator: torch.Generator | None = None) -> Decision:
         """Decide for one route. Training noise comes from `generator`, a CPU one, or else the ambient generator."""
         device = self.score.weight.device
-        with torch.autocast(device.type, enabled=False):
-            hidden = torch.tensor(self._describe(route), dtype=torch.float32, device=device)
+        with full_precision(device):
+            hidden = to_device(torch.tensor(self._describe(route), dtype=torch.float32, device="cpu"), device)
             hidden = F.linear(hidden, self.embed.weight.float(), self.embed.bias.float())
             hidden = F.gelu(hidden) if self.activation else hidden
             hidden = F.layer_norm(hidden, hidden.shape, self.norm.weight.float(), self.norm.bias.float())
             scores = F.linear(hidden, self.score.weight.float())
         if self.training and self.noise:
-            scores = scores + (torch.randn(len(scores), generator=generator) * self.noise / len(scores)).to(device)
+            noise = torch.randn(len(scores), generator=generator, device="cpu") * self.noise / len(scores)
+            scores = scores + to_device(noise, device)
         # A stable sort breaks ties by index on every device, which `topk` does not promise.
         chosen = scores.argsort(descending=True, stable=True)[: self.top_k]
         probabilities = scores.softmax(0)
         # Renormalising a single weight would make it 1 and leave the gate without a gradient.
         weights = probabilities[chosen] if self.top_k == 1 else scores[chosen].softmax(0)
+        if self.training and not decides_on_host(device):
+            everyone = tuple(range(len(scores)))
+            return Decision(everyone, torch.zeros_like(scores).scatter(0, chosen, weights), probabilities)
         return Decision(tuple(chosen.tolist()), weights, probabilities)
+
+
+def decides_on_host(device: torch.device) -> bool:
+    """Whether reading a decision costs nothing, so that experts which were not chosen can be left out."""
+    return device.type == "cpu"
 
 
 def balance_loss(decisions: Sequence[Decision]) -> Tensor:
     """E * sum(mean probability * share of first choices) over one gate's decisions: 1 when the load is even."""
     probabilities = torch.stack([each.probabilities for each in decisions if each.probabilities is not None])
-    first_choices = [each.experts[0] for each in decisions]
-    return probabilities.shape[1] * probabilities.mean(0)[first_choices].mean()
+    return probabilities.shape[1] * probabilities.mean(0)[probabilities.argmax(dim=1)].mean()

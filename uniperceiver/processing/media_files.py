@@ -20,7 +20,7 @@ VIDEO_SUFFIXES = frozenset(
     | {".mpg", ".mpeg", ".vob", ".ts", ".mts", ".m2ts", ".mxf", ".y4m", ".h264", ".h265", ".hevc"}
 )
 _PICTURE_BRANDS = (b"avif", b"avis", b"heic", b"heix", b"mif1", b"msf1")
-_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
 def is_video(path: str | os.PathLike[str]) -> bool:
@@ -91,7 +91,7 @@ def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"{folder} cannot be listed ({error.strerror}): check its permissions.") from error
     for name in names:
-        if name.startswith(".") or name in _SYSTEM_FOLDERS:
+        if name.startswith(".") or name in SYSTEM_FOLDERS:
             continue
         path = folder / name
         if os.path.isdir(path):

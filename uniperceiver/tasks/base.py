@@ -1,25 +1,30 @@
 """What every task is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
+from uniperceiver import comm
 from uniperceiver.data.read import read_records
 from uniperceiver.data.records import Need, Record, Source
 from uniperceiver.errors import InputError
 from uniperceiver.model import Features, ModelConfig, TaskCard, UniPerceiver
 from uniperceiver.model.cards import Media
+from uniperceiver.parallel.mesh import together
 from uniperceiver.processing.augment import Augment
 from uniperceiver.processing.media_files import is_video
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.segments import Batch, Route, Segment
 from uniperceiver.tasks.visuals import Visual, VisualLoader
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,8 @@ class Task(ABC):
         self.card, self.config, self.tokenizer = card, config, processor.tokenizer
         self.options = options or TaskOptions()
         self.visuals = VisualLoader(processor.image_format, card, self.options.augment)
+        self.group: comm.Group = None
+        """The ranks that share out an evaluation."""
 
     @classmethod
     def read(cls, source: Source) -> list[Record]:
@@ -96,7 +103,23 @@ class Task(ABC):
 
     @abstractmethod
     def batch(self, records: Sequence[Record], visuals: Visual | None) -> Batch:
-        """A training batch. `visuals` has one view of each record's file, if the records have files."""
+        """A training batch, with a row per record. `visuals` has one view of each record's file, if they have files.
+
+        In a distributed run, the views of other ranks' rows are blank.
+        """
+
+    @property
+    def mixed_rows(self) -> int:
+        """How many neighbouring rows `mix` blends."""
+        return 1
+
+    def mix(self, batch: Batch, keys: Sequence[tuple[object, ...]]) -> Batch:
+        """Augment across samples. There is a key for the randomness of each run of `mixed_rows` rows."""
+        return batch
+
+    def routes(self) -> list[Route]:
+        """All that its predictions use, for folding."""
+        raise InputError(f"The task {self.card.name} cannot be folded: {type(self).__name__} does not define `routes`.")
 
     def loss(self, model: UniPerceiver, features: Features, batch: Batch) -> Tensor:
         """The mean over the batch's predictions."""
@@ -128,16 +151,30 @@ class Task(ABC):
         size = 8 * self.options.eval_batch_size
         return torch.cat([model.encode([texts[at : at + size].to(model.device)]) for at in range(0, len(texts), size)])
 
-    def in_batches(self, records: Sequence[Record]) -> Iterator[Sequence[Record]]:
-        """The records of an evaluation, a batch at a time, behind a progress bar."""
-        size = self.options.eval_batch_size
-        with tqdm(total=len(records), desc=f"Evaluating {self.card.name}", leave=False, delay=1, disable=None) as bar:
-            for start in range(0, len(records), size):
-                yield records[start : start + size]
-                bar.update(min(size, len(records) - start))
+    def map_batches(
+        self, items: Sequence[Item], run: Callable[[Sequence[Item]], Result], size: int | None = None
+    ) -> list[Result]:
+        """What `run` gives for each batch of an evaluation, in order. Tensors in it should be on the CPU.
+
+        The ranks share out the batches and all get every result. One that is left without a batch runs the last
+        again, since others may need its weights, and that result is not counted.
+        """
+        size, rank, ranks = size or self.options.eval_batch_size, comm.rank(self.group), comm.size(self.group)
+        starts, own, hidden = range(0, len(items), size), [], True if rank else None
+        rounds = range(0, len(starts), ranks)
+        for first in tqdm(rounds, f"Evaluating {self.card.name}", unit="batch", leave=False, delay=1, disable=hidden):
+            start = starts[min(first + rank, len(starts) - 1)]
+            own.append(run(items[start : start + size]))
+        results = comm.gather_results(own, self.group)
+        return [results[index % ranks][index // ranks] for index in range(len(starts))]
 
     def load(self, records: Sequence[Record]) -> list[Visual]:
         """The evaluation views of each record's file. An unreadable one is an error, so that no score loses samples."""
+        visuals: list[Visual] = []
+        together(self.group, lambda: visuals.extend(self._load(records)))
+        return visuals
+
+    def _load(self, records: Sequence[Record]) -> list[Visual]:
         visuals = []
         for record in records:
             if record.file is None:

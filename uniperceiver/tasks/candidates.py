@@ -8,7 +8,7 @@ from torch import Tensor
 
 from uniperceiver.model import ModelConfig
 from uniperceiver.model.vocabulary import word_targets
-from uniperceiver.segments import Batch, Segment
+from uniperceiver.segments import Batch, Route, Segment
 
 
 class Candidates(NamedTuple):
@@ -41,3 +41,8 @@ def word_batch(config: ModelConfig, task: str, inputs: tuple[Segment, ...], word
         return Batch(inputs, None, words)
     chosen, places, offsets = sample_candidates(words[inputs[-1].read], config.text.vocab_size, others)
     return Batch(inputs, word_targets(chosen, config.text.end_id, task), places[words], offsets=offsets)
+
+
+def vocabulary_routes(config: ModelConfig, task: str) -> list[Route]:
+    """What scoring every word needs, besides the routes of the inputs."""
+    return [Route.of_words(task)] if config.vocabulary == "encoded" else []

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from itertools import chain
 from typing import cast
 
 import torch
@@ -11,9 +12,9 @@ from uniperceiver.data.records import Record
 from uniperceiver.metrics.captions import caption_scores
 from uniperceiver.metrics.coco_toolkit import toolkit_scores
 from uniperceiver.model import UniPerceiver, captions
-from uniperceiver.segments import Batch
+from uniperceiver.segments import Batch, Route
 from uniperceiver.tasks.base import Evaluation, Task
-from uniperceiver.tasks.candidates import word_batch
+from uniperceiver.tasks.candidates import vocabulary_routes, word_batch
 from uniperceiver.tasks.visuals import Visual, middle_view, over_views
 
 
@@ -32,6 +33,10 @@ class Caption(Task):
         image = self.training_image(visuals, captions.image_route(task))
         return word_batch(self.config, task, (image, *words), labels, self.options.candidates)
 
+    def routes(self) -> list[Route]:
+        task = self.card.route_name
+        return [captions.image_route(task), captions.word_route(task), *vocabulary_routes(self.config, task)]
+
     def _tokens(self, text: str) -> list[int]:
         return [*self.tokenizer.encode(text)[: self.card.max_length - 1], self.config.text.end_id]
 
@@ -41,11 +46,12 @@ class Caption(Task):
         rows = over_views(
             [middle_view(visual) for visual in visuals],
             lambda views, _: cast(Tensor, model.generate(views.to(model.device), task=self.card, generator=generator)),
+            self.group,
         )
         return [self.tokenizer.decode(ids[0].tolist()).strip() for ids in rows]
 
     def evaluate(self, model: UniPerceiver, records: Sequence[Record]) -> Evaluation:
-        written = [text for some in self.in_batches(records) for text in self.predict(model, self.load(some))]
+        written = list(chain(*self.map_batches(records, lambda some: self.predict(model, self.load(some)))))
         references = [record.captions for record in records]
         metrics = caption_scores(written, references)
         if self.options.extra_metrics:

@@ -1,6 +1,7 @@
 """Classifying images and clips by the similarity of their class names."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from uniperceiver.data.records import Record
 from uniperceiver.metrics.classification import top_k_accuracy
 from uniperceiver.model import UniPerceiver
 from uniperceiver.processing.augment import mix_pairs
+from uniperceiver.seeding import seeded
 from uniperceiver.segments import Batch, Route, Segment
 from uniperceiver.tasks.base import Evaluation
 from uniperceiver.tasks.candidates import sample_candidates
@@ -32,31 +34,49 @@ class Classification(LabelledTask):
     def batch(self, records: Sequence[Record], visuals: Visual | None) -> Batch:
         options, labels = self.options, self.label_indices(records)
         chosen, places, offsets = sample_candidates(labels, len(self.card.labels), options.candidates)
-        labels = places[labels]
-        if options.mixup or options.cutmix:
-            assert isinstance(visuals, Tensor)
-            visuals, labels = mix_pairs(
-                visuals,
-                labels,
-                len(chosen),
-                mixup=options.mixup,
-                cutmix=options.cutmix,
-                probability=options.mix_probability,
-                switch=options.mix_switch,
-            )
-        return Batch(
-            (self.training_image(visuals, self.image_route()),), self.own_targets[chosen], labels, offsets=offsets
-        )
+        image = self.training_image(visuals, self.image_route())
+        return Batch((image,), self.own_targets[chosen], places[labels], offsets=offsets)
+
+    @property
+    def mixed_rows(self) -> int:
+        return 2 if self.options.mixup or self.options.cutmix else 1
+
+    def mix(self, batch: Batch, keys: Sequence[tuple[object, ...]]) -> Batch:
+        options, image = self.options, batch.inputs[0]
+        if self.mixed_rows == 1:
+            return batch
+        assert isinstance(image.data, Tensor) and batch.targets is not None
+        pairs = []
+        for key, pixels, labels in zip(keys, image.data.split(2), batch.labels.split(2), strict=True):
+            with seeded(*key):
+                pairs.append(
+                    mix_pairs(
+                        pixels,
+                        labels,
+                        len(batch.targets),
+                        mixup=options.mixup,
+                        cutmix=options.cutmix,
+                        probability=options.mix_probability,
+                        switch=options.mix_switch,
+                    )
+                )
+        mixed, shares = map(torch.cat, zip(*pairs, strict=True))
+        return replace(batch, inputs=(replace(image, data=mixed),), labels=shares)
+
+    def routes(self) -> list[Route]:
+        return [self.image_route(), self.label_route()]
 
     def predict(self, model: UniPerceiver, visuals: Sequence[Visual], labels: EncodedLabels) -> Tensor:
         """Probabilities [n, labels], each the mean over its views."""
         route = self.image_route()
-        rows = over_views(visuals, lambda views, _: self.label_probabilities(model, [Segment(views, route)], labels))
+        rows = over_views(
+            visuals, lambda views, _: self.label_probabilities(model, [Segment(views, route)], labels), self.group
+        )
         return torch.stack([views.mean(dim=0) for views in rows]).cpu()
 
     def evaluate(self, model: UniPerceiver, records: Sequence[Record]) -> Evaluation:
         truth, labels = self.label_indices(records), self.encode_labels(model, self.card.labels)
-        scores = torch.cat([self.predict(model, self.load(some), labels) for some in self.in_batches(records)])
+        scores = torch.cat(self.map_batches(records, lambda some: self.predict(model, self.load(some), labels)))
         results = [
             {"file": str(record.file), "label": self.card.labels[best]}
             for record, best in zip(records, scores.argmax(dim=1).tolist(), strict=True)

@@ -13,10 +13,11 @@ from uniperceiver.errors import InputError
 from uniperceiver.model import UniPerceiver
 from uniperceiver.segments import Batch, Route, Segment
 from uniperceiver.tasks.base import Evaluation, Task
-from uniperceiver.tasks.candidates import word_batch
+from uniperceiver.tasks.candidates import vocabulary_routes, word_batch
 from uniperceiver.tasks.templates import Marked, marked_texts
 
 MASK = "[MASK]"
+Masked = tuple[Marked, list[int]]
 
 
 class MaskedWords(Task):
@@ -43,10 +44,10 @@ class MaskedWords(Task):
         if used:
             yield Record(records[-1].origin, texts=tuple(" ".join(line) for line in lines if line))
 
-    def _masked(self, passages: Sequence[Record], draw: random.Random, *, always_mask: bool) -> tuple[Segment, Tensor]:
-        """The corrupted passages, and their original ids [B, L]. Whole words are chosen, at least one a passage."""
+    def _masked(self, passages: Sequence[Record], draw: random.Random, *, always_mask: bool) -> list[Masked]:
+        """The corrupted passages with their original ids. Whole words are chosen, at least one a passage."""
         text, room = self.config.text, self.tokenizer.room(self.card.max_length)
-        rows, originals = [], []
+        rows = []
         for passage in passages:
             ids: list[int] = []
             words = []
@@ -62,15 +63,23 @@ class MaskedWords(Task):
                 fate = 0.0 if always_mask else draw.random()
                 for at in word if fate < 0.9 else ():
                     corrupted[at] = text.marker_id if fate < 0.8 else draw.randrange(text.vocab_size)
-            rows.append(Marked(corrupted, [at for word in chosen for at in word]))
-            originals.append(ids)
-        return self._segment(rows, self.card.max_length), self.tokenizer.pad(originals, self.card.max_length)[0]
+            rows.append((Marked(corrupted, [at for word in chosen for at in word]), ids))
+        return rows
+
+    def _padded(self, rows: Sequence[Masked]) -> tuple[Segment, Tensor]:
+        """The corrupted passages, and their original ids [B, L]."""
+        length = self.card.max_length
+        return self._segment([row for row, _ in rows], length), self.tokenizer.pad([ids for _, ids in rows], length)[0]
+
+    def routes(self) -> list[Route]:
+        task = self.card.route_name
+        return [Route.of(task, "text", reads=("text",)), *vocabulary_routes(self.config, task)]
 
     def _segment(self, rows: Sequence[Marked], max_length: int) -> Segment:
-        return marked_texts(rows, Route.of(self.card.route_name, "text", reads=("text",)), self.tokenizer, max_length)
+        return marked_texts(rows, self.routes()[0], self.tokenizer, max_length)
 
     def batch(self, records: Sequence[Record], visuals: object) -> Batch:
-        masked, originals = self._masked(records, random.Random(random.random()), always_mask=False)
+        masked, originals = self._padded(self._masked(records, random.Random(random.random()), always_mask=False))
         return word_batch(self.config, self.card.route_name, (masked,), originals, self.options.candidates)
 
     def predict(self, model: UniPerceiver, text: str) -> Tensor:
@@ -89,12 +98,14 @@ class MaskedWords(Task):
 
     def evaluate(self, model: UniPerceiver, records: Sequence[Record]) -> Evaluation:
         """Perplexity and accuracy over masked tokens. The same words are masked in every evaluation."""
-        draw, loss, right, count = random.Random(0), 0.0, 0, 0
-        for passages in self.in_batches(self.samples(records)):
-            masked, originals = self._masked(passages, draw, always_mask=True)
+
+        def score(rows: Sequence[Masked]) -> tuple[float, int, int]:
+            masked, originals = self._padded(rows)
             logits = model.word_logits([masked.to(model.device)], self.card)
             truth = originals[masked.read].to(model.device)
-            loss += F.cross_entropy(logits, truth, reduction="sum").item()
-            right += int((logits.argmax(dim=1) == truth).sum())
-            count += len(truth)
+            right = int((logits.argmax(dim=1) == truth).sum())
+            return F.cross_entropy(logits, truth, reduction="sum").item(), right, len(truth)
+
+        rows = self._masked(self.samples(records), random.Random(0), always_mask=True)
+        loss, right, count = map(sum, zip(*self.map_batches(rows, score), strict=True))
         return Evaluation({"perplexity": math.exp(min(loss / count, 700)), "accuracy": 100 * right / count, "n": count})

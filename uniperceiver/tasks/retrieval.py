@@ -20,15 +20,15 @@ class Retrieval(Task):
     need = "captions"
     main_metric = "t2i_R@5"
 
-    def _routes(self) -> tuple[Route, Route]:
+    def routes(self) -> list[Route]:
         task = self.card.route_name
-        return Route.of(task, "image", reads=("image",)), Route.of(task, "text", reads=("image",), target=True)
+        return [Route.of(task, "image", reads=("image",)), Route.of(task, "text", reads=("image",), target=True)]
 
     def batch(self, records: Sequence[Record], visuals: Visual | None) -> Batch:
         """Its labels [B, 2] identify each pair's file and text, to tell which pairs also match one another."""
         texts = [random.choice(record.captions) for record in records]
         labels = [(derive_seed(record.file), derive_seed(text)) for record, text in zip(records, texts, strict=True)]
-        image_route, text_route = self._routes()
+        image_route, text_route = self.routes()
         image = self.training_image(visuals, image_route)
         return Batch((image,), self.text(texts, text_route), torch.tensor(labels), paired=True)
 
@@ -42,20 +42,27 @@ class Retrieval(Task):
 
     def embed_visuals(self, model: UniPerceiver, visuals: Sequence[Visual]) -> Tensor:
         """Unit vectors [n, F], each the mean over its views."""
-        route = self._routes()[0]
-        rows = over_views(visuals, lambda views, _: model.encode([Segment(views, route).to(model.device)]))
+        route = self.routes()[0]
+        rows = over_views(visuals, lambda views, _: model.encode([Segment(views, route).to(model.device)]), self.group)
         return F.normalize(torch.stack([F.normalize(views.float(), dim=1).mean(dim=0) for views in rows]), dim=1)
 
     def embed_texts(self, model: UniPerceiver, texts: Sequence[str]) -> Tensor:
         """Unit vectors [n, F]."""
         # Batching by length wastes the least on padding.
-        order, size = sorted(range(len(texts)), key=lambda index: len(texts[index])), 8 * self.options.eval_batch_size
-        chunks = ([texts[index] for index in order[at : at + size]] for at in range(0, len(order), size))
-        features = torch.cat([self.encode_texts(model, self.text(chunk, self._routes()[1])) for chunk in chunks])
-        return F.normalize(features.float(), dim=1)[torch.tensor(order).argsort()]
+        order, route = sorted(range(len(texts)), key=lambda index: len(texts[index])), self.routes()[1]
+        chunks = self.map_batches(
+            [texts[index] for index in order],
+            lambda some: F.normalize(self.encode_texts(model, self.text(some, route)).float(), dim=1).cpu(),
+            8 * self.options.eval_batch_size,
+        )
+        features = torch.empty(len(texts), chunks[0].shape[1])
+        for places in reversed(torch.tensor(order).split(len(chunks[0]))):
+            features[places] = chunks.pop()  # Freed as they are placed: a large set has room for one copy only.
+        return features.to(model.device)
 
     def evaluate(self, model: UniPerceiver, records: Sequence[Record]) -> Evaluation:
-        images = torch.cat([self.embed_visuals(model, self.load(some)) for some in self.in_batches(records)])
+        images = torch.cat(self.map_batches(records, lambda some: self.embed_visuals(model, self.load(some)).cpu()))
+        images = images.to(model.device)
         texts = self.embed_texts(model, [text for record in records for text in record.captions])
         owners = torch.tensor([index for index, record in enumerate(records) for _ in record.captions])
         return Evaluation({**recall_at_k(images, texts, owners.to(images.device)), "n": len(records)})

@@ -18,13 +18,16 @@ class TextClassification(LabelledTask):
     need = "labelled_text"
     main_metric = "accuracy"
 
+    def routes(self) -> list[Route]:
+        return [Route.of(self.card.route_name, "text", reads=("text",)), self.label_route()]
+
     def _prompts(self, inputs: Sequence[Sequence[str]]) -> Segment:
         card, rows = self.card, []
         for sentences in inputs:
             usual = "{a} {end} it is {mask} ." if len(sentences) == 1 else "{a} {end} {mask} , {b}"
             template = usual if card.template == TaskCard.template else card.template
             rows.append(fill_template(template, sentences, self.tokenizer, card.max_length))
-        return marked_texts(rows, Route.of(card.route_name, "text", reads=("text",)), self.tokenizer, card.max_length)
+        return marked_texts(rows, self.routes()[0], self.tokenizer, card.max_length)
 
     def batch(self, records: Sequence[Record], visuals: object) -> Batch:
         prompts = self._prompts([record.texts for record in records])
@@ -38,7 +41,7 @@ class TextClassification(LabelledTask):
     def evaluate(self, model: UniPerceiver, records: Sequence[Record]) -> Evaluation:
         names, truth = self.card.labels, self.label_indices(records).tolist()
         labels = self.encode_labels(model, names)
-        scores = [self.predict(model, [record.texts for record in some], labels) for some in self.in_batches(records)]
+        scores = self.map_batches(records, lambda some: self.predict(model, [each.texts for each in some], labels))
         best = torch.cat(scores).argmax(dim=1).tolist()
         results = [{"id": record.key, "label": names[index]} for record, index in zip(records, best, strict=True)]
         return Evaluation({**label_scores(best, truth, len(names)), "n": len(records)}, results)

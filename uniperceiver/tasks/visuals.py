@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from uniperceiver import comm
 from uniperceiver.model import TaskCard
 from uniperceiver.processing.augment import Augment
 from uniperceiver.processing.formats import ImageFormat
@@ -49,17 +50,21 @@ def middle_view(visual: Visual) -> Visual:
     return visual[len(visual) // 2][None] if isinstance(visual, Tensor) else visual
 
 
-def over_views(visuals: Sequence[Visual], run: Callable[[Visual, list[int]], Tensor]) -> list[Tensor]:
+def over_views(
+    visuals: Sequence[Visual], run: Callable[[Visual, list[int]], Tensor], group: comm.Group = None
+) -> list[Tensor]:
     """For each visual, the rows [views, ...] that `run` gives for its views.
 
-    `run` gets views of equal length in one batch, and for each the index of its visual.
+    `run` gets views of equal length in one batch, and for each the index of its visual. All ranks of `group` call
+    it equally often.
     """
     by_frames: dict[int, list[int]] = {}
     for index, visual in enumerate(visuals):
         by_frames.setdefault(visual.shape[1] if isinstance(visual, Tensor) else 1, []).append(index)
     counts = [len(visual) if isinstance(visual, Tensor) else len(visual.pooled) for visual in visuals]
     results: dict[int, Tensor] = {}
-    for members in by_frames.values():
+    batches = list(by_frames.values())
+    for members in batches + batches[-1:] * (comm.largest([len(batches)], group)[0] - len(batches)):
         owners = [index for index in members for _ in range(counts[index])]
         rows = run(concatenate([visuals[index] for index in members]), owners)
         results.update(zip(members, rows.split([counts[index] for index in members]), strict=True))

@@ -33,10 +33,13 @@ class VQA(LabelledTask):
     def samples(self, records: Sequence[Record]) -> Sequence[Record]:
         return [record for record in records if any(answer in self.indices for answer in record.answers)]
 
+    def routes(self) -> list[Route]:
+        task = self.card.route_name
+        return [captions.image_route(task), Route.of(task, "text", reads=("image", "text")), self.label_route()]
+
     def _questions(self, questions: Sequence[str]) -> Segment:
         rows = [fill_template("{a} {mask}", [text], self.tokenizer, self.card.max_length) for text in questions]
-        route = Route.of(self.card.route_name, "text", reads=("image", "text"))
-        return marked_texts(rows, route, self.tokenizer, self.card.max_length)
+        return marked_texts(rows, self.routes()[1], self.tokenizer, self.card.max_length)
 
     def batch(self, records: Sequence[Record], visuals: Visual | None) -> Batch:
         # One annotator's answer at a time has the expected loss of soft labels.
@@ -61,15 +64,14 @@ class VQA(LabelledTask):
                 return model.word_logits(inputs, self.card).softmax(dim=1)
             return self.label_probabilities(model, inputs, answers)
 
-        return [int(views.mean(dim=0).argmax()) for views in over_views(visuals, probabilities)]
+        return [int(views.mean(dim=0).argmax()) for views in over_views(visuals, probabilities, self.group)]
 
     def evaluate(self, model: UniPerceiver, records: Sequence[Record]) -> Evaluation:
         labels = self.encode_labels(model, self.card.labels)
-        answers = [
-            self.card.labels[index]
-            for some in self.in_batches(records)
-            for index in self.predict(model, self.load(some), [str(record.question) for record in some], labels)
-        ]
+        best = self.map_batches(
+            records, lambda some: self.predict(model, self.load(some), [str(each.question) for each in some], labels)
+        )
+        answers = [self.card.labels[index] for some in best for index in some]
         results = [{"question_id": record.key, "answer": text} for record, text in zip(records, answers, strict=True)]
         accuracy = vqa_accuracy(answers, [record.answers for record in records])
         return Evaluation({"accuracy": accuracy, "n": len(records)}, results)

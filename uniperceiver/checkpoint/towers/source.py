@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from uniperceiver.errors import InputError
-from uniperceiver.layers.mlp import Activation
 from uniperceiver.model import ImageConfig, TextConfig
+from uniperceiver.moe.mlp import Activation
 from uniperceiver.processing.formats import ImageFormat
 from uniperceiver.processing.tokenizer import TextTokenizer
 

@@ -1,0 +1,86 @@
+"""How many tokens an expert takes in training. S tokens, k choices, E experts."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from uniperceiver import comm
+from uniperceiver.errors import InputError, suggest
+from uniperceiver.moe.counting import apply_global_capacity, prune_ids
+
+Priority = Literal["auto", "order", "random", "weight"]
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """Each expert takes ceil(k * factor * S / E) of the S real tokens of a call: at least `minimum`, and at most S.
+
+    Args:
+        priority: which tokens a full expert keeps: the earliest, random ones, or those with the highest gate weight.
+            `auto` is `random` for top-1 and `order` otherwise. First choices go before second ones.
+        across_ranks: one capacity for the tokens of the whole expert group. Lower ranks are served first, and a
+            token's choices queue together.
+    """
+
+    factor: float = 1.0
+    minimum: int = 4
+    priority: Priority = "auto"
+    across_ranks: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.factor > 0 or self.minimum < 0:
+            raise InputError(f"A capacity needs a factor above 0 and a minimum of at least 0, not {self}.")
+        if self.priority not in get_args(Priority):
+            raise InputError(f"Unknown priority {self.priority!r}. {suggest(self.priority, get_args(Priority))}")
+
+    def slots(self, tokens: Tensor, top_k: int, num_experts: int) -> Tensor:
+        # The margin keeps a product that should be whole, such as 1.1 * 10, from being rounded up.
+        wanted = (tokens * (top_k * self.factor / num_experts) * (1 - 1e-6)).ceil().long()
+        return torch.minimum(wanted.clamp(min=self.minimum), tokens)
+
+    def drop(self, ids: Tensor, weights: Tensor, num_experts: int, group: comm.Group) -> Tensor:
+        """The ids [S, k] with -1 for the choices that found their expert full. `weights` [S, k] are the gate's."""
+        top_k, tokens = ids.shape[1], (ids[:, 0] >= 0).sum()
+        if self.priority == "weight":
+            order = weights[:, 0].argsort(descending=True, stable=True)
+        elif self.priority == "random" or (self.priority == "auto" and top_k == 1):
+            order = torch.rand(len(ids), device=ids.device).argsort()
+        else:
+            order = torch.arange(len(ids), device=ids.device)
+        if self.across_ranks:
+            slots = self.slots(comm.all_reduce(tokens, group), top_k, num_experts)
+            _, kept = apply_global_capacity(ids[order], num_experts, slots, group)
+        else:
+            kept = prune_ids(ids[order].T.contiguous(), self.slots(tokens, top_k, num_experts).expand(num_experts)).T
+        return torch.empty_like(ids).index_copy_(0, order, kept)
+
+
+class DynamicPadding:
+    """Drops nothing, and pads every expert's rows to a standing size so that shapes seldom change.
+
+    A call that needs more is padded to its need. Treat it like a learning-rate scheduler: `step` it once per training
+    step and save its `state_dict`. The layer never changes it, so evaluation and recompute leave it alone.
+    """
+
+    def __init__(self, *, start: int = 256, period: int = 20, history: int = 5, margin: int = 20) -> None:
+        if min(start, period, history) < 1 or margin < 0:
+            raise InputError("Dynamic padding needs a start, period and history of at least 1, and no negative margin.")
+        self.period, self.history, self.margin = period, history, margin
+        self.size, self.steps = start, 0
+        self.needs: list[int] = []
+
+    def step(self, need: int) -> None:
+        """Note a `Load.need`. Every `period` steps the size becomes the mean of the last `history`, plus `margin`."""
+        self.needs, self.steps = [*self.needs, need][-self.history :], self.steps + 1
+        if self.steps % self.period == 0:
+            self.size = math.ceil(sum(self.needs) / len(self.needs) + self.margin)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"size": self.size, "steps": self.steps, "needs": list(self.needs)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.size, self.steps, self.needs = state["size"], state["steps"], list(state["needs"])

@@ -1,0 +1,171 @@
+"""Experts that are whole MLPs, chosen for each token. S tokens of width D, k choices, E experts."""
+
+from collections.abc import Callable
+from typing import Literal, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uniperceiver import comm
+from uniperceiver.errors import InputError, suggest
+from uniperceiver.moe.capacity import Capacity, DynamicPadding
+from uniperceiver.moe.counting import count_tokens
+from uniperceiver.moe.dispatch import run_grouped, run_in_turn, send_padded, send_sorted
+from uniperceiver.moe.fused import Dense, own_experts
+from uniperceiver.moe.load import Load
+from uniperceiver.moe.mlp import MLP, Activation
+from uniperceiver.moe.products import full_precision, product_dtype
+from uniperceiver.seeding import seeded
+
+Built = TypeVar("Built")
+
+
+class TokenExperts(nn.ModuleDict):
+    """This rank's experts, keyed by their global index."""
+
+    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+        experts = [expert for expert in self.values() if isinstance(expert, MLP)]
+        aligned = all(side * rows.element_size() % 16 == 0 for side in experts[0].get_parameter("down.weight").shape)
+        grouped = aligned and len(rows) > 0 and not rows.is_cpu and rows.device.type != "mps"
+        return (run_grouped if grouped else run_in_turn)(experts, rows, counts)
+
+
+class TokenMoE(nn.Module):
+    """Replaces an MLP: each token goes to its `top_k` experts, and gets the weighted sum of their outputs.
+
+    One choice is weighted by its probability; several, by their shares of those that were not dropped. Evaluation
+    has no noise and drops nothing.
+
+    Args:
+        inner_width: of each expert. `activation` to `dropout` describe the experts too; see `MLP`.
+        router: `token` sees the token, and `context` also a summary that the caller passes.
+        shared_experts: add an MLP this many experts wide, which every token passes through.
+        shared_gate: scale its output by a learned sigmoid of the token.
+        noise: the scale of Gumbel noise on the logits, for choosing alone.
+        random_routing: drop any choice after the first if twice its share is below a uniform draw.
+        capacity: by default every token is served, and nothing is padded.
+        group: the ranks that hold the experts between them. They must all call the layer, even with no tokens.
+        seed, name: with the global index of an expert, these alone fix its initial weights. Give each layer a name.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        inner_width: int,
+        num_experts: int,
+        top_k: int = 2,
+        *,
+        router: Literal["token", "context"] = "token",
+        activation: Activation = "gelu",
+        gated: bool = False,
+        bias: bool = True,
+        sub_norm: bool = False,
+        norm_eps: float = 1e-5,
+        activation_dropout: float = 0.0,
+        dropout: float = 0.0,
+        shared_experts: int = 0,
+        shared_gate: bool = False,
+        noise: float = 0.0,
+        random_routing: bool = False,
+        capacity: Capacity | DynamicPadding | None = None,
+        group: comm.Group = None,
+        seed: int = 0,
+        name: str = "",
+    ) -> None:
+        super().__init__()
+        if not 1 <= top_k <= num_experts:
+            raise InputError(f"top_k is {top_k}, but must lie between 1 and the number of experts, {num_experts}.")
+        if router not in ("token", "context"):
+            raise InputError(f"Unknown router {router!r}. {suggest(router, ('token', 'context'))}")
+        if (shared_gate and not shared_experts) or (random_routing and top_k == 1):
+            raise InputError("A shared gate needs shared experts, and random routing needs a top-k of at least 2.")
+        self.num_experts, self.top_k, self.reads_context = num_experts, top_k, router == "context"
+        self.noise, self.random_routing, self.capacity, self.group = noise, random_routing, capacity, group
+
+        def mlp(inner: int) -> MLP:
+            return MLP(
+                Dense(width, inner * (1 + gated), bias),
+                Dense(inner, width, bias),
+                activation,
+                gated=gated,
+                norm=nn.LayerNorm(inner, norm_eps) if sub_norm else None,
+                activation_dropout=activation_dropout,
+                dropout=dropout,
+            )
+
+        def draw(part: object, build: Callable[[], Built]) -> Built:
+            with seeded(seed, name, part, device=torch.get_default_device()):
+                return build()
+
+        self.router = draw("router", lambda: nn.Linear(width * (1 + self.reads_context), num_experts, bias=False))
+        self.experts = TokenExperts(
+            {str(i): draw(i, lambda: mlp(inner_width)) for i in own_experts(num_experts, group)}
+        )
+        self.shared = draw("shared", lambda: mlp(shared_experts * inner_width)) if shared_experts else None
+        self.shared_gate = draw("shared_gate", lambda: nn.Linear(width, 1, bias=False)) if shared_gate else None
+
+    def spread(self, group: comm.Group) -> None:
+        """Keep only this rank's experts, as if the layer had been built with `group`."""
+        self.group = group
+        self.experts = TokenExperts({str(i): self.experts[str(i)] for i in own_experts(self.num_experts, group)})
+
+    def forward(self, x: Tensor, real: Tensor | None = None, context: Tensor | None = None) -> tuple[Tensor, Load]:
+        """x [..., D] to the same shape. `real` [...] is false on padding, and `context` broadcasts to x."""
+        if self.reads_context != (context is not None):
+            raise InputError("The `context` router needs a context, and the `token` router takes none.")
+        tokens = x.reshape(-1, x.shape[-1])
+        seen = tokens if context is None else torch.cat([x, context.expand_as(x)], dim=-1).flatten(0, -2)
+        ids, weights, load = self.route(seen, None if real is None else real.flatten())
+        rows = tokens.to(product_dtype(tokens))
+        slots, need = self._padding(ids)
+        if slots:
+            outputs = send_padded(rows, ids, self.num_experts, slots, self.experts, self.group)
+        else:
+            outputs = send_sorted(rows, ids, self.num_experts, self.experts, self.group)
+        mixed = (outputs * weights.to(outputs.dtype)[:, :, None]).sum(dim=1)
+        if self.shared is not None:
+            shared = self.shared(tokens)
+            mixed = mixed + (shared if self.shared_gate is None else shared * self.shared_gate(tokens).sigmoid())
+        return mixed.view(x.shape), load._replace(need=need)
+
+    def route(self, seen: Tensor, real: Tensor | None = None) -> tuple[Tensor, Tensor, Load]:
+        """The ids and weights [S, k] for what the router sees. Dropped choices and padding have -1 and 0."""
+        with full_precision(seen.device):
+            logits = F.linear(seen.float(), self.router.weight.float())
+        probabilities, scores = logits.softmax(dim=1), logits.detach()
+        if self.training and self.noise:
+            scores = scores - self.noise * torch.empty_like(scores).exponential_().log()
+        # A stable sort breaks ties by index on every device, which `topk` does not promise.
+        wanted = scores.argsort(dim=1, descending=True, stable=True)[:, : self.top_k]
+        weights = probabilities.gather(1, wanted)
+        ids = wanted = wanted if real is None else wanted.where(real[:, None], -1)
+        if self.training and self.random_routing:
+            weak = 2 * weights / weights.sum(dim=1, keepdim=True) < torch.rand_like(weights)
+            ids = ids.masked_fill(F.pad(weak[:, 1:], (1, 0)), -1)
+        if self.training and isinstance(self.capacity, Capacity):
+            ids = self.capacity.drop(ids, weights.detach(), self.num_experts, self.group)
+        weights = weights * (ids >= 0)
+        # Renormalising a single weight would make it 1 and leave the router without a gradient.
+        weights = weights / weights.sum(dim=1, keepdim=True).clamp(min=1e-9) if self.top_k > 1 else weights
+        counted = wanted[:, 0] >= 0
+        load = Load(
+            count_tokens(wanted[:, 0], self.num_experts).sent.float(),
+            count_tokens(wanted, self.num_experts).sent.float(),
+            (ids != wanted).sum().float(),
+            (probabilities * counted[:, None]).sum(dim=0),
+            (logits.logsumexp(dim=1).square() * counted).sum(),
+        )
+        return ids, weights, load
+
+    def _padding(self, ids: Tensor) -> tuple[int, int]:
+        """The rows per expert that all ranks of the group pad to, or 0 for no padding; and `Load.need`."""
+        capacity = self.capacity if self.training else None
+        if isinstance(capacity, DynamicPadding):
+            (need,) = comm.largest([int(count_tokens(ids, self.num_experts).sent.max())], self.group)
+            return max(capacity.size, need), need
+        if capacity is None or capacity.across_ranks or self.group is None:
+            return 0, 0
+        # A bound from the shapes alone, with which the exchange never waits for the device.
+        most = capacity.slots(torch.tensor(len(ids), device="cpu"), self.top_k, self.num_experts)
+        return comm.largest([int(most)], self.group)[0], 0

@@ -1,0 +1,172 @@
+"""Running the microbatches of a batch forwards and backwards: in turn, or through a pipeline."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uniperceiver import comm
+from uniperceiver.layers.block import Stream
+from uniperceiver.layers.choices import Choices
+from uniperceiver.model import Features, UniPerceiver
+from uniperceiver.model.encoder import Pass
+from uniperceiver.moe import Load
+from uniperceiver.parallel.mesh import Mesh
+from uniperceiver.segments import Batch
+
+Call = Callable[[Callable[[], Any]], Any]
+
+
+class Objective(Protocol):
+    """What is to be minimised. Each rank's gradient is that of the sum of its losses and penalties."""
+
+    name: str
+    microbatches: Sequence[Batch]
+    noise_seed: int
+
+    def scope(self, index: int, stage: int = 0) -> AbstractContextManager[None]:
+        """The randomness and the precision of one microbatch."""
+
+    def loss(self, index: int, features: Features) -> Tensor: ...
+
+    def penalty(self, index: int, loads: Mapping[int, Load], target_loads: Mapping[int, Load]) -> Tensor:
+        """The token routers' losses, which add up over layers."""
+
+
+def run_in_turn(model: UniPerceiver, call: Call, objective: Objective) -> None:
+    for index, batch in enumerate(objective.microbatches):
+
+        def total(index: int = index, batch: Batch = batch) -> Tensor:
+            features = model(batch.inputs, batch.targets, objective.noise_seed)
+            return objective.loss(index, features) + objective.penalty(index, features.loads, features.target_loads)
+
+        with objective.scope(index):
+            loss = call(total)
+        if loss.requires_grad:  # Not so where the task touches only frozen weights.
+            loss.backward()
+
+
+class Pipeline:
+    """1F1B, interleaved where a rank has several stages.
+
+    Stages pass on one flat buffer: the penalties so far, the states of every span, and padding to a size that is
+    fixed for each task. It grows, with a new schedule, only when a batch does not fit.
+    """
+
+    def __init__(self, model: UniPerceiver, mesh: Mesh) -> None:
+        self.model, self.mesh, self.group = model, mesh, mesh.group("data", "x", "y")
+        self.stages = mesh.plan.stages(model.config.depth)
+        self.schedules: dict[tuple[str, int], tuple[int, Any]] = {}
+        self.objective: Objective | None = None
+        for stage, layers in enumerate(self.stages):
+            model.encoder.blocks[layers[-1]].register_forward_hook(self._relay(stage % mesh.plan.pipeline))
+
+    def _relay(self, owner: int) -> Callable[[nn.Module, Any, Any], None]:
+        """In evaluation all stages make every pass, and each gets the states from the one that computed them."""
+
+        def relay(block: nn.Module, _: Any, output: Any) -> None:
+            for index, states in enumerate(output[0]) if not block.training else ():
+                if states is not None:
+                    output[0][index] = states.detach().clone(memory_format=torch.contiguous_format)
+                    dist.broadcast(output[0][index], group=self.group, group_src=owner)
+
+        return relay
+
+    def __call__(self, objective: Objective) -> None:
+        count, device = len(objective.microbatches), self.mesh.device
+        with torch.no_grad():
+            needed = 1 + max(sum(x.numel() for x in _states(self._begin(each))) for each in objective.microbatches)
+        if self.schedules.get((objective.name, count), (0, None))[0] < needed:
+            size = needed + needed // 8
+            self.schedules[objective.name, count] = size, self._schedule(size, count)
+        self.objective = objective
+        first = [torch.zeros(count, 1, device=device)] if self.mesh.at.stage == 0 else []
+        self.schedules[objective.name, count][1].step(
+            *first, target=torch.zeros(count), index=torch.arange(count), return_outputs=False
+        )
+        self.objective = None
+
+    def _schedule(self, size: int, count: int) -> Any:
+        from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
+
+        def example(boundary: int) -> Tensor:
+            inside = 0 < boundary < len(self.stages)
+            return torch.empty(1, size if inside else 1, device="meta", requires_grad=boundary > 0)
+
+        stages = [
+            PipelineStage(
+                _Stage(lambda received, index, stage=stage: self._forward(stage, received, int(index), size)),  # type: ignore[misc]
+                stage,
+                len(self.stages),
+                self.mesh.device,
+                input_args=(example(stage),),
+                output_args=(example(stage + 1),),
+                group=self.group,
+            )
+            for stage in range(self.mesh.at.stage, len(self.stages), comm.size(self.group))
+        ]
+        if len(stages) == 1:
+            return Schedule1F1B(stages[0], count, loss_fn=_as_loss, scale_grads=False)
+        return ScheduleInterleaved1F1B(list(stages), count, loss_fn=_as_loss, scale_grads=False)
+
+    def _begin(self, batch: Batch) -> list[Pass]:
+        sides = [batch.inputs] if batch.targets is None else [batch.inputs, [batch.targets]]
+        return [self.model.encoder.begin(segments) for segments in sides]
+
+    def _forward(self, stage: int, received: Tensor, index: int, size: int) -> Tensor:
+        objective, encoder = self.objective, self.model.encoder
+        assert objective is not None
+        batch = objective.microbatches[index]
+        with objective.scope(index, stage):
+            routing = encoder.gates(batch.routes, objective.noise_seed)
+            with torch.set_grad_enabled(stage == 0):  # Later stages embed only to learn the shapes and masks.
+                passes = self._begin(batch)
+            passes = _with_states(passes, received[0, 1:]) if stage else passes
+            passes = [encoder.advance(each, routing, layers=self.stages[stage]) for each in passes]
+            total = received[0, 0] + objective.penalty(index, passes[0].loads, passes[1].loads if passes[1:] else {})
+            if stage == len(self.stages) - 1:
+                return (total + objective.loss(index, self.model.features(passes, routing.balance))).view(1, 1)
+        sent = torch.cat([total[None], *(x.flatten() for x in _states(passes))])
+        return F.pad(sent, (0, size - len(sent)))[None].requires_grad_()
+
+
+def _as_loss(output: Tensor, _: Tensor) -> Tensor:
+    return output.sum()
+
+
+def _states(passes: Sequence[Pass]) -> list[Tensor]:
+    return [x for each in passes for x in each.states if x is not None]
+
+
+def _with_states(passes: Sequence[Pass], flat: Tensor) -> list[Pass]:
+    sizes = [x.numel() for x in _states(passes)]
+    parts = iter(flat[: sum(sizes)].split(sizes))
+    return [
+        replace(each, states=[None if x is None else next(parts).view(x.shape) for x in each.states]) for each in passes
+    ]
+
+
+class _Stage(nn.Module):
+    def __init__(self, run: Callable[[Tensor, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.run = run
+
+    def forward(self, received: Tensor, index: Tensor) -> Tensor:
+        return self.run(received, index)
+
+
+class Elsewhere(nn.Module):
+    """Stands in for a block of another stage, with outputs of the right shapes for the relay to fill."""
+
+    def merge(self, modality: str, choices: Choices) -> Choices:
+        return choices
+
+    def forward(
+        self, streams: list[Stream], prompt: str | None, cache: object, probes: int
+    ) -> tuple[list[Tensor | None], list[Load]]:
+        return [None if each.states is None or each.rows is None else each.states[:, each.rows] for each in streams], []

@@ -1,0 +1,215 @@
+"""`parallelize`, and the model that it leaves: what each rank holds, and the sums and gathers over those parts.
+
+One rule covers every layout. The loss is the sum of the ranks' losses, and every collective has its exact adjoint as
+its backward pass, so the gradient of a part is the sum of its gradients on the ranks that hold it.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from uniperceiver import comm
+from uniperceiver.layers.block import Branch
+from uniperceiver.model import UniPerceiver
+from uniperceiver.model.initialization import initial_value
+from uniperceiver.moe import FusedExperts, TokenMoE
+from uniperceiver.parallel.fsdp import Root, shard_block
+from uniperceiver.parallel.mesh import Mesh
+from uniperceiver.parallel.microbatches import Elsewhere, Objective, Pipeline, run_in_turn
+from uniperceiver.parallel.parts import Holding, Region, holding
+from uniperceiver.parallel.recompute import Recompute, apply_recompute
+from uniperceiver.parallel.tensor import split_branch
+from uniperceiver.segments import to_device
+
+Result = TypeVar("Result")
+_BUCKET = 1 << 23
+"""Gradient values summed in one collective."""
+
+
+class Part(NamedTuple):
+    """What this rank stores of one parameter."""
+
+    value: nn.Parameter
+    """A plain tensor under every layout, for the optimizer. It shares its memory with the model's parameter."""
+    region: Region
+    holders: comm.Group
+    shards: int
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this rank is the one that counts and saves it."""
+        return comm.rank(self.holders) == 0
+
+
+def parallelize(
+    model: UniPerceiver,
+    mesh: Mesh | None = None,
+    *,
+    recompute: Recompute | None = None,
+    weights: Callable[[str], Tensor] | None = None,
+) -> "Placed":
+    """Change `model`, in place, into this rank's share of it. All ranks must call this together.
+
+    A model on the meta device is filled a block at a time, so that no rank ever holds the whole. `weights(name)` gives
+    each whole tensor; by default they are the model's own or, on the meta device, the initial ones for seed 0.
+    """
+    mesh, config, encoder = mesh or Mesh(device=model.device), model.config, model.encoder
+    plan, whole = mesh.plan, dict(model.named_parameters())
+    plan.check_model(config)
+    holdings = {name: holding(name, each.shape, config, plan, mesh.rank, mesh.size) for name, each in whole.items()}
+    holders = {same: mesh.group(*same) for same in dict.fromkeys(each.same for each in holdings.values())}
+    experts, grid = mesh.group("stage", "x", "y", "expert_set"), mesh.group("stage", "data")
+    x, y = mesh.group("stage", "data", "y"), mesh.group("stage", "data", "x")
+    shapes = {name: each.shape for name, each in whole.items()}
+    learning = [name for name, each in whole.items() if each.requires_grad]
+    del whole
+
+    def fill(wanted: Callable[[str], bool]) -> None:
+        for name, old in list(model.named_parameters()):
+            used = holdings[name].used if wanted(name) else None
+            if used is not None and (weights or old.device != mesh.device or not used.is_whole):
+                value = weights(name) if weights else initial_value(config, name, old.shape, 0) if old.is_meta else old
+                part = used.cut(value.detach()).to(mesh.device, old.dtype, copy=True).contiguous()
+                owner, _, leaf = name.rpartition(".")
+                setattr(model.get_submodule(owner), leaf, nn.Parameter(part, old.requires_grad))
+
+    for layer, mode in enumerate((recompute or Recompute()).modes(plan, config.depth)):
+        if plan.stage_of(layer, config.depth) != mesh.at.stage:
+            encoder.blocks[layer] = Elsewhere().train(model.training)
+            continue
+        block = encoder.blocks[layer]
+        for module in list(block.modules()):
+            if isinstance(module, FusedExperts | TokenMoE) and experts is not None:
+                module.spread(experts)
+            if isinstance(module, Branch) and grid is not None:
+                split_branch(module, x, y, grid, plan.overlap)
+        fill(partial(_starts_with, f"encoder.blocks.{layer}."))
+        apply_recompute(block, mode, communicates=mesh.size > 1)
+        if plan.shard > 1:
+            shard_block(block, mesh)
+    fill(lambda name: not name.startswith("encoder.blocks."))
+    encoder.group = mesh.data if max(plan.expert, plan.shard) > 1 else None
+    root = Root(encoder, mesh) if plan.shard > 1 else None
+
+    parts = {}
+    for name, parameter in model.named_parameters():
+        held: Holding = holdings[name]
+        assert held.stored is not None
+        if hasattr(parameter, "to_local"):
+            parameter = nn.Parameter(parameter.detach().to_local(), parameter.requires_grad)  # type: ignore[attr-defined]
+        parts[name] = Part(parameter, held.stored, holders[held.same], held.shards)
+    return Placed(model, mesh, parts, shapes, learning, list(holders.values()), root)
+
+
+def _starts_with(prefix: str, name: str) -> bool:
+    return name.startswith(prefix)
+
+
+class Placed:
+    """A model as one rank holds it. Except for `parts`, what it offers must be called on all ranks together."""
+
+    def __init__(
+        self,
+        model: UniPerceiver,
+        mesh: Mesh,
+        parts: dict[str, Part],
+        shapes: dict[str, torch.Size],
+        trainable: list[str],
+        holders: list[comm.Group],
+        root: Any,
+    ) -> None:
+        self.model, self.mesh, self.parts, self._root = model, mesh, parts, root
+        self._holders = holders
+        """In an order on which all ranks agree, whichever parts each of them holds."""
+        self.shapes, self.trainable = shapes, trainable
+        """Of every parameter of the whole model, and the names of those that learn."""
+        self._sharded = {name: each for name, each in model.named_parameters() if each is not parts[name].value}
+        self.backward: Callable[[Objective], None] = (
+            Pipeline(model, mesh) if mesh.plan.pipeline > 1 else partial(run_in_turn, model, self.call)
+        )
+        """Add the gradient of an objective to this rank's."""
+
+    def call(self, work: Callable[[], Result]) -> Result:
+        """Run anything that uses the model, such as a forward pass and its loss, or a whole evaluation."""
+        if self._root is None:
+            return work()
+        result = self._root(work)
+        if not torch.is_grad_enabled():
+            self._root.reshard()
+        return result
+
+    def sum_gradients(self) -> None:
+        """Turn each rank's own gradients into those of the whole loss, in `parts`. Call it once after backward passes.
+
+        A part that no rank has used keeps None, as it would in one process.
+        """
+        for name, parameter in self._sharded.items():
+            if parameter.grad is not None:  # FSDP2 has taken the mean over its group.
+                self.parts[name].value.grad = parameter.grad.to_local() * self.parts[name].shards  # type: ignore[attr-defined]
+                parameter.grad = None
+        if self.mesh.world is None:
+            return
+        own = [name in self.parts and self.parts[name].value.grad is not None for name in self.trainable]
+        by_holders: dict[comm.Group, list[Tensor]] = {group: [] for group in self._holders}
+        for name, used in zip(self.trainable, comm.largest(own, self.mesh.world), strict=True):
+            if used and (part := self.parts.get(name)) is not None:
+                part.value.grad = torch.zeros_like(part.value) if part.value.grad is None else part.value.grad
+                by_holders[part.holders].append(part.value.grad)
+        for group, gradients in by_holders.items():
+            for bucket in _buckets(gradients) if group is not None and gradients else ():
+                flat = torch.cat([each.flatten() for each in bucket])
+                dist.all_reduce(flat, group=group)
+                for gradient, summed in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
+                    gradient.copy_(summed.view(gradient.shape))
+
+    def squared_gradient_norms(self) -> Tensor:
+        """For each of `trainable`, of its whole gradient, equal on all ranks."""
+        counted = {
+            index: part.value.grad
+            for index, name in enumerate(self.trainable)
+            if (part := self.parts.get(name)) is not None and part.is_first and part.value.grad is not None
+        }
+        squares = torch.zeros(len(self.trainable), device=self.mesh.device)
+        if counted:
+            norms = torch.stack(torch._foreach_norm(list(counted.values())))
+            squares.index_copy_(0, to_device(torch.tensor(list(counted)), self.mesh.device), norms.square())
+        return comm.all_reduce(squares, self.mesh.world)
+
+    def gather(self, scratch: Path | None = None, *, gradients: bool = False) -> dict[str, Tensor]:
+        """On rank 0 the whole weights, or the whole gradients that there are; on other ranks nothing.
+
+        Tensors that have to be put together are backed by files in `scratch`, if it is given, rather than by memory.
+        """
+        mesh, gathered = self.mesh, {}
+        own = {name: part.value.grad if gradients else part.value for name, part in self.parts.items()}
+        present = comm.largest([own.get(name) is not None for name in self.shapes], mesh.world)
+        for (name, shape), exists in zip(self.shapes.items(), present, strict=True):
+            first, value = holding(name, shape, self.model.config, mesh.plan, 0, mesh.size).stored, own.get(name)
+            if exists and (first is None or not first.is_whole):
+                total = torch.zeros(shape)
+                if value is not None and self.parts[name].is_first:
+                    self.parts[name].region.paste(value.detach().cpu(), total)
+                dist.reduce(total, 0)
+                value = total
+                if scratch is not None and mesh.rank == 0:
+                    value = torch.from_file(str(scratch / name), True, total.numel()).view(shape).copy_(total)
+            if value is not None and mesh.rank == 0:
+                gathered[name] = value.detach()
+        return gathered
+
+
+def _buckets(gradients: list[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    size = 0
+    for gradient in gradients:
+        if bucket and size + gradient.numel() > _BUCKET:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(gradient)
+        size += gradient.numel()
+    yield bucket
