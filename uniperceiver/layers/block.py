@@ -156,7 +156,7 @@ class Block(nn.Module):
         first = min(own or offered)
         sample = offered[first][0]
         continues = cache is not None and cache.buffer is not None
-        front = [] if continues or prompt is None else [self._prompt(prompt, streams[first], len(sample))]
+        front = [] if continues or prompt is None else [self._prompt(prompt, streams[first], sample.shape[0])]
         past = None
         if cache is not None:
             everything = join([*front, *offered.values()], sample.dtype)

@@ -25,7 +25,7 @@ class AttentionPool(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """[B, L, D] to [B, D]."""
-        (query,) = split_heads(self.q(self.query).expand(len(x), 1, -1), self.heads, 1)
+        (query,) = split_heads(self.q(self.query).expand(x.shape[0], 1, -1), self.heads, 1)
         keys, values = split_heads(self.kv(x), self.heads, 2)
         pooled = self.out(attend(query, (keys, values), None))[:, 0]
         return pooled + self.mlp(self.norm(pooled))
@@ -47,7 +47,7 @@ class Head(nn.Module):
             return self.norm(x[:, 0])
         if pool == "last":
             last = (real * torch.arange(x.shape[1], device=x.device)).argmax(dim=1)
-            return self.norm(x[torch.arange(len(x), device=x.device), last])
+            return self.norm(x[torch.arange(x.shape[0], device=x.device), last])
         if self.attention is not None:
             return self.attention(self.norm(x))
         x = x if self.norm_after_pool else self.norm(x)
