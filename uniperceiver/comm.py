@@ -44,12 +44,19 @@ def world() -> Group:
     return dist.group.WORLD if dist.is_initialized() and dist.get_world_size() > 1 else None
 
 
+def _is_alone(group: Group) -> bool:
+    # PyTorch skips the collectives of a rank outside the group, which would leave their results undefined.
+    if group is not None and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise InputError(f"Rank {dist.get_rank()} is not in this group. `comm.split_world` gives every rank its own.")
+    return group is None
+
+
 def rank(group: Group) -> int:
-    return 0 if group is None else dist.get_rank(group)
+    return 0 if _is_alone(group) else dist.get_rank(group)
 
 
 def size(group: Group) -> int:
-    return 1 if group is None else dist.get_world_size(group)
+    return 1 if _is_alone(group) else dist.get_world_size(group)
 
 
 def barrier(group: Group) -> None:
@@ -72,23 +79,24 @@ def expert_groups(num_experts: int, timeout: timedelta | None = None) -> tuple[G
     With fewer experts than ranks, rank r holds expert r mod `num_experts`.
     """
     ranks = min(num_experts, size(world()))
-    if num_experts % ranks or size(world()) % ranks:
+    if ranks < 1 or num_experts % ranks or size(world()) % ranks:
         raise InputError(f"Of {num_experts} experts and {size(world())} ranks, one number must divide the other.")
     return split_world(lambda each: each // ranks, timeout), split_world(lambda each: each % ranks, timeout)
 
 
 def largest(values: Sequence[int], group: Group) -> list[int]:
-    """The maximum of each number over the ranks. It travels between hosts, and waits for no GPU."""
-    if group is None:
+    """The maximum of each number over the ranks. If the group has a CPU backend, it waits for no GPU."""
+    if _is_alone(group):
         return list(values)
-    found = torch.tensor(values, dtype=torch.long, device="cpu")
+    devices = [each.partition(":")[0] for each in dist.get_backend_config(group).split(",")]
+    found = torch.tensor(values, dtype=torch.long, device="cpu" if "cpu" in devices else devices[0])
     dist.all_reduce(found, dist.ReduceOp.MAX, group)
     return found.tolist()
 
 
 def gather_results(result: Value, group: Group) -> list[Value]:
     """Every rank's Python value, in rank order, on every rank."""
-    if group is None:
+    if _is_alone(group):
         return [result]
     results: list[Any] = [None] * size(group)
     dist.all_gather_object(results, result, group)
@@ -114,7 +122,7 @@ def all_reduce(x: Tensor, group: Group) -> Tensor:
         dist.all_reduce(total, group=group)
         return total
 
-    return x if group is None else _Linear.apply(x, run, partial(all_reduce, group=group))
+    return x if _is_alone(group) else _Linear.apply(x, run, partial(all_reduce, group=group))
 
 
 def all_gather(x: Tensor, group: Group, sizes: Sequence[int] | None = None) -> Tensor:
@@ -125,8 +133,10 @@ def all_gather(x: Tensor, group: Group, sizes: Sequence[int] | None = None) -> T
         all_gather_into(gathered, x, group)
         return gathered
 
-    if group is None:
+    if _is_alone(group):
         return x
+    if sizes is not None and (len(sizes) != size(group) or sizes[rank(group)] != len(x)):
+        raise InputError(f"Rank {rank(group)} of {size(group)} has {len(x)} rows, but `sizes` is {list(sizes)}.")
     if sizes is None or len(set(sizes)) == 1:
         return _Linear.apply(x, run, partial(reduce_scatter, group=group))
     padded = torch.cat([x, x.new_zeros(max(sizes) - len(x), *x.shape[1:])])
@@ -141,7 +151,7 @@ def reduce_scatter(x: Tensor, group: Group) -> Tensor:
         reduce_scatter_into(share, x, group=group)
         return share
 
-    return x if group is None else _Linear.apply(x, run, partial(all_gather, group=group))
+    return x if _is_alone(group) else _Linear.apply(x, run, partial(all_gather, group=group))
 
 
 def all_to_all(
@@ -157,4 +167,7 @@ def all_to_all(
         dist.all_to_all_single(received, x, list(receive or ()), list(send or ()), group)
         return received
 
-    return x if group is None else _Linear.apply(x, run, partial(all_to_all, group=group, send=receive, receive=send))
+    if (send is None) != (receive is None):
+        raise InputError("Give both `send` and `receive`, or neither. An `all_to_all` of `send` gives `receive`.")
+    adjoint = partial(all_to_all, group=group, send=receive, receive=send)
+    return x if _is_alone(group) else _Linear.apply(x, run, adjoint)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, Literal, get_args
 
 import torch
@@ -20,8 +21,8 @@ class Capacity:
     """Each expert takes ceil(k * factor * S / E) of the S real tokens of a call: at least `minimum`, and at most S.
 
     Args:
-        priority: which tokens a full expert keeps: the earliest, random ones, or those with the highest gate weight.
-            `auto` is `random` for top-1 and `order` otherwise. First choices go before second ones.
+        priority: which tokens a full expert keeps: the earliest, random ones, or those whose first choice has the
+            highest weight. `auto` is `random` for top-1 and `order` otherwise. First choices go before second ones.
         across_ranks: one capacity for the tokens of the whole expert group. Lower ranks are served first, and a
             token's choices queue together.
     """
@@ -38,8 +39,9 @@ class Capacity:
             raise InputError(f"Unknown priority {self.priority!r}. {suggest(self.priority, get_args(Priority))}")
 
     def slots(self, tokens: Tensor, top_k: int, num_experts: int) -> Tensor:
-        # The margin keeps a product that should be whole, such as 1.1 * 10, from being rounded up.
-        wanted = (tokens * (top_k * self.factor / num_experts) * (1 - 1e-6)).ceil().long()
+        # In whole numbers, because floats would round 1.1 * 50 up to 56.
+        share = Fraction(min(self.factor, num_experts)).limit_denominator(10**6) * top_k / num_experts
+        wanted = (tokens * share.numerator + share.denominator - 1) // share.denominator
         return torch.minimum(wanted.clamp(min=self.minimum), tokens)
 
     def drop(self, ids: Tensor, weights: Tensor, num_experts: int, group: comm.Group) -> Tensor:
@@ -48,7 +50,7 @@ class Capacity:
         if self.priority == "weight":
             order = weights[:, 0].argsort(descending=True, stable=True)
         elif self.priority == "random" or (self.priority == "auto" and top_k == 1):
-            order = torch.rand(len(ids), device=ids.device).argsort()
+            order = torch.rand(len(ids), device=ids.device).argsort(stable=True)
         else:
             order = torch.arange(len(ids), device=ids.device)
         if self.across_ranks:

@@ -27,7 +27,8 @@ class TokenExperts(nn.ModuleDict):
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
         experts = [expert for expert in self.values() if isinstance(expert, MLP)]
         aligned = all(side * rows.element_size() % 16 == 0 for side in experts[0].get_parameter("down.weight").shape)
-        grouped = aligned and len(rows) > 0 and not rows.is_cpu and rows.device.type != "mps"
+        supported = not rows.is_cpu and rows.device.type != "mps" and rows.dtype != torch.float64
+        grouped = aligned and supported and len(rows) > 0
         return (run_grouped if grouped else run_in_turn)(experts, rows, counts)
 
 
@@ -80,6 +81,9 @@ class TokenMoE(nn.Module):
             raise InputError(f"Unknown router {router!r}. {suggest(router, ('token', 'context'))}")
         if (shared_gate and not shared_experts) or (random_routing and top_k == 1):
             raise InputError("A shared gate needs shared experts, and random routing needs a top-k of at least 2.")
+        if min(width, inner_width) < 1 or min(shared_experts, noise) < 0:
+            raise InputError("Token experts need widths of at least 1, and no negative shared_experts or noise.")
+        self.seed, self.name = seed, name
         self.num_experts, self.top_k, self.reads_context = num_experts, top_k, router == "context"
         self.noise, self.random_routing, self.capacity, self.group = noise, random_routing, capacity, group
 
@@ -105,19 +109,33 @@ class TokenMoE(nn.Module):
         self.shared = draw("shared", lambda: mlp(shared_experts * inner_width)) if shared_experts else None
         self.shared_gate = draw("shared_gate", lambda: nn.Linear(width, 1, bias=False)) if shared_gate else None
 
+    def reset_parameters(self) -> None:
+        """Draw the initial weights again, as a layer that was built on the meta device needs."""
+        parts = {"router": self.router, "shared": self.shared, "shared_gate": self.shared_gate, **self.experts}
+        for part, module in parts.items():
+            with seeded(self.seed, self.name, part, device=self.router.weight.device):
+                for each in () if module is None else module.modules():
+                    if isinstance(each, nn.Linear | nn.LayerNorm):
+                        each.reset_parameters()
+
     def spread(self, group: comm.Group) -> None:
         """Keep only this rank's experts, as if the layer had been built with `group`."""
         self.group = group
         self.experts = TokenExperts({str(i): self.experts[str(i)] for i in own_experts(self.num_experts, group)})
 
     def forward(self, x: Tensor, real: Tensor | None = None, context: Tensor | None = None) -> tuple[Tensor, Load]:
-        """x [..., D] to the same shape. `real` [...] is false on padding, and `context` broadcasts to x."""
+        """x [..., D] to the same shape. `real` [...] is false on padding. It and `context` [..., D] broadcast."""
         if self.reads_context != (context is not None):
             raise InputError("The `context` router needs a context, and the `token` router takes none.")
+        if real is not None and real.dtype != torch.bool:
+            raise InputError(f"`real` must be boolean, and false on padding, but it is {real.dtype}.")
         tokens = x.reshape(-1, x.shape[-1])
-        seen = tokens if context is None else torch.cat([x, context.expand_as(x)], dim=-1).flatten(0, -2)
-        ids, weights, load = self.route(seen, None if real is None else real.flatten())
+        seen = tokens if context is None else torch.cat([tokens, context.expand_as(x).reshape(tokens.shape)], dim=1)
+        ids, weights, load = self.route(seen, None if real is None else real.expand(x.shape[:-1]).flatten())
         rows = tokens.to(product_dtype(tokens))
+        if self.group is not None and not rows.requires_grad and self._learns():
+            # Another rank's tokens may need a gradient, and would wait for this rank to join their way back.
+            rows = rows.detach().requires_grad_()
         slots, need = self._padding(ids)
         if slots:
             outputs = send_padded(rows, ids, self.num_experts, slots, self.experts, self.group)
@@ -157,6 +175,9 @@ class TokenMoE(nn.Module):
             (logits.logsumexp(dim=1).square() * counted).sum(),
         )
         return ids, weights, load
+
+    def _learns(self) -> bool:
+        return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.parameters())
 
     def _padding(self, ids: Tensor) -> tuple[int, int]:
         """The rows per expert that all ranks of the group pad to, or 0 for no padding; and `Load.need`."""
