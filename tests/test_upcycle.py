@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import projects
 import pytest
 import tiny
 import torch
@@ -7,6 +8,7 @@ import torch
 from uniperceiver.checkpoint.upcycle import add_experts, upcycle
 from uniperceiver.errors import InputError
 from uniperceiver.model import ExpertConfig, TowerConfig, captions
+from uniperceiver.model.config import TokenConfig
 from uniperceiver.segments import Route, Segment
 
 DENSE, EXPERTS = tiny.VARIANTS["dense"], tiny.CONFIG.experts
@@ -55,6 +57,41 @@ def test_the_gates_then_learn_from_the_task_alone(changes):
     assert outputs(dense).equal(expected)
 
 
+@pytest.mark.parametrize("tower", [TowerConfig(), TowerConfig(gated_mlp=True, sub_norm=True)])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"router": "token"},
+        {"router": "token", "top_k": 1, "num_experts": 3},
+        {"router": "context", "top_k": 4},
+        {"router": "context", "top_k": 1, "token": TokenConfig(shared_experts=1)},
+        {"router": "token", "token": TokenConfig(shared_experts=2, shared_gate=True)},
+    ],
+)
+def test_token_experts_keep_the_dense_outputs_and_then_all_learn(changes, tower):
+    dense = tiny.model(replace(DENSE, shared=tower))
+    model, expected = add_experts(dense, replace(EXPERTS, **changes)), outputs(dense).detach()
+    torch.testing.assert_close(outputs(model), expected, atol=1e-5, rtol=0)
+    assert upcycle(dense.state_dict(), model.config).keys() == model.state_dict().keys()
+    layer, optimizer = model.encoder.blocks[0].towers["shared"].mlp, torch.optim.Adam(model.parameters(), lr=1e-3)
+    for _ in range(2):
+        optimizer.zero_grad()
+        (outputs(model.train()) - expected.flip(0)).square().mean().backward()
+        optimizer.step()
+    assert all(each.grad.abs().max() > 1e-7 for name, each in layer.named_parameters() if "experts" not in name)
+    experts = torch.stack([expert.up.weight for expert in layer.experts.values()])
+    assert len(experts.unique(dim=0)) == len(experts) and outputs(dense).equal(expected)
+
+
+def test_a_config_turns_a_dense_run_into_token_experts_with_its_scores(data, tmp_path):
+    before = projects.run(data, tmp_path / "dense", ["masked_words"], "MOE.ROUTER none")
+    experts = "MOE.ROUTER token MOE.TOP_K 1 MOE.TOKEN.SHARED_EXPERTS 1 SOLVER.BASE_LR 1e-12"
+    start = ["MODEL.WEIGHTS", str(tmp_path / "dense/run/model")]
+    after = projects.run(data, tmp_path, ["masked_words"], [*experts.split(), *start])
+    assert after["masked_words"] == pytest.approx(before["masked_words"], rel=1e-4)
+    assert all(projects.logged(tmp_path)[0][f"load/masked_words/0/{expert}"] > 0 for expert in range(3))
+
+
 def test_a_tower_of_its_own_stays_dense():
     dense = tiny.model(replace(DENSE, image=replace(DENSE.image, tower=TowerConfig())))
     model = add_experts(dense, EXPERTS)
@@ -91,3 +128,5 @@ def test_settings_that_add_nothing_are_refused():
         add_experts(tiny.model(), EXPERTS)
     with pytest.raises(InputError, match="add no experts"):
         add_experts(tiny.model(DENSE), ExpertConfig("attribute"))
+    with pytest.raises(InputError, match="copies of the dense MLP"):
+        add_experts(tiny.model(DENSE), replace(EXPERTS, router="token", token=TokenConfig(mlp_ratio=2)))

@@ -1,7 +1,9 @@
 """Turns a dense model into one with gated experts and the same outputs. E experts, k choices.
 
-The new gates score every expert 0, so in evaluation each route takes experts 0 to k - 1 in equal shares. Those differ
-from the dense weights by perturbations that cancel in the merge, which is what gives the gates a gradient.
+New segment gates score every expert 0, so in evaluation each route takes experts 0 to k - 1 in equal shares. Those
+differ from the dense weights by perturbations that cancel in the merge, which is what gives the gates a gradient.
+
+Token experts are copies of the dense MLP. They see different tokens, and so come apart.
 """
 
 import re
@@ -21,6 +23,9 @@ __all__ = ["add_experts", "upcycle"]
 _PERTURBATION = 0.01
 """As a share of a tensor's root mean square. Gate noise picks other experts in training, where it does not cancel."""
 
+_FAINT = 1e-7
+"""Scales a top-1 token router, which then still spreads the tokens but gives each expert the probability 1 / E."""
+
 _PROJECTION = re.compile(r"(encoder\.blocks\.(\d+)\.towers\.shared\.(qkv|out|mlp\.up|mlp\.down))\.(weight|bias)")
 _MLP = re.compile(r"(encoder\.blocks\.\d+\.towers\.shared\.mlp)\.((?:up|norm|down)\.\w+)")
 
@@ -33,17 +38,14 @@ def upcycle(weights: Mapping[str, Tensor], config: ModelConfig, seed: int = 0) -
     with torch.device("meta"):
         expected = UniPerceiver(config).state_dict()
     result: dict[str, Tensor] = {}
-    gates = set()
+    added = set()
+    single = config.experts.top_k == 1
     for name, value in weights.items():
         found = _PROJECTION.fullmatch(name)
         if (copied := _MLP.fullmatch(name)) and f"{copied[1]}.experts.0.{copied[2]}" in expected:
-            if config.experts.top_k == 1 or config.experts.token.shared_experts:
-                raise InputError(
-                    "Token experts can keep a dense model's outputs only with a top-k above 1 and no shared experts."
-                )
-            # Copies are enough: they see different tokens, and so come apart.
-            result |= {f"{copied[1]}.experts.{i}.{copied[2]}": value.clone() for i in range(config.experts.num_experts)}
-            gates.add(f"{copied[1]}.router.")
+            gain = config.experts.num_experts if single and copied[2].startswith("down.") else 1
+            result |= {f"{copied[1]}.experts.{i}.{copied[2]}": gain * value for i in range(config.experts.num_experts)}
+            added |= {f"{copied[1]}.{part}." for part in ("router", "shared", "shared_gate")}
             continue
         if found is None or f"{found[1]}.experts.0.{found[4]}" not in expected:
             result[name] = value
@@ -52,11 +54,12 @@ def upcycle(weights: Mapping[str, Tensor], config: ModelConfig, seed: int = 0) -
         for index, expert in enumerate(_experts(value, config.experts, name, seed)):
             result[f"{stem}.experts.{index}.{kind}"] = expert
         own_gate = part == "mlp.down" and not config.experts.share_mlp_decision
-        gates.add(f"encoder.gates.{layer}.{'mlp_down' if own_gate else 'mlp' if 'mlp' in part else 'attention'}.")
+        added.add(f"encoder.gates.{layer}.{'mlp_down' if own_gate else 'mlp' if 'mlp' in part else 'attention'}.")
     for name, like in expected.items():
-        if name.startswith(tuple(gates)):
-            is_score = name.endswith(".score.weight")
-            result[name] = torch.zeros(like.shape) if is_score else initial_value(config, name, like.shape, seed)
+        if name.startswith(tuple(added)):
+            is_zero = name.endswith((".score.weight", ".mlp.shared.down.weight"))
+            scale = _FAINT if single and name.endswith(".router.weight") else 1
+            result[name] = torch.zeros(like.shape) if is_zero else scale * initial_value(config, name, like.shape, seed)
     return result
 
 
@@ -72,6 +75,8 @@ def add_experts(model: UniPerceiver, experts: ExpertConfig, seed: int = 0) -> Un
             "These settings add no experts. Choose a router, attention or MLP experts, and layers in which a modality "
             "uses the shared tower."
         )
+    if experts.by_token and experts.token.mlp_ratio not in (0, config.shared.mlp_ratio):
+        raise InputError("Token experts start as copies of the dense MLP, so leave their `mlp_ratio` at 0.")
     weights = upcycle({name: value.clone() for name, value in model.state_dict().items()}, config, seed)
     return UniPerceiver(config, weights, seed).to(model.device, model.dtype).train(model.training)
 
