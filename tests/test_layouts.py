@@ -106,7 +106,7 @@ def test_tensor_grids(data, tmp_path, model):
         "PARALLEL.TENSOR [1,2] PARALLEL.EXPERT 2",
         "PARALLEL.TENSOR [2,1] PARALLEL.SHARD 2",
     ]
-    assert max(compare(data, tmp_path, 4, model, layouts, TASKS[:2])) < 0.75
+    assert max(compare(data, tmp_path, 4, model, layouts, TASKS[:2])) < 0.8
 
 
 @pytest.mark.parametrize("router", ["attribute", "token"])

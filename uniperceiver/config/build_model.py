@@ -139,7 +139,7 @@ def _with_class_prompts(
 
 def changed_keys(stored: ModelConfig, described: ModelConfig) -> list[str]:
     """The keys by which a model would compute something else in evaluation than the stored one does."""
-    in_training_only = ("DROP", "NOISE", "MODEL.TEMPERATURE", "MAX_FRAMES")
+    in_training_only = ("DROP", "NOISE", "MODEL.TEMPERATURE", "MAX_FRAMES", "CAPACITY", "PRIORITY", "PADDING", "RANDOM")
     values = {
         name: [reduce(getattr, key.field.split("."), each) for each in (stored, described)]
         for name, key in KEYS.items()

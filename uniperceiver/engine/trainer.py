@@ -142,7 +142,7 @@ class Trainer:
             placed.sum_gradients()
         for layer, padding in solver.paddings.items():
             if needs := [outcome.loads[layer].need for outcome in outcomes.values() if layer in outcome.loads]:
-                padding.step(max(needs))
+                padding.step(*comm.largest([max(needs)], placed.mesh.data))  # One size, since a checkpoint keeps one.
         self.tally.add(self.step, outcomes, solver.update(self.step), loss_scale)
 
     def _note_bad_files(self, loaded: Loaded) -> None:

@@ -42,7 +42,27 @@ class Dense(nn.Linear):
     def forward(self, x: Tensor, choice: Choice = None, rows: slice | None = None) -> Tensor:
         if rows is None:
             return self.product(x, self.weight, self.bias)
-        return self.product(x, self.weight[rows], self.bias[rows])
+        return self.product(x, self.weight[rows], None if self.bias is None else self.bias[rows])
+
+
+class _Held(nn.ModuleDict):
+    """The experts that this rank holds, keyed by their global index. Calling it mixes those that were chosen."""
+
+    def forward(self, decision: Decision, dtype: torch.dtype | None) -> Merged:
+        return Merged(self._mix("weight", decision, dtype), self._mix("bias", decision, dtype))
+
+    def _mix(self, name: str, decision: Decision, dtype: torch.dtype | None) -> Tensor:
+        parts = {place: getattr(self[str(i)], name) for place, i in enumerate(decision.experts) if str(i) in self}
+        like = getattr(next(iter(self.values())), name)
+        if decision.weights is None:
+            return parts[0]
+        shares, total = decision.weights.to(dtype or like.dtype), None
+        for place, part in parts.items():
+            part = part.to(shares.dtype)
+            total = part * shares[place] if total is None else torch.addcmul(total, part, shares[place])
+        if total is None:  # With nothing to add, this rank's backward pass must still keep step with the others'.
+            total = torch.zeros_like(like, requires_grad=like.requires_grad) * shares[0]
+        return total.to(like.dtype)
 
 
 class FusedExperts(nn.Module):
@@ -61,37 +81,17 @@ class FusedExperts(nn.Module):
         self.num_experts, self.merge_dtype = num_experts, merge_dtype
         self.group: comm.Group = None
         self.product: Product = linear
-        self.experts = nn.ModuleDict({str(index): nn.Linear(in_features, out_features) for index in range(num_experts)})
+        self.experts = _Held({str(index): nn.Linear(in_features, out_features) for index in range(num_experts)})
 
     def spread(self, group: comm.Group) -> None:
         """Keep only this rank's experts. The ranks of `group` must then merge together, on equal decisions."""
         self.group = group
-        self.experts = nn.ModuleDict({str(i): self.experts[str(i)] for i in own_experts(self.num_experts, group)})
+        self.experts = _Held({str(i): self.experts[str(i)] for i in own_experts(self.num_experts, group)})
 
     def merge(self, decision: Decision) -> Merged:
         """Mix once, for use in many calls. The result is out of date as soon as a parameter changes."""
-        held = {place: self.experts[str(i)] for place, i in enumerate(decision.experts) if str(i) in self.experts}
-        weights = {place: expert.get_parameter("weight") for place, expert in held.items()}
-        biases = {place: expert.get_parameter("bias") for place, expert in held.items()}
-        like = next(self.experts.children())
-        return Merged(
-            self._mix(weights, decision.weights, like.get_parameter("weight")),
-            self._mix(biases, decision.weights, like.get_parameter("bias")),
-        )
-
-    def _mix(self, parts: dict[int, nn.Parameter], shares: Tensor | None, like: Tensor) -> Tensor:
-        total: Tensor | None = parts.get(0) if shares is None else None
-        if shares is not None:
-            dtype = self.merge_dtype or like.dtype
-            shares = shares.to(dtype)
-            for place, part in parts.items():
-                share = shares[place]
-                total = part.to(dtype) * share if total is None else torch.addcmul(total, part.to(dtype), share)
-        if total is None:
-            # With nothing to add, this rank must still join the sum, and the sum of its gradient.
-            learns = torch.is_grad_enabled() and (like.requires_grad or (shares is not None and shares.requires_grad))
-            total = torch.zeros_like(like, requires_grad=learns)
-        return comm.all_reduce(total.to(like.dtype), self.group)
+        weight, bias = self.experts(decision, self.merge_dtype)
+        return Merged(comm.all_reduce(weight, self.group), comm.all_reduce(bias, self.group))
 
     def forward(self, x: Tensor, choice: Decision | Merged, rows: slice | None = None) -> Tensor:
         """[..., in] to [..., out], or to the output `rows` alone, such as the queries of a packed QKV."""

@@ -18,12 +18,8 @@ def shard_block(block: nn.Module, mesh: Mesh) -> None:
     for module in list(block.modules()) if mesh.plan.expert > 1 else ():
         if isinstance(module, FusedExperts | TokenMoE) and replicas is None:
             kept |= set(module.experts.parameters())
-        elif isinstance(module, TokenMoE):
+        elif isinstance(module, FusedExperts | TokenMoE):
             _shard(module.experts, replicas, mesh)
-        elif isinstance(module, FusedExperts):
-            # The unit's only entry is `merge`, which its `forward` calls.
-            _shard(module, replicas, mesh)
-            register_fsdp_forward_method(module, "merge")
     _shard(block, mesh.group("stage", "x", "y", "shard_set"), mesh, kept)
     register_fsdp_forward_method(block, "merge")
 
