@@ -2,25 +2,24 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from uniperceiver.data.records import Source
 from uniperceiver.engine.devices import pick_device, pick_dtype
 from uniperceiver.engine.evaluator import evaluate
-from uniperceiver.errors import InputError, UnreadableInputs, suggest
+from uniperceiver.engine.inputs import Inputs, Result, Run, distinct, in_batches, listed, map_inputs, records_to_score
+from uniperceiver.errors import InputError, suggest
+from uniperceiver.export import ExportedModel
+from uniperceiver.export.folder import is_exported
 from uniperceiver.model import TaskCard, UniPerceiver
 from uniperceiver.model.cards import Media
 from uniperceiver.model.encoder import evaluating
-from uniperceiver.processing.images import ImageInput
-from uniperceiver.processing.media_files import is_video
+from uniperceiver.model.storage import find_folder
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.tasks import (
     TASK_TYPES,
@@ -36,11 +35,8 @@ from uniperceiver.tasks import (
 )
 from uniperceiver.tasks.base import media_of
 from uniperceiver.tasks.labelled import EncodedLabels, LabelledTask
-from uniperceiver.tasks.visuals import Visual
 
-Inputs = ImageInput | Iterable[ImageInput]
 AnyTask = TypeVar("AnyTask", bound=Task)
-Result = TypeVar("Result")
 
 logger = logging.getLogger(__name__)
 
@@ -70,9 +66,14 @@ class Predictor:
         dtype: str | torch.dtype = "float32",
         batch_size: int = 16,
     ) -> "Predictor":
-        """Load a model folder or a Hugging Face id, by default onto the GPU if there is one."""
-        loaded = UniPerceiver.from_pretrained(model, device=pick_device(device), dtype=pick_dtype(dtype))
-        return cls(loaded, UniPerceiverProcessor.from_pretrained(model), batch_size=batch_size)
+        """Load a model folder or a Hugging Face id, by default onto the GPU if there is one.
+
+        An exported folder runs on ONNX Runtime, on the CPU.
+        """
+        folder = find_folder(model)
+        kind, device = (ExportedModel, device or "cpu") if is_exported(folder) else (UniPerceiver, device)
+        loaded = kind.from_pretrained(folder, device=pick_device(device), dtype=pick_dtype(dtype))
+        return cls(loaded, UniPerceiverProcessor.from_pretrained(folder), batch_size=batch_size)
 
     def caption(
         self,
@@ -94,7 +95,7 @@ class Predictor:
             options |= {**sampling, "sample": True, "beams": 1 if beams is None else beams}
         changes = {name: value for name, value in options.items() if value is not None}
 
-        def start(card: TaskCard) -> Callable[[list[Visual], list[int]], list[str]]:
+        def start(card: TaskCard) -> Run[str]:
             captioner = self._task(Caption, replace(card, decoding=replace(card.decoding, **changes)))
             return lambda visuals, _: captioner.predict(self.model, visuals, generator)
 
@@ -112,7 +113,7 @@ class Predictor:
         if template is not None and "{}" not in template:
             raise InputError(f"The template {template!r} needs a {{}} where the label goes.")
 
-        def start(card: TaskCard) -> Callable[[list[Visual], list[int]], list[dict[str, float]]]:
+        def start(card: TaskCard) -> Run[dict[str, float]]:
             classifier = self._task(Classification, replace(card, template=template or card.template))
             names, encoded = self._labels(classifier, labels)
             return lambda visuals, _: _scores(names, classifier.predict(self.model, visuals, encoded))
@@ -121,9 +122,9 @@ class Predictor:
 
     def match(self, inputs: Inputs, texts: Sequence[str], *, task: str | None = None) -> list[dict[str, float]]:
         """The cosine of each input with each text."""
-        names = _distinct(texts, "texts")
+        names = distinct(texts, "texts")
 
-        def start(card: TaskCard) -> Callable[[list[Visual], list[int]], list[dict[str, float]]]:
+        def start(card: TaskCard) -> Run[dict[str, float]]:
             matcher = self._task(Retrieval, card)
             features = matcher.embed_texts(self.model, names)
             return lambda visuals, _: _scores(names, matcher.embed_visuals(self.model, visuals) @ features.T)
@@ -142,12 +143,12 @@ class Predictor:
 
         By default those are the trained answers or, for a model that has none, the tokens of its vocabulary.
         """
-        sources = _listed(inputs)
+        sources = listed(inputs)
         questions = [question] * len(sources) if isinstance(question, str) else list(question)
         if len(questions) != len(sources):
             raise InputError(f"There are {len(questions)} questions for {len(sources)} inputs.")
 
-        def start(card: TaskCard) -> Callable[[list[Visual], list[int]], list[str]]:
+        def start(card: TaskCard) -> Run[str]:
             asked = self._task(VQA, card)
             names, encoded = self._labels(asked, answers) if answers is not None or card.labels else (None, None)
             return lambda visuals, places: [
@@ -164,16 +165,16 @@ class Predictor:
         if (inputs is None) == (texts is None):
             raise InputError("Give either images and clips, or texts=.")
 
-        def start(card: TaskCard) -> Callable[[list[Visual], list[int]], list[Tensor]]:
+        def start(card: TaskCard) -> Run[Tensor]:
             matcher = self._task(Retrieval, card)
             return lambda visuals, _: list(matcher.embed_visuals(self.model, visuals).cpu())
 
         if inputs is not None and (rows := self._for_each(inputs, "retrieval", task, start)):
             return torch.stack(rows)
-        if texts is not None and (listed := [texts] if isinstance(texts, str) else list(texts)):
+        if texts is not None and (queries := [texts] if isinstance(texts, str) else list(texts)):
             with evaluating(self.model):
                 return (
-                    self._task(Retrieval, self._card("retrieval", "image", task)).embed_texts(self.model, listed).cpu()
+                    self._task(Retrieval, self._card("retrieval", "image", task)).embed_texts(self.model, queries).cpu()
                 )
         return torch.zeros(0, self.model.config.feature_width or self.model.config.width)
 
@@ -191,7 +192,7 @@ class Predictor:
         inputs = [(each,) if isinstance(each, str) else each for each in ([texts] if isinstance(texts, str) else texts)]
         with evaluating(self.model):
             names, encoded = self._labels(classifier, labels)
-            rows = [classifier.predict(self.model, some, encoded) for some in self._in_batches(inputs)]
+            rows = [classifier.predict(self.model, some, encoded) for some in in_batches(inputs, self.batch_size)]
         return [scores for some in rows for scores in _scores(names, some)]
 
     def fill(self, text: str, *, top_k: int = 5, task: str | None = None) -> list[dict[str, float]]:
@@ -222,13 +223,7 @@ class Predictor:
         """
         if kind not in task_types:
             raise InputError(f"Unknown kind of task {kind!r}. {suggest(kind, task_types)}")
-        source = data if isinstance(data, Source) else Source(Path(data))
-        records = task_types[kind].read(source)
-        for split in ("test", "val") if source.split is None else ():
-            if marked := [record for record in records if record.split == split]:
-                logger.info("Scoring the %s split.", split)
-                records = marked
-                break
+        records = records_to_score(task_types[kind], data)
         options = TaskOptions(eval_batch_size=self.batch_size, extra_metrics=tuple(extra_metrics))
         card, found = self._card(kind, media_of(records), task), task_types[kind].find_labels(records, options)
         if found and not (card.labels and (kind == "vqa" or set(found) <= set(card.labels))):
@@ -254,59 +249,19 @@ class Predictor:
     def _labels(self, task: LabelledTask, labels: Sequence[str] | None) -> tuple[list[str], EncodedLabels]:
         if labels is None and not task.card.labels:
             raise InputError("This model stores no class names, so give some: --labels A B ..., or labels=[...].")
-        names = _distinct(task.card.labels if labels is None else labels, "labels")
+        names = distinct(task.card.labels if labels is None else labels, "labels")
         return names, task.encode_labels(self.model, names)
 
-    def _in_batches(self, items: Sequence[Result]) -> list[Sequence[Result]]:
-        return [items[start : start + self.batch_size] for start in range(0, len(items), self.batch_size)]
-
     def _for_each(
-        self,
-        inputs: Inputs,
-        kind: str,
-        name: str | None,
-        start: Callable[[TaskCard], Callable[[list[Visual], list[int]], list[Result]]],
+        self, inputs: Inputs, kind: str, name: str | None, start: Callable[[TaskCard], Run[Result]]
     ) -> list[Result]:
-        """Images and clips each go to the task that suits them. `start` prepares one, to run on batches of inputs."""
-        sources = _listed(inputs)
-        by_card: dict[TaskCard, list[int]] = {}
-        cards = {media: self._card(kind, media, name) for media in {_media(source) for source in sources}}
-        for place, source in enumerate(sources):
-            by_card.setdefault(cards[_media(source)], []).append(place)
-        results: dict[int, Any] = {}
         with evaluating(self.model):
-            for card, places in by_card.items():
-                run, loader = start(card), self._task(TASK_TYPES[kind], card).visuals
-                for some in self._in_batches(places):
-                    visuals = {}
-                    for place in some:
-                        try:
-                            visuals[place] = loader.views(sources[place])
-                        except InputError as error:
-                            results[place] = error
-                    if visuals:
-                        results.update(zip(visuals, run(list(visuals.values()), list(visuals)), strict=True))
-        ordered = [results[place] for place in range(len(sources))]
-        if any(isinstance(result, InputError) for result in ordered):
-            raise UnreadableInputs(ordered)
-        return ordered
-
-
-def _listed(inputs: Inputs) -> list[ImageInput]:
-    return [inputs] if isinstance(inputs, str | os.PathLike | Image.Image | np.ndarray | Tensor) else list(inputs)
-
-
-def _media(source: ImageInput) -> Media:
-    if isinstance(source, str | os.PathLike):
-        return "video" if is_video(Path(source)) else "image"
-    return "video" if getattr(source, "ndim", 3) == 4 else "image"
-
-
-def _distinct(texts: Sequence[str], what: str) -> list[str]:
-    names = list(dict.fromkeys([texts] if isinstance(texts, str) else texts))
-    if not names:
-        raise InputError(f"The list of {what} is empty.")
-    return names
+            return map_inputs(
+                inputs,
+                lambda media: self._card(kind, media, name),
+                lambda card: (start(card), self._task(TASK_TYPES[kind], card).visuals),
+                self.batch_size,
+            )
 
 
 def _scores(names: Sequence[str], rows: Tensor) -> list[dict[str, float]]:

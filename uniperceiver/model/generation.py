@@ -1,7 +1,7 @@
 """Greedy, beam and sampled decoding as one search. K beams, V words."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,8 +10,24 @@ from uniperceiver import comm
 from uniperceiver.layers.attention import KVCache
 from uniperceiver.model import captions
 from uniperceiver.model.cards import Decoding
-from uniperceiver.model.encoder import Encoder
-from uniperceiver.segments import Segment
+from uniperceiver.model.config import ModelConfig
+from uniperceiver.model.routing import Routing
+from uniperceiver.segments import Route, Segment
+
+
+class Stepper(Protocol):
+    """What a search needs of an `Encoder`, and so of the exported graphs that stand in for one."""
+
+    config: ModelConfig
+    group: comm.Group
+
+    def routing(self, routes: Iterable[Route]) -> Routing: ...
+
+    def prefill(self, segments: Sequence[Segment], routing: Routing, cache: KVCache) -> None: ...
+
+    def __call__(
+        self, segments: Sequence[Segment], routing: Routing, cache: KVCache | None = None, *, project: bool = True
+    ) -> Tensor: ...
 
 
 class Generation(NamedTuple):
@@ -22,7 +38,7 @@ class Generation(NamedTuple):
 
 
 def search(
-    encoder: Encoder,
+    encoder: Stepper,
     prefix: Sequence[Segment],
     task: str,
     word_logits: Callable[[Tensor], Tensor],
@@ -37,7 +53,8 @@ def search(
     have ended or run out of room, and that sample then leaves the batch.
     """
     config, beams, steps = encoder.config, decoding.beams, decoding.max_tokens
-    end, batch, device = config.text.end_id, len(prefix[0]), encoder.embeddings.text.words.device
+    end, batch, data = config.text.end_id, len(prefix[0]), prefix[0].data
+    device = (data if isinstance(data, Tensor) else data.pooled).device
     project = config.vocabulary == "encoded"
     routing = encoder.routing([*(segment.route for segment in prefix), captions.word_route(task)])
     cache = KVCache(config.depth, room=(steps + 1) * beams, groups=beams) if use_cache else None

@@ -1,0 +1,204 @@
+import json
+import shutil
+import sys
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+from uniperceiver import InputError, Predictor, fold
+from uniperceiver.cli import main
+from uniperceiver.export import ExportedModel, export, writing
+from uniperceiver.model import PromptConfig, TaskCard, TowerConfig
+from uniperceiver.model.folding import fold_routes
+from uniperceiver.search import Searcher
+from uniperceiver.segments import Route, Segment
+
+onnx = pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
+
+VARIANTS = {name: config for name, config in tiny.VARIANTS.items() if not config.experts.by_token} | {
+    "towers": replace(
+        tiny.CONFIG,
+        feature_width=8,
+        lead="token",
+        image=replace(tiny.CONFIG.image, tower=TowerConfig(activation="quick_gelu"), pool="attention", lead_tokens=0),
+        text=replace(
+            tiny.CONFIG.text,
+            tower=TowerConfig(activation="gelu_new", gated_mlp=True, sub_norm=True),
+            causal=True,
+            pool="last",
+        ),
+    ),
+    "pooled_targets": replace(
+        tiny.VARIANTS["late_text"],
+        vocabulary="encoded",
+        text=replace(tiny.CONFIG.text, first_layer=2, target_first_layer=3, pool="mean"),
+    ),
+}
+QUICK = ("probe_encoded", "prompts", "late_text", "towers")
+RETRIEVAL = [Route.of("retrieval", side, reads=("image",), target=side == "text") for side in ("image", "text")]
+
+
+def exported_copy(model, folder, **options):
+    writing.write_graphs(model, folder, **options)
+    return ExportedModel(folder)
+
+
+def for_retrieval(config=tiny.CONFIG):
+    """A model with two graphs, which is quick to export."""
+    return fold_routes(tiny.model(config), RETRIEVAL, ())
+
+
+@pytest.fixture(scope="module")
+def exported(trained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exported") / "model"
+    export(trained, folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in VARIANTS])
+@torch.no_grad()
+def test_exported_equals_source_at_any_size(name, tmp_path):
+    model = tiny.model(VARIANTS[name])
+    copy = exported_copy(model, tmp_path)
+    clips, ids = tiny.pixels(16).unflatten(0, (2, 8)), tiny.words(4, 24)
+    mask = torch.arange(24) < torch.tensor([24, 1, 9, 17])[:, None]
+    for run in (
+        lambda each: each.get_image_features(tiny.pixels(5)),
+        lambda each: each.get_image_features(clips),
+        lambda each: each.get_text_features(ids, mask),
+        lambda each: each.get_text_features(ids[:1, :1]),
+        lambda each: each.generate(tiny.pixels(5), num_beams=4, return_dict_in_generate=True),
+        lambda each: each.generate(clips, min_new_tokens=24, max_new_tokens=24, return_dict_in_generate=True),
+        lambda each: each.generate(tiny.pixels(6), do_sample=True, generator=torch.Generator().manual_seed(0)),
+    ):
+        assert_close(run(copy), run(model), atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_label_and_fc_prompts_are_kept(tmp_path):
+    card = TaskCard("pets", "classification", labels=("a", "b", "c"), class_prompts=True)
+    prompts = PromptConfig(target_tokens=2, classes=3, label=True, fc=True)
+    model = fold_routes(tiny.model(replace(tiny.CONFIG, prompts=prompts, tasks=(card,))), RETRIEVAL, ["pets"])
+    copy, classes = exported_copy(model, tmp_path), torch.tensor([2, 0])
+    image, names = Segment(tiny.pixels(3), RETRIEVAL[0]), Segment(tiny.words(2, 4), RETRIEVAL[1], classes=classes)
+    found, expected = (
+        each.similarity(each.encode([image]), each.encode([names]), "classification", classes) for each in (copy, model)
+    )
+    assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_every_task_predicts_and_scores_as_before(trained, exported, data):
+    files, results = [data / "classes/red/7.png", data / "blue_test.mp4", data / "classes/green/7.png"], []
+    for each in map(Predictor.from_pretrained, (trained, exported)):
+        results.append(
+            [
+                *each.caption(files),
+                *each.answer(files, "what is it?"),
+                *each.classify(files),
+                *each.match(files, ["a red wall", "blue"]),
+                *each.embed(files).tolist(),
+                *each.fill("the [MASK] is [MASK]"),
+                *each.classify_text("a u was fun"),
+                each.evaluate("caption", data / "captions.jsonl").metrics,
+                each.evaluate("vqa", data / "questions.jsonl").metrics,
+            ]
+        )
+    assert results[1] == [each if isinstance(each, str) else pytest.approx(each, abs=1e-4) for each in results[0]]
+
+
+def test_an_exported_model_indexes_and_searches(exported, data, tmp_path):
+    photos = shutil.copytree(data / "classes", tmp_path / "photos")
+    assert main(["index", str(exported), str(photos)]) == 0
+    assert Searcher.open(photos).by_text("a green wall", 1)[0].file.parent.name == "green"
+
+
+def test_graphs_are_plain_onnx_and_share_their_weights(trained, exported):
+    assert not list(exported.glob("*.safetensors"))
+    for graph in exported.glob("*.onnx"):
+        onnx.checker.check_model(graph)
+    places = [
+        {tensor.external_data[1].value for tensor in graph.initializer if tensor.external_data}
+        for path in exported.glob("*_encoder*.onnx")
+        for graph in [onnx.load(path, load_external_data=False).graph]
+    ]
+    assert len(places) == 3 and set.intersection(*places)
+    graph = json.loads((exported / "export.json").read_text())["tasks"]["retrieval"][0]
+    session = onnxruntime.InferenceSession(exported / f"{graph}.onnx")
+    (features,) = session.run(["features"], {"pixels": tiny.pixels(4)[:, None].numpy()})
+    expected = Predictor.from_pretrained(trained, device="cpu").model.get_image_features(tiny.pixels(4))
+    assert_close(torch.nn.functional.normalize(torch.from_numpy(features)), expected, atol=1e-4, rtol=0)
+
+
+def test_int8_is_close_ignores_the_rest_of_the_batch_and_cannot_saturate(tmp_path):
+    model, pixels = for_retrieval(), tiny.pixels(4)
+    copy = exported_copy(model, tmp_path, int8=True)
+    found, expected = copy.get_image_features(pixels), model.get_image_features(pixels)
+    assert (found * expected).sum(dim=1).min() > 0.995 and (found - expected).abs().max() > 1e-4
+    assert_close(copy.get_image_features(pixels[:1]), found[:1])
+    graph = onnx.load(tmp_path / "image_encoder-0.onnx").graph
+    constants = {each.name: each for each in graph.initializer} | {
+        node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"
+    }
+    weights = [constants[node.input[1]] for node in graph.node if node.op_type == "MatMulInteger"]
+    assert len(weights) >= 4 * tiny.CONFIG.depth
+    assert all(2 * 255 * int(abs(onnx.numpy_helper.to_array(each)).max()) < 2**15 for each in weights)
+
+
+def test_the_command_exports_a_folded_model(trained, data, tmp_path, capsys):
+    fold(trained, tmp_path / "folded", ["caption"])
+    out, picture = str(tmp_path / "out"), str(data / "classes/red/7.png")
+    assert main(["export", str(tmp_path / "folded"), "--out", out, "--int8", "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["tasks"] == ["caption"] and printed["cosine"] > 0.99
+    assert main(["caption", out, picture]) == 0 and "red" in capsys.readouterr().out.split("png")[1]
+    for arguments, problem in [
+        (["match", out, picture, "--texts", "a"], "without the weights"),
+        (["caption", out, picture, "--dtype", "bfloat16"], "Leave out the device and dtype"),
+        (["export", str(trained), "--out", out], "already exists"),
+        (["export", out, "--out", out + "2"], "already exported"),
+    ]:
+        assert main(arguments) == 1 and problem in capsys.readouterr().err
+
+
+def test_what_no_graph_can_do_is_refused(exported, tmp_path):
+    model = ExportedModel(exported)
+    for run, problem in [
+        (lambda: model.get_image_features(tiny.pixels(9)[None]), "at most 8 such frames"),
+        (lambda: model.get_image_features(tiny.pixels(1, size=24)), "Pixels have shape"),
+        (lambda: model.get_text_features(tiny.words(1, 600)), "has 600 tokens"),
+        (lambda: model.generate(tiny.pixels(1), use_cache=False), "cannot run this pass"),
+        (lambda: model([Segment(tiny.pixels(1), RETRIEVAL[0])], None), "only predicts"),
+        (lambda: model.save_pretrained(tmp_path), "no PyTorch weights"),
+        (lambda: writing.write_graphs(tiny.model(tiny.VARIANTS["token"]), tmp_path), "`token` router"),
+    ]:
+        with pytest.raises(InputError, match=problem):
+            run()
+
+
+def test_damaged_files_and_a_missing_runtime_are_named(exported, tmp_path, monkeypatch):
+    folder = shutil.copytree(exported, tmp_path / "copy")
+    with (folder / "weights.data").open("r+b") as stream:
+        stream.write(b"damage")
+    with pytest.raises(InputError, match="weights.data is missing or damaged"):
+        Predictor.from_pretrained(folder)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(InputError, match="`onnx` extra"):
+        Predictor.from_pretrained(exported)
+
+
+@pytest.mark.parametrize(("int8", "problem"), [(False, "differs from its source"), (True, "changes this model")])
+def test_a_result_that_differs_is_not_kept(trained, tmp_path, monkeypatch, int8, problem):
+    def spoiled(*arguments):
+        model = fold_routes(*arguments)
+        model.get_parameter("encoder.heads.shared.projection.weight").data.neg_()
+        return model
+
+    fold(trained, tmp_path / "folded", ["retrieval"])
+    monkeypatch.setattr(writing, "fold_routes", spoiled)
+    with pytest.raises(InputError, match=problem):
+        export(tmp_path / "folded", tmp_path / "out", int8=int8)
+    assert [each.name for each in tmp_path.iterdir()] == ["folded"]

@@ -1,0 +1,147 @@
+"""The encoder's passes as calls of named graphs: what tracing and running must agree on. K beams."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from uniperceiver import comm
+from uniperceiver.errors import InputError
+from uniperceiver.layers.attention import KVCache
+from uniperceiver.model import ModelConfig, TaskCard
+from uniperceiver.model.routing import Routing
+from uniperceiver.segments import Route, Segment
+
+Tensors = Mapping[str, Tensor]
+
+SCORING = "scoring"
+"""The graph that has no inputs, and gives the parameters of `UniPerceiver.similarity`."""
+
+FIELDS = {
+    "image": {"data": "pixels"},
+    "target": {"data": "ids", "real": "real"},
+    "class": {"data": "ids", "real": "real", "classes": "classes"},
+    "marked": {"data": "ids", "real": "real", "read": "read"},
+    "causal": {"data": "ids", "positions": "positions", "groups": "groups", "read": "read"},
+    "probe": {"data": "probe_ids", "positions": "probe_positions", "groups": "probe_groups", "read": "read"},
+}
+"""For each form of segment, the graph input that each of its fields becomes."""
+
+_UNCACHED = {
+    ("image",): "image_encoder",
+    ("target",): "text_encoder",
+    ("class",): "class_encoder",
+    ("marked",): "masked_text",
+    ("image", "marked"): "question",
+}
+
+
+class Call(NamedTuple):
+    graph: str
+    inputs: Tensors
+    segments: Sequence[Segment]
+    cached: bool
+
+
+def form_of(config: ModelConfig, segment: Segment) -> str:
+    if segment.modality == "image":
+        return "image"
+    if segment.attend != "full":
+        return segment.attend
+    if segment.route.attributes.is_target:
+        return "class" if config.prompts.label and segment.classes is not None else "target"
+    return "pooled" if segment.read is None else "marked"
+
+
+def words_graph(config: ModelConfig, card: TaskCard) -> str:
+    """The graph from features to the logits of all words."""
+    if config.vocabulary == "tied":
+        return "words"
+    known = card.temperature_name in config.temperatures
+    return "words" + _weights_of(config, [Route.of_words(card.route_name)]) + f"-{card.temperature_name}" * known
+
+
+def _weights_of(config: ModelConfig, routes: Iterable[Route]) -> str:
+    """Tells apart the graphs that differ only in their experts, by the numbers that folding gave those."""
+    folded = config.experts.folded
+    keys = [
+        config.experts.route_key(each) for each in routes if folded and config.tower_name(each.modality) == "shared"
+    ]
+    return "".join(f"-{folded.index(key) if key in folded else 'missing'}" for key in keys)
+
+
+class GraphEncoder:
+    """Stands in for the `Encoder` of a folded model, and hands each pass to `run`."""
+
+    group: comm.Group = None
+
+    def __init__(self, config: ModelConfig, run: Callable[[Call], Tensors]) -> None:
+        self.config, self._run = config, run
+
+    def routing(self, routes: Iterable[Route]) -> Routing:
+        """There is nothing to decide: the routes of a pass pick its graph."""
+        return Routing({}, torch.zeros(()))
+
+    def __call__(
+        self, segments: Sequence[Segment], routing: Routing, cache: KVCache | None = None, *, project: bool = True
+    ) -> Tensor:
+        forms = tuple(form_of(self.config, segment) for segment in segments)
+        if cache is None:
+            kind = _UNCACHED.get(forms)
+        else:
+            # The first step has no word before its probe, and no past in the layers that the image skips.
+            unfilled = any(layer.buffer is None for layer in cache.layers[self.config.text.first_layer :])
+            kind = "caption_first_step" if unfilled or forms == ("probe",) else "caption_step"
+        return self._call(kind, segments, cache)["features" if project else "states"]
+
+    def prefill(self, segments: Sequence[Segment], routing: Routing, cache: KVCache) -> None:
+        self._call("caption_prefill" if [each.modality for each in segments] == ["image"] else None, segments, cache)
+        cache.visible = torch.ones(segments[0].batch, cache.groups, 0, dtype=torch.bool)
+
+    def _call(self, kind: str | None, segments: Sequence[Segment], cache: KVCache | None) -> Tensors:
+        if kind is None:
+            forms = " and ".join(form_of(self.config, segment) for segment in segments)
+            raise InputError(f"An exported model cannot run this pass ({forms}). Use the model that it came from.")
+        segments = [self._complete(segment) for segment in segments]
+        inputs = {
+            name: value
+            for segment in segments
+            for field, name in FIELDS[form_of(self.config, segment)].items()
+            if (value := getattr(segment, field)) is not None
+        }
+        if cache is not None and cache.visible is not None:
+            inputs["visible"] = cache.visible
+            inputs |= {f"past.{at}": each.buffer for at, each in enumerate(cache.layers) if each.buffer is not None}
+        graph = kind + _weights_of(self.config, dict.fromkeys(segment.route for segment in segments))
+        outputs = self._run(Call(graph, inputs, segments, cache is not None))
+        if cache is not None:
+            cache.visible = outputs.get("next_visible")
+            for at, layer in enumerate(cache.layers):
+                layer.buffer = outputs.get(f"present.{at}")
+        return outputs
+
+    def _complete(self, segment: Segment) -> Segment:
+        """Fill in what a graph needs, and make the checks that tracing leaves behind."""
+        config, data = self.config, segment.data
+        fields = FIELDS[form_of(config, segment)]
+        unread = [name for name in ("positions", "groups", "read") if name not in fields]
+        if not isinstance(data, Tensor) or any(getattr(segment, name) is not None for name in unread):
+            raise InputError("An exported model reads plain pixels and texts only. Use the model that it came from.")
+        if segment.modality == "image":
+            clips, size, frames = data[:, None] if data.dim() == 4 else data, config.image.size, config.image.max_frames
+            if clips.dim() != 5 or clips.shape[2:] != (3, size, size) or clips.shape[1] > frames:
+                raise InputError(
+                    f"Pixels have shape {list(data.shape)}, but this model reads [batch, 3, {size}, {size}] "
+                    f"or clips of at most {frames} such frames."
+                )
+            return replace(segment, data=clips.float())
+        if "real" not in fields:
+            return segment
+        if data.shape[1] > config.text.max_length:
+            raise InputError(
+                f"A text has {data.shape[1]} tokens, but this model reads at most {config.text.max_length}."
+            )
+        real = torch.ones_like(data, dtype=torch.bool) if segment.real is None else segment.real
+        return replace(segment, data=data.long(), real=real)
