@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from uniperceiver import InputError, Predictor, fold
 from uniperceiver.cli import main
 from uniperceiver.export import ExportedModel, export, writing
-from uniperceiver.model import PromptConfig, TaskCard, TowerConfig
+from uniperceiver.model import PromptConfig, TaskCard, TokenConfig, TowerConfig
 from uniperceiver.model.folding import fold_routes
 from uniperceiver.search import Searcher
 from uniperceiver.segments import Route, Segment
@@ -19,7 +19,12 @@ from uniperceiver.segments import Route, Segment
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
-VARIANTS = {name: config for name, config in tiny.VARIANTS.items() if not config.experts.by_token} | {
+VARIANTS = tiny.VARIANTS | {
+    "shared_experts": replace(
+        tiny.CONFIG,
+        shared=TowerConfig(sub_norm=True),
+        experts=replace(tiny.CONFIG.experts, router="context", token=TokenConfig(shared_experts=1, shared_gate=True)),
+    ),
     "towers": replace(
         tiny.CONFIG,
         feature_width=8,
@@ -38,7 +43,7 @@ VARIANTS = {name: config for name, config in tiny.VARIANTS.items() if not config
         text=replace(tiny.CONFIG.text, first_layer=2, target_first_layer=3, pool="mean"),
     ),
 }
-QUICK = ("probe_encoded", "prompts", "late_text", "towers")
+QUICK = ("probe_encoded", "prompts", "late_text", "towers", "token")
 RETRIEVAL = [Route.of("retrieval", side, reads=("image",), target=side == "text") for side in ("image", "text")]
 
 
@@ -173,7 +178,6 @@ def test_what_no_graph_can_do_is_refused(exported, tmp_path):
         (lambda: model.generate(tiny.pixels(1), use_cache=False), "cannot run this pass"),
         (lambda: model([Segment(tiny.pixels(1), RETRIEVAL[0])], None), "only predicts"),
         (lambda: model.save_pretrained(tmp_path), "no PyTorch weights"),
-        (lambda: writing.write_graphs(tiny.model(tiny.VARIANTS["token"]), tmp_path), "`token` router"),
     ]:
         with pytest.raises(InputError, match=problem):
             run()

@@ -19,9 +19,7 @@ def run(options: argparse.Namespace) -> int:
     result = export(options.model, options.out, int8=options.int8)
     before, after = result.bytes_before / 1e6, result.bytes_after / 1e6
     if options.int8:
-        agreement = (
-            f"have a cosine of at least {result.cosine:.3f} with the source's. Score it with `uniperceiver eval`"
-        )
+        agreement = f"have a cosine of {result.cosine:.3f} with the source's. Score it with `uniperceiver eval`"
     else:
         agreement = f"are within {result.difference:.0e} of the source's"
     lines = [

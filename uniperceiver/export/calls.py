@@ -73,7 +73,7 @@ def _weights_of(config: ModelConfig, routes: Iterable[Route]) -> str:
 
 
 class GraphEncoder:
-    """Stands in for the `Encoder` of a folded model, and hands each pass to `run`."""
+    """Stands in for the `Encoder` of a model with no gates left, and hands each pass to `run`."""
 
     group: comm.Group = None
 

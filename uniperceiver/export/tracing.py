@@ -106,6 +106,7 @@ class _Exportable(TorchFunctionMode):
         respelled: dict[Any, Callable[..., Tensor]] = {
             Tensor.unflatten: _unflatten,
             Tensor.take_along_dim: _take_along_dim,
+            Tensor.argsort: _argsort,
             torch.eye: _eye,
             torch.full: _full,
             F.layer_norm: _layer_norm,
@@ -131,6 +132,11 @@ def _full(size: tuple[int, ...], value: float, device: torch.device) -> Tensor:
 def _layer_norm(x: Tensor, shape: tuple[int, ...], weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     """The normalised width must be a constant."""
     return F.layer_norm(x, [int(size) for size in shape], weight, bias, eps)
+
+
+def _argsort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
+    """It becomes ONNX's TopK, which is always stable."""
+    return x.topk(x.shape[dim], dim, largest=descending).indices
 
 
 def _eye(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:

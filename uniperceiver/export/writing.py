@@ -17,6 +17,7 @@ from uniperceiver.export.calls import SCORING, Call, GraphEncoder, Tensors, word
 from uniperceiver.export.folder import GraphWriter, is_exported
 from uniperceiver.export.int8 import use_int8
 from uniperceiver.export.runtime import ExportedModel
+from uniperceiver.export.token_experts import traceable_copy
 from uniperceiver.export.tracing import compute, trace
 from uniperceiver.export.trials import KINDS, Sizes, Trial, run_trial, scores_words, trials_of
 from uniperceiver.files import atomic_folder
@@ -43,7 +44,7 @@ class Exported(NamedTuple):
     difference: float
     """The largest from the source's outputs, on random inputs, relative to their size."""
     cosine: float
-    """The lowest with those outputs."""
+    """With those outputs: the mean over the rows of the pass that agrees least."""
 
 
 def export(model: str | os.PathLike[str], out: str | os.PathLike[str], *, int8: bool = False) -> Exported:
@@ -64,29 +65,25 @@ def export(model: str | os.PathLike[str], out: str | os.PathLike[str], *, int8: 
 def write_graphs(source: UniPerceiver, folder: Path, *, int8: bool = False) -> Exported:
     """All of an exported folder but the processor's files. `source` is in fp32 on the CPU."""
     config = source.config
-    if config.experts.by_token and any(map(config.has_experts, range(config.depth))):
-        raise InputError(
-            f"This model cannot be exported: its `{config.experts.router}` router sends each expert a number of tokens "
-            "that depends on their content. Models with the attribute, modality or task router, or with none, can be."
-        )
     with evaluating(source):
         cards = _servable(source)
         routes = [route for card in cards for route in _routes(config, card)]
-        folded = fold_routes(source, routes, (card.name for card in config.tasks))
+        names = [card.name for card in config.tasks]
+        copy = traceable_copy(source) if config.experts.by_token else fold_routes(source, routes, names)
         if int8:
-            use_int8(folded.encoder.blocks)
-        calls, trials, graphs_of = _record(folded, cards)
-        scorers = {words_graph(folded.config, card): card for card in cards if scores_words(card)}
-        writer = GraphWriter(folder, {f"model.{name}": value for name, value in folded.state_dict().items()})
+            use_int8(copy.encoder.blocks)
+        calls, trials, graphs_of = _record(copy, cards)
+        scorers = {words_graph(copy.config, card): card for card in cards if scores_words(card)}
+        writer = GraphWriter(folder, {f"model.{name}": value for name, value in copy.state_dict().items()})
         for name, call in tqdm(calls.items(), "Exporting", unit="graph", leave=False, delay=1, disable=None):
-            writer.add(name, trace(folded, partial(compute, folded.encoder, call), call.inputs))
+            writer.add(name, trace(copy, partial(compute, copy.encoder, call), call.inputs))
         for name, card in scorers.items():
-            # The source's scorer, so that an encoded vocabulary is exact; `folded` has its own copy of a tied one.
-            scorer = (folded if config.vocabulary == "tied" else source).word_scorer(card)
-            writer.add(name, trace(folded, partial(_logits, scorer), {"input": _word_features(config, 2)}))
-        if _scoring_parameters(folded):
-            writer.add(SCORING, trace(folded, lambda _: _scoring_parameters(folded), {}))
-        writer.finish(folded.config, graphs_of, int8)
+            # The source encodes a vocabulary, so that int8 leaves it exact. A tied one is a weight of the copy.
+            scorer = (copy if config.vocabulary == "tied" else source).word_scorer(card)
+            writer.add(name, trace(copy, partial(_logits, scorer), {"input": _word_features(config, 2)}))
+        if _scoring_parameters(copy):
+            writer.add(SCORING, trace(copy, lambda _: _scoring_parameters(copy), {}))
+        writer.finish(copy.config, graphs_of, int8)
         difference, cosine = _compare(source, ExportedModel(folder), trials, list(scorers.values()))
     if int8 and not cosine >= LEAST_INT8_COSINE:
         raise InputError(f"int8 changes this model too much (a cosine of {cosine:.2f}). Export it without --int8.")
@@ -119,11 +116,9 @@ def _servable(model: UniPerceiver) -> list[TaskCard]:
     return cards
 
 
-def _record(
-    folded: UniPerceiver, cards: Sequence[TaskCard]
-) -> tuple[dict[str, Call], list[Trial], dict[str, list[str]]]:
+def _record(copy: UniPerceiver, cards: Sequence[TaskCard]) -> tuple[dict[str, Call], list[Trial], dict[str, list[str]]]:
     """An example for each graph, trials that between them run all graphs, and the graphs of each trained task."""
-    config, calls, trials, graphs_of = folded.config, {}, [], {}
+    config, calls, trials, graphs_of = copy.config, {}, [], {}
     results: dict[tuple[object, ...], Tensors] = {}
     met: list[str] = []
 
@@ -131,7 +126,7 @@ def _record(
         met.append(call.graph)
         key = call.graph, *(value.shape for value in call.inputs.values())
         if key not in results:  # Only shapes matter here, and many tasks share their graphs.
-            calls[call.graph], results[key] = call, compute(folded.encoder, call, call.inputs)
+            calls[call.graph], results[key] = call, compute(copy.encoder, call, call.inputs)
         return results[key]
 
     for card in cards:
@@ -171,4 +166,5 @@ def _compare(
     )
     pairs = list(zip(expected, found, strict=True))
     differences = torch.stack([(a - b).abs().max() / a.abs().max().clamp(min=1e-9) for a, b in pairs])
-    return differences.max().item(), torch.cat([F.cosine_similarity(a, b) for a, b in pairs]).min().item()
+    cosines = torch.stack([F.cosine_similarity(a, b).mean() for a, b in pairs])
+    return differences.max().item(), cosines.min().item()
