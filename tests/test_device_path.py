@@ -16,7 +16,7 @@ from uniperceiver.data.sampling import Pool, plans
 from uniperceiver.engine.loader import load_steps
 from uniperceiver.engine.trainer import Trainer
 from uniperceiver.model import captions
-from uniperceiver.moe import gates, products
+from uniperceiver.moe import dispatch, gates, products
 from uniperceiver.parallel import Mesh
 from uniperceiver.segments import Segment
 
@@ -46,6 +46,7 @@ def stepped(data, folder, overrides, device, steps=2):
 def test_a_training_step_reads_nothing_back(data, tmp_path, monkeypatch, overrides):
     # Two kernels have no meta version for fp32. Their stand-ins give the right shapes.
     grouped = []
+    monkeypatch.setattr(dispatch, "has_grouped_kernel", lambda _: True)
     monkeypatch.setattr(torch, "_grouped_mm", lambda x, weights, _: grouped.append(1) or x @ weights.sum(dim=0))
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: None)
     trainer = stepped(data, tmp_path, overrides, "meta")
@@ -141,6 +142,8 @@ def test_a_gpu_makes_the_updates_of_a_cpu_without_waiting(data, tmp_path, monkey
     expected = stepped(data, tmp_path, f"MOE.ROUTER {router} SOLVER.EPS 0.01", "cpu").model.state_dict()
     found = stepped(data, tmp_path, f"MOE.ROUTER {router} SOLVER.EPS 0.01", "cuda").model.state_dict()
     assert_close(found, expected, atol=1e-3, rtol=1e-3, check_device=False)
+    if router == "context" and not dispatch.has_grouped_kernel(torch.zeros(1, device="cuda").bfloat16()):
+        pytest.skip("this GPU has no grouped product")
     take_step = Trainer.take_step
 
     def watched(self, loaded):

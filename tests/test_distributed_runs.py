@@ -60,7 +60,8 @@ def run_all(runs):
 
 def stop_at_two(_, step):
     if step == 2 and rank() == comm.size(comm.world()) - 1:  # Only one rank is told.
-        signal.raise_signal(signal.SIGTERM)
+        for _ in ("scheduler", "launcher"):
+            signal.raise_signal(signal.SIGTERM)
 
 
 def stop_at_five(solver, step):
@@ -231,10 +232,11 @@ def test_faults_on_one_rank_reach_all(data, tmp_path):
         (files["bad"], split, None),
         (files["eval"], f"{split} TASKS.caption.EVAL_BATCH_SIZE 1 SOLVER.MAX_ITER 1", None),
         (files["three"], f"{split} MOE.TOP_K 1", None),
+        (files["alone"], f"{split} MODEL.FREEZE experts.3", None),
     ]
     for results in on_ranks(2, run_all, runs):
         assert "task caption gave no finite gradient in 10 steps" in results[2]
-        assert "green/7.png" in results[4] and "cannot be resumed" in results[5]
+        assert "green/7.png" in results[4] and "cannot be resumed" in results[5] and "frozen alike" in results[6]
     assert_close(weights(tmp_path / "once"), weights(tmp_path / "three"), atol=0, rtol=0)
     assert logged(tmp_path / "once")[-1]["skipped_steps"] == 1
     run_all([(files["alone"], f"{STEADY} SOLVER.WARMUP_ITERS 9", None)])

@@ -85,3 +85,9 @@ def test_balance_loss_worked_example():
     rows = torch.tensor([[0.6, 0.3, 0.1], [0.5, 0.1, 0.4], [0.7, 0.2, 0.1], [0.1, 0.6, 0.3]])
     decisions = [Decision((int(row.argmax()),), row.max()[None], row) for row in rows]
     assert balance_loss(decisions).item() == pytest.approx(1.29375)
+
+
+def test_merging_in_half_precision_keeps_small_gradients():
+    layer = FusedExperts(8, 8, 2, merge_dtype=torch.float16)
+    (1e-9 * layer.merge(Decision((0, 1), torch.tensor([0.75, 0.25]))).weight.sum()).backward()
+    assert layer.experts["1"].weight.grad.flatten().tolist() == pytest.approx([0.25e-9] * 64, rel=1e-6, abs=0)

@@ -102,7 +102,7 @@ def test_tensor_grids(data, tmp_path, model):
     layouts = [
         "PARALLEL.TENSOR [2,2]",
         "PARALLEL.TENSOR [2,2] PARALLEL.OVERLAP true RECOMPUTE.BLOCKS 1 RECOMPUTE.ACTIVATIONS -1",
-        "PARALLEL.TENSOR [4,1]",
+        "PARALLEL.TENSOR [4,1] PARALLEL.OVERLAP true",
         "PARALLEL.TENSOR [1,2] PARALLEL.EXPERT 2",
         "PARALLEL.TENSOR [2,1] PARALLEL.SHARD 2",
     ]

@@ -45,7 +45,8 @@ class Blueprint(NamedTuple):
 
     def place(self, mesh: Mesh, recompute: Recompute | None = None) -> Placed:
         placed = parallelize(self.experiment.model, mesh, recompute=recompute, weights=self.weights)
-        placed.model.vocabularies.adopt(self.vocabularies)
+        with torch.no_grad():
+            placed.call(lambda: placed.model.vocabularies.adopt(self.vocabularies))
         return placed
 
 

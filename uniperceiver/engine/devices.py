@@ -16,7 +16,8 @@ _DTYPES = {
 
 def pick_device(name: str | torch.device | None) -> torch.device:
     """By default the GPU if there is one."""
-    if name is None:
+    # Trying `cuda` out would leave a context on the first GPU from every rank of a machine.
+    if name is None or (str(name) == "cuda" and torch.cuda.is_available()):
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         torch.zeros(1, device=name).item()

@@ -43,14 +43,14 @@ def exclusive(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Yield a list that Ctrl-C and SIGTERM are added to, in place of their effect. A second one acts at once."""
+    """Yield a list that gets Ctrl-C and SIGTERM, in place of their effect. A second Ctrl-C acts at once."""
     received: list[int] = []
     if threading.current_thread() is not threading.main_thread():
         yield received
         return
 
     def note(number: int, _: FrameType | None) -> None:
-        if received:
+        if received and number == signal.SIGINT:  # A scheduler and a launcher may each send their SIGTERM.
             raise KeyboardInterrupt
         received.append(number)
 

@@ -67,6 +67,8 @@ class Solver:
         self.placed, self.schedule, device = placed, schedule, placed.mesh.device
         self.parameters = {name: placed.parts[name].value for name in placed.trainable if name in placed.parts}
         self.dtype = compute_dtype(schedule.precision, device)
+        self.lamb_steps = 0
+        """LAMB has one count for all parameters, where AdamW has one for each."""
         self.loss_scale = LossScale(self.dtype, device)
         self.average = {name: value.detach().clone() for name, value in self.parameters.items() if schedule.ema_decay}
         self.paddings = {
@@ -122,9 +124,12 @@ class Solver:
                 optimizer.grad_scale, optimizer.found_inf = excess, (~steps).float()
                 optimizer.step()
             elif steps:
+                for group in optimizer.param_groups:
+                    group["step"] = torch.tensor(float(self.lamb_steps))
                 for parameter in (each for group in optimizer.param_groups for each in group["params"]):
                     parameter.grad = None if parameter.grad is None else parameter.grad.div_(excess)
                 optimizer.step()
+        self.lamb_steps += schedule.optimizer == "lamb" and bool(finite)
         # The horizon grows with the run, or a short one would be dominated by the initial weights.
         share = (1 - min(schedule.ema_decay, (1 + step) / (10 + step))) * finite.float()
         for name, average in self.average.items():
@@ -165,13 +170,11 @@ class Solver:
             "optimizer": moments,
             "average": {name: (self.average[name], region) for name, region in regions.items() if self.average},
         }
-        # LAMB counts its steps per group, AdamW per parameter.
-        steps = [int(group.get("step", 0)) for each in self.optimizers.values() for group in each.param_groups]
         paddings = {str(layer): padding.state_dict() for layer, padding in self.paddings.items()}
         world = self.placed.mesh.world
         return parts, {
             "scaler": self.loss_scale.state_dict(),
-            "optimizer_steps": comm.largest([max(steps, default=0)], world)[0],
+            "optimizer_steps": self.lamb_steps,
             "paddings": {key: each[key] for each in reversed(comm.gather_results(paddings, world)) for key in each},
         }
 
@@ -196,9 +199,7 @@ class Solver:
             name, _, kind = key.rpartition(":")
             if name in self.parameters:
                 self._optimizer_of[name].state[self.parameters[name]][kind] = own("optimizer", key, name)
-        for optimizer in self.optimizers.values() if values["optimizer_steps"] else ():
-            for group in optimizer.param_groups:
-                group["step"] = torch.tensor(float(values["optimizer_steps"]))
+        self.lamb_steps = values["optimizer_steps"]
         self.loss_scale.load_state_dict(values["scaler"])
         for layer, padding in self.paddings.items():
             padding.load_state_dict(values["paddings"][str(layer)])

@@ -67,6 +67,11 @@ def _at_round_size(expert: MLP, rows: Tensor) -> Tensor:
     return expert(F.pad(rows, (0, 0, 0, -len(rows) % step)))[: len(rows)]
 
 
+def has_grouped_kernel(rows: Tensor) -> bool:
+    """Elsewhere PyTorch's grouped product is a loop that reads the counts for each projection, not once."""
+    return rows.is_cuda and rows.dtype == torch.bfloat16 and torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
+
+
 def run_grouped(experts: Sequence[MLP], rows: Tensor, counts: Tensor) -> Tensor:
     """All experts in one product per projection, with the counts left on the device."""
     # The product leaves rows past the last end undefined, so the last expert takes those too.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.moe.gates import Decision
-from uniperceiver.moe.products import Product, linear
+from uniperceiver.moe.products import Product, full_precision, linear
 
 
 class Merged(NamedTuple):
@@ -56,13 +56,26 @@ class _Held(nn.ModuleDict):
         like = getattr(next(iter(self.values())), name)
         if decision.weights is None:
             return parts[0]
-        shares, total = decision.weights.to(dtype or like.dtype), None
-        for place, part in parts.items():
-            part = part.to(shares.dtype)
-            total = part * shares[place] if total is None else torch.addcmul(total, part, shares[place])
-        if total is None:  # With nothing to add, this rank's backward pass must still keep step with the others'.
-            total = torch.zeros_like(like, requires_grad=like.requires_grad) * shares[0]
-        return total.to(like.dtype)
+        if not parts:  # With nothing to add, this rank's backward pass must still keep step with the others'.
+            return torch.zeros_like(like, requires_grad=like.requires_grad) * decision.weights[0]
+        with full_precision(like.device):
+            if dtype is None:
+                return _weighted_sum(parts, decision.weights, like.dtype)
+            with torch.no_grad():
+                rounded = _weighted_sum(parts, decision.weights, dtype).to(like.dtype)
+            if not torch.is_grad_enabled():
+                return rounded
+            # Only the value is rounded. Without a loss scale, small gradients would vanish in fp16.
+            exact = _weighted_sum(parts, decision.weights, like.dtype)
+            return rounded + (exact - exact.detach())
+
+
+def _weighted_sum(parts: dict[int, Tensor], shares: Tensor, dtype: torch.dtype) -> Tensor:
+    shares, ((place, part), *rest) = shares.to(dtype), parts.items()
+    total = part.to(dtype) * shares[place]
+    for place, part in rest:
+        total = total.addcmul_(part.to(dtype), shares[place])
+    return total
 
 
 class FusedExperts(nn.Module):

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from uniperceiver import comm
 from uniperceiver.errors import InputError, suggest
+from uniperceiver.moe import dispatch
 from uniperceiver.moe.capacity import Capacity, DynamicPadding
 from uniperceiver.moe.counting import count_tokens
-from uniperceiver.moe.dispatch import run_grouped, run_in_turn, send_padded, send_sorted
 from uniperceiver.moe.fused import Dense, own_experts
 from uniperceiver.moe.load import Load
 from uniperceiver.moe.mlp import MLP, Activation
@@ -27,9 +27,8 @@ class TokenExperts(nn.ModuleDict):
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
         experts = [expert for expert in self.values() if isinstance(expert, MLP)]
         aligned = all(side * rows.element_size() % 16 == 0 for side in experts[0].get_parameter("down.weight").shape)
-        supported = not rows.is_cpu and rows.device.type != "mps" and rows.dtype != torch.float64
-        grouped = aligned and supported and len(rows) > 0
-        return (run_grouped if grouped else run_in_turn)(experts, rows, counts)
+        grouped = aligned and len(rows) > 0 and dispatch.has_grouped_kernel(rows)
+        return (dispatch.run_grouped if grouped else dispatch.run_in_turn)(experts, rows, counts)
 
 
 class TokenMoE(nn.Module):
@@ -138,9 +137,9 @@ class TokenMoE(nn.Module):
             rows = rows.detach().requires_grad_()
         slots, need = self._padding(ids)
         if slots:
-            outputs = send_padded(rows, ids, self.num_experts, slots, self.experts, self.group)
+            outputs = dispatch.send_padded(rows, ids, self.num_experts, slots, self.experts, self.group)
         else:
-            outputs = send_sorted(rows, ids, self.num_experts, self.experts, self.group)
+            outputs = dispatch.send_sorted(rows, ids, self.num_experts, self.experts, self.group)
         mixed = (outputs * weights.to(outputs.dtype)[:, :, None]).sum(dim=1)
         if self.shared is not None:
             shared = self.shared(tokens)

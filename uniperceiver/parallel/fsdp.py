@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -35,7 +36,13 @@ class Root(nn.Module):
         _shard(self, mesh.group("stage", "x", "y", "shard_set"), mesh, unsharded)
 
     def forward(self, work: Callable[[], Any]) -> Any:
-        return work()
+        # Autocast would keep its copy of every gathered weight until the work is done.
+        cached = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            return work()
+        finally:
+            torch.set_autocast_cache_enabled(cached)
 
 
 def _shard(

@@ -4,7 +4,8 @@ One rule covers every layout. The loss is the sum of the ranks' losses, and ever
 its backward pass, so the gradient of a part is the sum of its gradients on the ranks that hold it.
 """
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from uniperceiver import comm
+from uniperceiver.errors import InputError
 from uniperceiver.layers.block import Branch
 from uniperceiver.model import UniPerceiver
 from uniperceiver.model.initialization import initial_value
@@ -68,6 +70,8 @@ def parallelize(
     shapes = {name: each.shape for name, each in whole.items()}
     learning = [name for name, each in whole.items() if each.requires_grad]
     del whole
+    if plan.expert > 1:
+        _check_experts_learn_alike(shapes, set(learning))
 
     def fill(wanted: Callable[[str], bool]) -> None:
         for name, old in list(model.named_parameters()):
@@ -104,6 +108,15 @@ def parallelize(
             parameter = nn.Parameter(parameter.detach().to_local(), parameter.requires_grad)  # type: ignore[attr-defined]
         parts[name] = Part(parameter, held.stored, holders[held.same], held.shards)
     return Placed(model, mesh, parts, shapes, learning, list(holders.values()), root)
+
+
+def _check_experts_learn_alike(names: Iterable[str], learning: set[str]) -> None:
+    """A rank whose own experts are all frozen would stay out of a backward pass that the others wait in."""
+    for name in names:
+        if (name in learning) != (re.sub(r"\.experts\.\d+\.", ".experts.0.", name) in learning):
+            raise InputError(
+                f"With PARALLEL.EXPERT, a layer's experts must be frozen alike, but {name} differs from the first."
+            )
 
 
 def _starts_with(prefix: str, name: str) -> bool:
@@ -194,8 +207,8 @@ class Placed:
                 total = torch.zeros(shape)
                 if value is not None and self.parts[name].is_first:
                     self.parts[name].region.paste(value.detach().cpu(), total)
-                dist.reduce(total, 0)
-                value = total
+                dist.reduce(total := total.to(mesh.device), 0)
+                value = total.cpu()
                 if scratch is not None and mesh.rank == 0:
                     value = torch.from_file(str(scratch / name), True, total.numel()).view(shape).copy_(total)
             if value is not None and mesh.rank == 0:

@@ -50,8 +50,8 @@ class _GridMLP(MLP):
             dropout=whole.dropout,
         )
         self.x, self.y = x, y
-        self.up.product = _GridProduct(x, y, overlap_gather=False, overlap_scatter=overlap)
-        self.down.product = _GridProduct(y, x, overlap_gather=overlap, overlap_scatter=False)
+        self.up.product = _GridProduct(x, y, overlap, after_activation=False)
+        self.down.product = _GridProduct(y, x, overlap, after_activation=True)
         self.train(whole.training)
 
     def forward(self, x: Tensor, up: Choice = None, down: Choice = None) -> Tensor:
@@ -83,8 +83,9 @@ class _GridProduct:
 
     gather: comm.Group
     scatter: comm.Group
-    overlap_gather: bool
-    overlap_scatter: bool
+    overlap: bool
+    after_activation: bool
+    """Then the rows that are gathered are the wider ones, and that is the step to overlap."""
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         dtype = product_dtype(x)
@@ -99,15 +100,18 @@ class _GridFunction(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, how: _GridProduct) -> Tensor:
         ctx.how = how
         ctx.save_for_backward(x, weight)
-        if how.overlap_scatter and how.scatter is not None:
-            return _multiply_while_scattering(comm.all_gather(x, how.gather), weight, how.scatter)
-        return comm.reduce_scatter(_gather_and_multiply(x, weight, how.gather, how.overlap_gather)[1], how.scatter)
+        if how.overlap and how.gather is not None and (how.after_activation or how.scatter is None):
+            return comm.reduce_scatter(_gather_and_multiply(x, weight, how.gather, overlap=True)[1], how.scatter)
+        rows = comm.all_gather(x, how.gather)
+        if how.overlap and how.scatter is not None:
+            return _multiply_while_scattering(rows, weight, how.scatter)
+        return comm.reduce_scatter(linear(rows, weight), how.scatter)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         (x, weight), how = ctx.saved_tensors, ctx.how
         rows = _start(comm.all_gather_into, x, len(x) * comm.size(how.gather), how.gather)
-        gradient, partial = _gather_and_multiply(gradient.contiguous(), weight.T, how.scatter, how.overlap_scatter)
+        gradient, partial = _gather_and_multiply(gradient.contiguous(), weight.T, how.scatter, how.overlap)
         for_x, gathered = _start(comm.reduce_scatter_into, partial, len(x), how.gather), rows()
         for_weight = linear(gradient.T, gathered.T) if ctx.needs_input_grad[1] else None
         return for_x(), for_weight, None
