@@ -1,8 +1,23 @@
 """`uniperceiver train`."""
 
 import argparse
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from uniperceiver.cli.common import add_plugin_argument, load_task_types
+from uniperceiver.cli.output import emit
+from uniperceiver.errors import InputError
+
+if TYPE_CHECKING:
+    from uniperceiver.config.dry_run import DryRun
+
+_HEADING = """\
+Parameters: {parameters:,} in all, {active_parameters:,} active, {trainable_parameters:,} trained.
+Ranks: {world_size}, of which {data_ranks} share out each batch. Microbatches: {microbatches}. Precision: {precision}.
+The vocabulary of {vocabulary:,} tokens and the lengths come from the {shapes_from}.
+"""
+_LABELS = {"ema": "EMA", "gathered_units": "gathered FSDP2 units", "fsdp": "FSDP2"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,7 +25,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--config-file", required=True, metavar="FILE", help="a YAML file, or a shipped config such as demo"
     )
     parser.add_argument("--resume", action="store_true", help="go on from the newest checkpoint in OUTPUT_DIR, if any")
-    parser.add_argument("--eval-only", action="store_true", help="score MODEL.WEIGHTS, or the finished run")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--eval-only", action="store_true", help="score MODEL.WEIGHTS, or the finished run")
+    instead.add_argument(
+        "--dry-run", action="store_true", help="check the config, and estimate each rank's memory and traffic"
+    )
+    parser.add_argument(
+        "--world-size",
+        type=int,
+        metavar="N",
+        help="the ranks of a dry run; by default WORLD_SIZE, or the fewest that the layout needs",
+    )
+    parser.add_argument("--json", action="store_true", help="print a dry run as one JSON object")
     add_plugin_argument(parser)
     parser.add_argument(
         "overrides", nargs="*", metavar="KEY VALUE", help="config keys to change, such as SOLVER.MAX_ITER 100"
@@ -18,8 +44,72 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    if not options.dry_run and (options.json or options.world_size is not None):
+        raise InputError("--world-size and --json go with --dry-run. The ranks of a real run are started by torchrun.")
     from uniperceiver.config import load_config, train
+    from uniperceiver.config.dry_run import dry_run
 
-    config = load_config(options.config_file, options.overrides)
-    train(config, resume=options.resume, eval_only=options.eval_only, task_types=load_task_types(options.plugin))
+    config, task_types = load_config(options.config_file, options.overrides), load_task_types(options.plugin)
+    if options.dry_run:
+        planned = dry_run(config, _world_size(options.world_size), resume=options.resume, task_types=task_types)
+        result = _as_json(planned)
+        emit(options.json, result, _as_text(result))
+    else:
+        train(config, resume=options.resume, eval_only=options.eval_only, task_types=task_types)
     return 0
+
+
+def _world_size(given: int | None) -> int | None:
+    variable = os.environ.get("WORLD_SIZE")
+    if given is not None or not variable:
+        return given
+    if not variable.isdecimal():
+        raise InputError(f"WORLD_SIZE is {variable!r}, which is not a number of ranks. Unset it, or pass --world-size.")
+    return int(variable)
+
+
+def _as_json(planned: "DryRun") -> dict[str, Any]:
+    estimate, setup = planned.estimate, planned.setup
+    return {
+        "world_size": setup.world,
+        "data_ranks": setup.plan.data_ranks(setup.world),
+        "microbatches": setup.microbatches,
+        "precision": str(setup.dtype).removeprefix("torch."),
+        "shapes_from": "data" if planned.from_data else "keys",
+        "vocabulary": planned.vocabulary,
+        "parameters": estimate.parameters,
+        "trainable_parameters": estimate.trainable_parameters,
+        "active_parameters": estimate.active_parameters,
+        "ranks": [
+            {
+                "rank": each.rank,
+                "stored_parameters": each.stored_parameters,
+                "estimated_memory_bytes": each.memory | {"total": sum(each.memory.values())},
+                "estimated_traffic_bytes": each.traffic | {"total": sum(each.traffic.values())},
+            }
+            for each in estimate.ranks
+        ],
+    }
+
+
+def _as_text(result: Mapping[str, Any]) -> str:
+    ranks = result["ranks"]
+    rows = [
+        ["", *(f"rank {each['rank']}" for each in ranks)],
+        ["Stored parameters", *(f"{each['stored_parameters']:,}" for each in ranks)],
+        *_section("Estimated memory", [each["estimated_memory_bytes"] for each in ranks]),
+        *_section("Estimated traffic sent per step", [each["estimated_traffic_bytes"] for each in ranks]),
+    ]
+    width = max(len(cell) for row in rows for cell in row[1:]) + 2
+    table = (row[0].ljust(31) + "".join(cell.rjust(width) for cell in row[1:]) for row in rows)
+    return "\n".join([_HEADING.format_map(result), *table])
+
+
+def _section(heading: str, columns: Sequence[Mapping[str, int]]) -> list[list[str]]:
+    kinds = [kind for kind in columns[0] if kind != "total" and any(each[kind] for each in columns)]
+    labels = {"total": heading} | {kind: "  " + _LABELS.get(kind, kind.replace("_", " ")) for kind in kinds}
+    return [[label, *(_bytes(each[kind]) for each in columns)] for kind, label in labels.items()]
+
+
+def _bytes(size: int) -> str:
+    return f"{size / 1e9:,.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

@@ -1,0 +1,202 @@
+"""What an estimate starts from: the shapes of a step, and one rank's share of them and of the model."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from uniperceiver.model import UniPerceiver
+from uniperceiver.model.visibility import lay_out_pieces
+from uniperceiver.parallel.parts import Region, holding
+from uniperceiver.parallel.plan import Parallelism
+from uniperceiver.parallel.recompute import Recompute
+from uniperceiver.segments import Batch, Route, Segment
+
+FLOAT = 4
+"""The bytes of a weight, a gradient, or a value of the residual stream, under every precision."""
+
+
+class SpanShape(NamedTuple):
+    """In positions per sequence."""
+
+    route: Route
+    length: int
+    last: int
+    """Those that the last block computes."""
+    joined: int
+    """The keys that it attends to, if they are copied together from several spans; else 0."""
+    masked: int
+    """The keys that its mask covers; 0 with no mask."""
+    real: float
+    """The share that is not padding."""
+
+
+class Workload(NamedTuple):
+    """One task's batch, over all ranks."""
+
+    rows: int
+    inputs: tuple[SpanShape, ...]
+    targets: tuple[SpanShape, ...]
+    candidates: int
+    """The target texts or, with none, the words."""
+    paired: bool
+    predictions: int
+    pixels: int
+    chance: float
+    """That a step has this task."""
+
+    @classmethod
+    def of(cls, model: UniPerceiver, batch: Batch, chance: float = 1.0) -> "Workload":
+        """`model` is on the meta device."""
+        images = [each.data for each in batch.inputs if each.modality == "image" and isinstance(each.data, Tensor)]
+        return cls(
+            len(batch),
+            _span_shapes(model, batch.inputs),
+            () if batch.targets is None else _span_shapes(model, [batch.targets]),
+            model.config.text.vocab_size if batch.targets is None else len(batch.targets),
+            batch.paired,
+            batch.predictions,
+            sum(each.numel() for each in images),
+            chance,
+        )
+
+
+def _span_shapes(model: UniPerceiver, segments: Sequence[Segment]) -> tuple[SpanShape, ...]:
+    begun = model.encoder.begin([each[:1].to("meta") for each in segments])
+    spans, shapes = lay_out_pieces(model.config, begun.pieces, model.config.depth, None), []
+    for span, rows in zip(spans, begun.rows, strict=True):
+        reals = [each.real for each in segments if each.route == span.route and each.real is not None]
+        padding = sum(int((~real).sum()) / len(real) for real in reals)
+        last, keys = len(range(span.length)[rows]) if rows else 0, sum(spans[index].length for index in span.sees)
+        joined, masked = keys * (len(span.sees) > 1), keys * (span.mask is not None)
+        shapes.append(SpanShape(span.route, span.length, last, joined, masked, 1 - padding / span.length))
+    return tuple(shapes)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How a model is trained, as far as that changes its memory or traffic."""
+
+    plan: Parallelism = Parallelism()
+    world: int = 1
+    recompute: Recompute = Recompute()
+    microbatches: int = 1
+    dtype: torch.dtype = torch.float32
+    joint: bool = True
+    """Whether negatives and balance are taken over the whole batch."""
+    penalizes: bool = False
+    """Whether there is a balance loss or a z-loss."""
+    averages: bool = False
+    normalizes: bool = False
+    """Whether each task's gradient is summed and scaled on its own."""
+
+
+class Held(NamedTuple):
+    """One parameter on one rank. Sizes are in values."""
+
+    name: str
+    layer: int | None
+    is_expert: bool
+    learns: bool
+    used: int
+    stored: int
+    shards: int
+    copies: int
+    """The ranks that store the same part."""
+
+
+class Visit(NamedTuple):
+    """One span of one microbatch in one block."""
+
+    layer: int
+    span: SpanShape
+    sequences: float
+    queries: int
+    learns: bool
+    """Whether the backward pass reaches it."""
+    routed: bool
+
+
+class Share:
+    """What one rank holds and computes."""
+
+    def __init__(self, model: UniPerceiver, setup: Setup, rank: int) -> None:
+        config, plan, world = model.config, setup.plan, setup.world
+        self.config, self.setup, self.plan = config, setup, plan
+        self.stage, self.data_ranks = plan.locate(rank, world).stage, plan.data_ranks(world)
+        self.modes = setup.recompute.modes(plan, config.depth)
+        self.layers = [layer for layer in range(config.depth) if plan.stage_of(layer, config.depth) == self.stage]
+        self.neighbours = 2 * plan.virtual_stages - (self.stage == 0) - (self.stage == plan.pipeline - 1)
+        """The stages before and after its own."""
+        self.held: list[Held] = []
+        self._first_learning: dict[str, int] = {}
+        copies: dict[tuple[str, ...], int] = {}
+        for name, parameter in model.named_parameters():
+            block = re.match(r"encoder\.(blocks|gates)\.(\d+)\.", name)
+            if parameter.requires_grad and (block or name.startswith("encoder.embeddings.")):
+                self._note_learning(name, int(block[2]) if block else 0)
+            used, stored, same, shards = holding(name, parameter.shape, config, plan, rank, world)
+            if same not in copies:
+                places = [[getattr(plan.locate(each, world), key) for key in same] for each in range(world)]
+                copies[same] = places.count(places[rank])
+            if used is not None and stored is not None:
+                layer = int(block[2]) if block and block[1] == "blocks" else None
+                facts = ".experts." in name, parameter.requires_grad, _size(used), _size(stored)
+                self.held.append(Held(name, layer, *facts, shards, copies[same]))
+
+    def _note_learning(self, name: str, layer: int) -> None:
+        # An image in a tower of its own sees no text, while text may see any image.
+        reaches_images = self.config.image.tower is None or ".image." in name or ".prompts." in name
+        for modality in ("image", "text") if reaches_images else ("text",):
+            self._first_learning[modality] = min(layer, self._first_learning.get(modality, layer))
+
+    def rows(self, work: Workload) -> float:
+        """In one microbatch."""
+        return work.rows / self.data_ranks / self.setup.microbatches
+
+    def spans(self, work: Workload) -> list[tuple[SpanShape, float]]:
+        """With their sequences in one microbatch. Unless targets are paired, every microbatch encodes them all."""
+        targets = self.rows(work) if work.paired else work.candidates
+        return [*((span, self.rows(work)) for span in work.inputs), *((span, targets) for span in work.targets)]
+
+    def visits(self, work: Workload, layer: int) -> Iterator[Visit]:
+        config = self.config
+        for span, sequences in self.spans(work):
+            modality = span.route.modality
+            if config.first_layer(span.route) <= layer:
+                queries = span.last if layer == config.depth - 1 else span.length
+                learns = self._first_learning.get(modality, config.depth) <= layer
+                routed = config.has_experts(layer) and config.tower_name(modality) == "shared"
+                yield Visit(layer, span, sequences, queries, learns, routed)
+
+    def merged(self, visit: Visit) -> float:
+        """The values of the weights that a visit merges."""
+        experts = self.config.experts
+        if not visit.routed or experts.by_token:
+            return 0
+        own = [each for each in self.held if each.layer == visit.layer and each.is_expert]
+        count = (len(experts.folded) or experts.num_experts) // self.plan.expert
+        return sum(each.used for each in own if visit.queries or ".qkv." in each.name) / count
+
+    def dispatched(self, visit: Visit) -> float:
+        """The rows that a visit sends to token experts."""
+        experts = self.config.experts
+        if not (visit.routed and experts.by_token):
+            return 0
+        rows = visit.sequences * visit.queries * experts.top_k
+        if experts.token.capacity == "factor" and self.plan.expert > 1:
+            return rows * experts.token.capacity_factor
+        return rows * visit.span.real
+
+    def buffer(self, work: Workload) -> float:
+        """The bytes in which one stage hands a microbatch to the next, with their eighth to spare."""
+        positions = sum(span.length * sequences for span, sequences in self.spans(work))
+        return FLOAT * positions * self.config.width * 9 / 8
+
+
+def _size(region: Region) -> int:
+    return math.prod(region.local_shape)
