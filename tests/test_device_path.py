@@ -86,7 +86,7 @@ def test_blocks_compile_without_graph_breaks(monkeypatch, name, on_host):
 @pytest.mark.parametrize("rows", [(1,), (2, 7), (300,)])
 @pytest.mark.parametrize("bias", [True, False])
 def test_the_fast_product_equals_the_plain_one(monkeypatch, rows, bias):
-    monkeypatch.setattr(products, "_HAS_AVX512", True)
+    monkeypatch.setattr(products, "_INSTRUCTIONS", "AVX512")
     draw = torch.Generator().manual_seed(0)
     x, weight, b = (torch.randn(shape, generator=draw).requires_grad_() for shape in [(*rows, 600), (700, 400), (700,)])
     results = []

@@ -8,7 +8,7 @@ import torch
 from uniperceiver.checkpoint.published import published_tokenizer
 from uniperceiver.config.load import dump_config, load_config
 from uniperceiver.config.published_convert import describe_published
-from uniperceiver.engine.parameters import freeze, trainable
+from uniperceiver.engine.parameters import freeze
 from uniperceiver.errors import InputError
 from uniperceiver.model import Clips, Decoding, PromptConfig, UniPerceiver
 
@@ -47,6 +47,10 @@ def load(tmp_path):
 @pytest.fixture(scope="module")
 def tokenizer(shared):
     return published_tokenizer(shared / "data/clip_bpe")
+
+
+def trainable(model):
+    return {name: each for name, each in model.named_parameters() if each.requires_grad}
 
 
 def build(path, tokenizer, overrides=()):

@@ -57,7 +57,7 @@ def assert_same(first, second):
 
 def test_tokenizer_examples_survive_saving(shared, tokenizer, tmp_path):
     UniPerceiverProcessor(published_image_format(32), tokenizer).save_pretrained(tmp_path)
-    (tmp_path / "config.json").touch()
+    (tmp_path / "config.json").write_text('{"format_version": 1, "architecture": {}}')
     loaded = UniPerceiverProcessor.from_pretrained(tmp_path).tokenizer
     for each in (tokenizer, loaded):
         assert (len(each), each.format.end_id, each.format.marker_id) == (49411, 49407, 49410)

@@ -15,8 +15,8 @@ from uniperceiver.config.build import build_experiment
 from uniperceiver.data.records import Record
 from uniperceiver.data.sampling import Pool, plans
 from uniperceiver.data.splits import hold_out, share_of
-from uniperceiver.engine.parameters import parameter_groups
-from uniperceiver.engine.solver import Schedule
+from uniperceiver.engine.solver import Schedule, Solver
+from uniperceiver.parallel import parallelize
 
 
 def weights(folder, name="model"):
@@ -44,6 +44,7 @@ def test_what_a_run_leaves(trained):
     assert (trained / "predictions/caption.png").exists() and list((trained / "tensorboard").iterdir())
     assert {path.suffix for name in ("model", "checkpoints") for path in (trained / name).rglob("*.*")} == {
         ".json",
+        ".md",
         ".safetensors",
     }
 
@@ -208,7 +209,8 @@ def test_task_router_needs_a_route_for_an_unseen_task(data, tmp_path):
 
 def test_parameter_groups(data, tmp_path):
     model = build_experiment(projects.configure(data, tmp_path, ["retrieval"]), None, training=True).model
-    groups = parameter_groups(model, 0.1, 0.5, {"gates": 10})
+    solver = Solver(parallelize(model), Schedule(weight_decay=0.1, layer_decay=0.5, lr_factors={"gates": 10}))
+    groups = [group for optimizer in solver.optimizers.values() for group in optimizer.param_groups]
     settings = {id(each): (group["scale"], group["weight_decay"]) for group in groups for each in group["params"]}
     expected = {
         "embeddings.text.words": (0.125, 0),

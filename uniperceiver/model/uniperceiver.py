@@ -161,11 +161,10 @@ class UniPerceiver(nn.Module):
         """From features [n, F] to logits [n, V]."""
         if self.config.vocabulary == "tied":
             return lambda features: self.similarity(features, None, card.temperature_name)
-        table, scale = (
-            F.normalize(self.vocabularies.get(card.route_name).float(), dim=1),
-            self.logit_scale(card.temperature_name),
-        )
-        return lambda features: scale * F.normalize(features.float(), dim=1) @ table.T
+        table = self.vocabularies.get(card.route_name).float()
+        # Dividing the logits saves a normalised copy of the table.
+        scales = self.logit_scale(card.temperature_name) / table.norm(dim=1).clamp(min=1e-12)
+        return lambda features: linear(F.normalize(features.float(), dim=1), table) * scales
 
     def get_image_features(self, pixel_values: Tensor, *, task: str | None = None) -> Tensor:
         """Unit vectors [B, F] for images [B, 3, S, S] or clips [B, T, 3, S, S], as retrieval compares them."""

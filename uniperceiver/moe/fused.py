@@ -1,6 +1,6 @@
 """Linear layers: a dense one, and experts that merge into one linear map."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -71,11 +71,26 @@ class _Held(nn.ModuleDict):
 
 
 def _weighted_sum(parts: dict[int, Tensor], shares: Tensor, dtype: torch.dtype) -> Tensor:
-    shares, ((place, part), *rest) = shares.to(dtype), parts.items()
-    total = part.to(dtype) * shares[place]
-    for place, part in rest:
-        total = total.addcmul_(part.to(dtype), shares[place])
-    return total
+    own = shares if len(parts) == len(shares) else torch.stack([shares[place] for place in parts])
+    return _WeightedSum.apply(own.to(dtype), *(part.to(dtype) for part in parts.values()))
+
+
+class _WeightedSum(torch.autograd.Function):
+    """Plain operations would make several temporary tensors of the size of a weight, in both directions."""
+
+    @staticmethod
+    def forward(ctx: Any, shares: Tensor, *parts: Tensor) -> Tensor:
+        ctx.save_for_backward(shares, *parts)
+        total = parts[0] * shares[0]
+        for index in range(1, len(parts)):
+            total.addcmul_(parts[index], shares[index])
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (shares, *parts), wanted, gradient = ctx.saved_tensors, ctx.needs_input_grad, gradient.contiguous()
+        for_shares = torch.stack([gradient.flatten().dot(part.flatten()) for part in parts]) if wanted[0] else None
+        return for_shares, *(gradient * shares[i] if wanted[i + 1] else None for i in range(len(parts)))
 
 
 class FusedExperts(nn.Module):

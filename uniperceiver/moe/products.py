@@ -1,7 +1,8 @@
 """The matrix product behind every projection.
 
-PyTorch gives fp32 products on a CPU to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which PyTorch also
-ships, is about twice as fast there. `torch.backends.mkldnn.enabled = False` turns it off.
+PyTorch gives fp32 products on a CPU to MKL. oneDNN, which it also ships, is faster in two cases: with few rows, as in
+decoding, and wherever there is AVX-512, which MKL leaves unused on AMD processors.
+`torch.backends.mkldnn.enabled = False` turns both off.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,8 @@ from torch import Tensor
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """Called like `F.linear`."""
 
-_HAS_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_INSTRUCTIONS = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else ""
+_FEW_ROWS = 32
 _LEAST_WEIGHTS = 1 << 17
 """On smaller matrices, preparing a oneDNN call costs what it would save."""
 
@@ -39,15 +41,24 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _suits_onednn(x, weight):
         return F.linear(x, weight, bias)
     rows = x.reshape(-1, x.shape[-1])
-    run = _OneDNN.apply if torch.is_grad_enabled() else _onednn
-    return run(rows, weight, bias).unflatten(0, x.shape[:-1])
+    if len(rows) <= _FEW_ROWS and not torch.is_grad_enabled():
+        # oneDNN repacks its second operand in every call, so that is the place for the small one.
+        output = _onednn(weight, rows.contiguous()).T.contiguous()
+        output = output if bias is None else output.add_(bias)
+    elif _INSTRUCTIONS == "AVX512":
+        output = (_OneDNN.apply if torch.is_grad_enabled() else _onednn)(rows, weight, bias)
+    else:
+        return F.linear(x, weight, bias)
+    return output.unflatten(0, x.shape[:-1])
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    if not _HAS_AVX512 or torch.compiler.is_compiling() or torch.jit.is_tracing() or not torch.backends.mkldnn.enabled:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not _INSTRUCTIONS.startswith("AVX"):
         return False
     plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return plain and x.dim() > 1 and x.numel() > 0 and weight.numel() >= _LEAST_WEIGHTS
+    return (
+        plain and x.dim() > 1 and x.numel() > 0 and weight.numel() >= _LEAST_WEIGHTS and torch.backends.mkldnn.enabled
+    )
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

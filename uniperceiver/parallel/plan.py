@@ -83,7 +83,7 @@ class Parallelism:
     def for_model(self, config: ModelConfig) -> "Parallelism":
         """With more ranks in an expert group than experts, it becomes several groups of one expert per rank."""
         experts = config.experts.num_experts
-        return replace(self, expert=experts) if 1 < experts < self.expert and self.expert % experts == 0 else self
+        return replace(self, expert=experts) if experts < self.expert and self.expert % experts == 0 else self
 
     def check_ranks(self, world: int) -> None:
         """Refuse a layout that this many ranks cannot form."""
