@@ -8,42 +8,31 @@ import sys
 from typing import Any
 
 import torch
+from published_shape import CONFIG, processor
 
 from uniperceiver.engine.gradients import add_gradients
 from uniperceiver.engine.solver import Schedule, Solver
-from uniperceiver.model import ExpertConfig, ModelConfig, TaskCard, TowerConfig, UniPerceiver, captions
+from uniperceiver.model import TaskCard, UniPerceiver, captions
 from uniperceiver.parallel import parallelize
-from uniperceiver.processing.formats import ImageFormat
-from uniperceiver.processing.processor import UniPerceiverProcessor
-from uniperceiver.processing.tokenizer import TextTokenizer
 from uniperceiver.segments import Segment
 from uniperceiver.tasks import Caption, TaskOptions
 from uniperceiver.tasks.candidates import word_batch
 
 
 def measure(batch_size: int, candidates: int) -> dict[str, Any]:
-    config = ModelConfig(
-        shared=TowerConfig(layer_scale=1e-3),
-        experts=ExpertConfig("attribute", layers=tuple(range(0, 12, 2))),
-        lead="marker",
-        captions="probe",
-        vocabulary="encoded",
-    )
-    model = UniPerceiver(config).train()
+    model = UniPerceiver(CONFIG).train()
     placed = parallelize(model)
     solver = Solver(placed, Schedule())
     # A long run ends up with moments for every expert, not only for those that its first steps choose.
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
     solver.update(1)
-    task = Caption(
-        TaskCard("caption", "caption"), config, UniPerceiverProcessor(ImageFormat(), TextTokenizer.train([], 259))
-    )
+    task = Caption(TaskCard("caption", "caption"), CONFIG, processor())
     for step in (2, 3):
-        ids = torch.randint(config.text.vocab_size, (batch_size, 1, 30)).tolist()
-        words, labels = captions.teacher_forced(config, "caption", ids)
+        ids = torch.randint(CONFIG.text.vocab_size, (batch_size, 1, 30)).tolist()
+        words, labels = captions.teacher_forced(CONFIG, "caption", ids)
         image = Segment(torch.randn(batch_size, 3, 224, 224), captions.image_route("caption"))
-        add_gradients(placed, task, word_batch(config, "caption", (image, *words), labels, candidates), key=(0, step))
+        add_gradients(placed, task, word_batch(CONFIG, "caption", (image, *words), labels, candidates), key=(0, step))
         solver.update(step)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {"parameters": sum(each.numel() for each in model.parameters()), "peak_gb": round(peak / 1e9, 2)}

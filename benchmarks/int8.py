@@ -5,11 +5,11 @@ from pathlib import Path
 
 import timm
 import torch
+from published_shape import base_model
 
 from uniperceiver.errors import InputError
 from uniperceiver.export import ExportedModel
 from uniperceiver.export.writing import write_graphs
-from uniperceiver.model import ExpertConfig, ModelConfig, TowerConfig, UniPerceiver
 from uniperceiver.model.folding import fold_routes
 from uniperceiver.segments import Route
 
@@ -19,18 +19,11 @@ IMAGES = 8
 def contenders(device: torch.device, dtype: torch.dtype, scratch: Path) -> dict[str, Callable[[], object]]:
     if device.type != "cpu" or dtype != torch.float32:
         raise InputError("The int8 benchmark compares with fp32 on the CPU, where exported models run.")
-    config = ModelConfig(
-        shared=TowerConfig(layer_scale=1e-3),
-        experts=ExpertConfig("attribute", layers=tuple(range(0, 12, 2))),
-        lead="marker",
-        captions="probe",
-        vocabulary="encoded",
-    )
     # Folded for retrieval, which gives the same image graph and spares encoding the vocabulary.
     routes = [Route.of("retrieval", side, reads=("image",), target=side == "text") for side in ("image", "text")]
     folder = scratch / "int8"
     folder.mkdir()
-    write_graphs(fold_routes(UniPerceiver(config), routes, ()), folder, int8=True)
+    write_graphs(fold_routes(base_model(), routes, ()), folder, int8=True)
     ours, peer = ExportedModel(folder), timm.create_model("vit_base_patch16_224").eval()
     pixels = torch.randn(IMAGES, 3, 224, 224, generator=torch.Generator().manual_seed(0))
     return {"ours": lambda: ours.get_image_features(pixels), "peer": torch.inference_mode()(lambda: peer(pixels))}

@@ -183,6 +183,16 @@ def test_what_no_graph_can_do_is_refused(exported, tmp_path):
             run()
 
 
+def test_commands_that_need_the_weights_refuse_it(exported, trained, tmp_path, capsys):
+    start = ["MODEL.WEIGHTS", exported, "OUTPUT_DIR", tmp_path / "run"]
+    for arguments in (
+        ["fold", exported, "--out", tmp_path / "folded"],
+        ["inspect", exported, "--out", tmp_path / "report.html"],
+        ["train", "--config-file", trained / "config.yaml", *start],
+    ):
+        assert main(list(map(str, arguments))) == 1 and "is an exported model" in capsys.readouterr().err
+
+
 def test_damaged_files_and_a_missing_runtime_are_named(exported, tmp_path, monkeypatch):
     folder = shutil.copytree(exported, tmp_path / "copy")
     with (folder / "weights.data").open("r+b") as stream:

@@ -14,7 +14,7 @@ from uniperceiver.files import checksum, read_versioned_json, restore, write_jso
 from uniperceiver.model import ModelConfig, storage
 
 FORMAT_VERSION = 1
-MANIFEST, WEIGHTS = "export.json", "weights.data"
+MANIFEST, WEIGHTS = storage.EXPORT, "weights.data"
 
 _INLINE_BYTES = 1024
 """Smaller tensors stay in their graph, where shape inference can read them."""

@@ -17,6 +17,8 @@ from uniperceiver.model.config import ModelConfig
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, VOCABULARY = "config.json", "model.safetensors", "vocabulary.safetensors"
+EXPORT = "export.json"
+"""Marks a folder that holds ONNX graphs in place of the weights."""
 
 
 class Stored(NamedTuple):
@@ -41,7 +43,7 @@ def find_folder(model: str | os.PathLike[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(str(model), allow_patterns=["*.json", "*.safetensors"]))
+        return Path(snapshot_download(str(model), allow_patterns=["*.json", "*.safetensors", "*.onnx", "*.data"]))
     except Exception as error:  # The hub client's errors have no common base.
         reason = (str(error).splitlines() or [type(error).__name__])[0]
         raise InputError(f"{model} is neither a folder nor a model that the hub will serve: {reason}") from error
@@ -88,6 +90,11 @@ def read(folder: Path) -> Stored:
 
 
 def _read_weights(folder: Path, visited: tuple[Path, ...] = ()) -> dict[str, Tensor]:
+    if (folder / EXPORT).is_file():
+        raise InputError(
+            f"{folder} is an exported model, which only predicts: it has no PyTorch weights to train, fold, inspect "
+            "or load. Use the model that it came from, or `Predictor`."
+        )
     base = read_versioned_json(folder / CONFIG, FORMAT_VERSION).get("base")
     weights, _ = read_tensors(folder / WEIGHTS)
     if base is None:

@@ -46,7 +46,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         output = _onednn(weight, rows.contiguous()).T.contiguous()
         output = output if bias is None else output.add_(bias)
     elif _INSTRUCTIONS == "AVX512":
-        output = (_OneDNN.apply if torch.is_grad_enabled() else _onednn)(rows, weight, bias)
+        output = _OneDNN.apply(rows, weight, bias) if torch.is_grad_enabled() else _onednn(rows, weight, bias)
     else:
         return F.linear(x, weight, bias)
     return output.unflatten(0, x.shape[:-1])

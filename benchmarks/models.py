@@ -1,0 +1,96 @@
+"""The base MoE against timm's ViT-B/16 and transformers' BLIP, and against itself with captions packed."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+import timm
+import torch
+import torch.nn.functional as F
+from published_shape import CONFIG, base_model, processor
+from timing import Contenders
+
+from uniperceiver.data.sampling import Plan
+from uniperceiver.engine.jobs import Job
+from uniperceiver.engine.loader import Loaded
+from uniperceiver.engine.precision import Precision, autocast
+from uniperceiver.engine.solver import Schedule
+from uniperceiver.engine.trainer import Trainer
+from uniperceiver.model import TaskCard, UniPerceiver, captions
+from uniperceiver.parallel import parallelize
+from uniperceiver.segments import Batch, Segment
+from uniperceiver.tasks import Caption, Retrieval, Task
+from uniperceiver.tasks.candidates import word_batch
+
+
+def encode(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders:
+    pixels, ours = torch.randn(8, 3, 224, 224).to(device, dtype), base_model(device, dtype)
+    peer = timm.create_model("vit_base_patch16_224", num_classes=0).to(device, dtype).eval()
+    return {
+        "ours": torch.no_grad()(lambda: ours.get_image_features(pixels)),
+        "peer": torch.no_grad()(lambda: peer(pixels)),
+    }
+
+
+def generate(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders:
+    from transformers import BlipConfig, BlipForConditionalGeneration
+
+    pixels, ours = torch.randn(4, 3, 224, 224).to(device, dtype), base_model(device, dtype)
+    config = BlipConfig(
+        vision_config={"image_size": 224, "initializer_range": 0.02}, text_config={"num_attention_heads": 12}
+    )
+    peer = BlipForConditionalGeneration(config).to(device, dtype).eval()
+    return {
+        "ours": lambda: ours.generate(pixels, num_beams=2, min_new_tokens=20, max_new_tokens=20),
+        "peer": lambda: peer.generate(pixels, num_beams=2, min_new_tokens=20, max_new_tokens=20),
+    }
+
+
+def train(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders:
+    """In half precision both keep fp32 weights and use autocast."""
+    pixels, task = torch.randn(8, 3, 224, 224), Retrieval(TaskCard("retrieval", "retrieval"), CONFIG, processor())
+    image, text = task.routes()
+    texts = Segment(torch.randint(CONFIG.text.vocab_size, (8, 16)), text, real=torch.ones(8, 16, dtype=torch.bool))
+    batch = Batch((Segment(pixels, image),), texts, torch.arange(16).view(8, 2), paired=True)
+    peer, labels = timm.create_model("vit_base_patch16_224").to(device).train(), torch.arange(8, device=device)
+    optimizer = torch.optim.AdamW(peer.parameters(), 1e-5, fused=True)
+
+    def theirs() -> None:
+        with autocast(device, dtype):
+            loss = F.cross_entropy(peer(pixels.to(device)), labels)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(peer.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step = _stepper(base_model(device), task, dtype, scratch)
+    return {"ours": lambda: step(batch), "peer": theirs}
+
+
+def packing(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders:
+    """A training step on 40 captions of 13 tokens: five behind each of 8 images, against one behind each of 40.
+
+    The model has the captions and word table that new models get by default.
+    """
+    config = replace(CONFIG, captions="next_token", vocabulary="tied")
+    step = _stepper(
+        UniPerceiver(config).to(device), Caption(TaskCard("c", "caption"), config, processor()), dtype, scratch
+    )
+
+    def batch(images: int) -> Batch:
+        ids = torch.randint(config.text.vocab_size, (images, 40 // images, 13)).tolist()
+        words, labels = captions.teacher_forced(config, "c", ids)
+        image = Segment(torch.randn(images, 3, 224, 224), captions.image_route("c"))
+        return word_batch(config, "c", (image, *words), labels, 0)
+
+    packed, single = batch(8), batch(40)
+    return {"ours": lambda: step(packed), "peer": lambda: step(single)}
+
+
+def _stepper(model: UniPerceiver, task: Task, dtype: torch.dtype, scratch: Path) -> Callable[[Batch], None]:
+    """The trainer's own step, on a batch that is already loaded."""
+    precisions: dict[torch.dtype, Precision] = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+    schedule = Schedule(base_lr=1e-5, precision=precisions[dtype])
+    trainer, steps = Trainer(parallelize(model.train()), [Job(task)], schedule, scratch), count(1)
+    return lambda batch: trainer.take_step(Loaded(Plan(next(steps), {}), {task.card.name: batch}, {}))
