@@ -8,7 +8,7 @@ import projects
 import pytest
 from safetensors.torch import save_file
 
-from uniperceiver import InputError, Predictor
+from uniperceiver import InputError, Predictor, fold
 from uniperceiver.cli import main
 from uniperceiver.search import Searcher, update, update_index
 from uniperceiver.search.index import DEFAULT_NAME, Index
@@ -187,6 +187,14 @@ def test_another_model_is_refused(call, model, photos):
     assert (photos / DEFAULT_NAME).read_bytes() == before
     assert call("index", model, photos, "--rebuild")[0]["embedded"] == 27
     assert_agrees_with_match(model, photos)
+
+
+def test_a_model_that_cannot_search_leaves_the_index_as_it_was(call, model, photos, tmp_path):
+    call("index", model, photos)
+    before = (photos / DEFAULT_NAME).read_bytes()
+    fold(model, tmp_path / "captioner", ["caption"])
+    call("index", tmp_path / "captioner", photos, "--rebuild", status=1)
+    assert "was folded" in call.errors and (photos / DEFAULT_NAME).read_bytes() == before
 
 
 def test_nothing_outside_the_folder_is_indexed_or_found(call, model, photos, data):

@@ -83,6 +83,8 @@ def update_index(
 
     counts: Counter[str] = Counter()
     if waiting:
+        # A folded or exported model may lack the weights for search, and must not cost the index that it would replace.
+        predictor.match(np.zeros((8, 8, 3), np.uint8), ["a"], task=task)
         save()  # A read-only folder is better found out now than after the work.
     saved = time.monotonic()
     try:
