@@ -180,6 +180,12 @@ def test_tasks_that_are_not_trained_are_scored_before_and_after(data, tmp_path, 
     assert not any("loss/caption" in line for line in logged(tmp_path))
 
 
+def test_only_tasks_that_choose_among_labels_store_them(trained):
+    labels = {card.name: card.labels for card in Predictor.from_pretrained(trained).model.config.tasks}
+    assert labels["video_classification"] == ("blue", "green", "red")
+    assert labels["video_caption"] == labels["video_retrieval"] == ()  # Of the same file.
+
+
 def test_prompt_tuning_trains_and_saves_only_the_prompts(data, tmp_path, trained):
     (tmp_path / "tune.yaml").write_text(
         f"_BASE_: prompt_tuning\nDATA_ROOT: {data}\nOUTPUT_DIR: {tmp_path}/run\nMODEL: {{WEIGHTS: {trained}/model}}\n"

@@ -87,6 +87,8 @@ class Task(ABC):
     @classmethod
     def find_labels(cls, records: Sequence[Record], options: TaskOptions) -> tuple[str, ...]:
         """The classes or answers to choose among, where the config lists none."""
+        if cls.need not in ("label", "labelled_text"):  # Captioned data may have a column of labels too.
+            return ()
         return tuple(sorted({record.label for record in records if record.label is not None}))
 
     @classmethod
