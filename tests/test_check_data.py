@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from uniperceiver.cli import check_data
+from uniperceiver.cli import check_data, main
 
 
 @pytest.fixture
@@ -95,6 +95,12 @@ def test_texts_duplicates_and_leaks(photos, check):
 
 def test_several_questions_about_one_image_are_no_duplicates(photos, check):
     assert check("image,question,answer\n0.jpg,What?,x\n0.jpg,Who?,y\n")[0] == 0
+
+
+def test_a_file_name_cannot_steer_the_terminal(tmp_path, capsys):
+    (tmp_path / "d.csv").write_text("image,label\na\x1b[2J.jpg,cat\n")
+    assert main(["check-data", str(tmp_path / "d.csv")]) == 1
+    assert "a\\x1b[2J.jpg" in capsys.readouterr().out
 
 
 def test_sentences_leak_too(check):

@@ -70,6 +70,16 @@ def test_the_command_keeps_only_the_chosen_tasks(trained, data, tmp_path, capsys
     assert "Did you mean caption?" in capsys.readouterr().err
 
 
+def test_out_may_be_a_link_or_the_current_folder(trained, tmp_path, monkeypatch):
+    for name in ("real", "here"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "link").symlink_to("real")
+    fold(trained, tmp_path / "link", ["caption"])
+    monkeypatch.chdir(tmp_path / "here")
+    fold(trained, ".", ["caption"])
+    assert sorted(path.parent.name for path in tmp_path.glob("*/config.json")) == ["here", "link", "real"]
+
+
 def test_a_result_that_differs_is_not_kept(trained, tmp_path, monkeypatch):
     def spoiled(*arguments):
         model = fold_routes(*arguments)

@@ -64,6 +64,14 @@ def atomic_folder(path: Path, *, durable: bool = True) -> Iterator[Path]:
         recover_folder(path)
 
 
+def vacant_folder(path: str | os.PathLike[str]) -> Path:
+    """The real place of a folder that is to be written whole. One that holds anything is refused."""
+    place = Path(path).expanduser().resolve()  # `.` has no name to rename, and a link would be replaced.
+    if place.exists() and (not place.is_dir() or any(place.iterdir())):
+        raise InputError(f"{path} already exists and is not an empty folder. Remove it, or choose another --out.")
+    return place
+
+
 def recover_folder(path: Path) -> None:
     """Replacing a folder takes two renames. Put the old one back if a kill came between them."""
     previous = path.with_name(f".{path.name}.previous")

@@ -1,15 +1,12 @@
 """Results as HTML. Every text passes through `text`, and every picture is a small copy inside the page."""
 
-import base64
-import io
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from uniperceiver.errors import InputError
-from uniperceiver.processing.images import load_image
 from uniperceiver.processing.media_files import is_video
-from uniperceiver.processing.video import read_frames, scan_video
+from uniperceiver.processing.stills import thumbnail_url
 from uniperceiver.search import Hit
 
 STYLE = """
@@ -66,13 +63,4 @@ def hits(found: Sequence[Hit], folder: Path) -> str:
 
 
 def _picture(file: Path, side: int) -> str:
-    """An image, or a clip's middle frame, encoded anew: any format shows, and no metadata leaves the machine."""
-    if is_video(file):
-        video = scan_video(file)
-        ((_, image),) = read_frames(video, [len(video) // 2])
-    else:
-        image = load_image(file, at_least=side)
-    image.thumbnail((side, side))
-    encoded = io.BytesIO()
-    image.save(encoded, "JPEG", quality=90)
-    return f'<img alt="{text(file.name)}" src="data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}">'
+    return f'<img alt="{text(file.name)}" src="{thumbnail_url(file, side)}">'

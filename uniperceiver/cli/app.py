@@ -3,17 +3,18 @@
 import argparse
 import signal
 
+from uniperceiver.cli.common import add_device_argument, add_dtype_argument, add_model_argument
 from uniperceiver.errors import InputError, import_extra
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a model folder or a Hugging Face id")
+    add_model_argument(parser)
     parser.add_argument("--index", help="a folder that this model has indexed, or the file given to `index --out`")
     parser.add_argument("--host", default="127.0.0.1", help="by default 127.0.0.1, which only this machine can reach")
     parser.add_argument("--port", type=int, default=7860, metavar="N", help="7860 by default; 0 takes a free one")
     parser.add_argument("--max-upload", type=int, default=100, metavar="MB", help="for each file; 100 by default")
-    parser.add_argument("--device", help="by default the GPU if there is one")
-    parser.add_argument("--dtype", default="float32", help="float32 (the default), bfloat16 or float16")
+    add_device_argument(parser)
+    add_dtype_argument(parser)
 
 
 def run(options: argparse.Namespace) -> int:

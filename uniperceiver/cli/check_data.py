@@ -1,4 +1,4 @@
-"""Report missing, unreadable and duplicate files, bad texts, class counts and leaks between splits."""
+"""`uniperceiver check-data`."""
 
 import argparse
 import json
@@ -6,8 +6,9 @@ import sys
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
+from uniperceiver.cli.output import printable
 from uniperceiver.errors import InputError
 
 if TYPE_CHECKING:
@@ -28,31 +29,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object per line")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> int:
     from uniperceiver.data.check import check_data
     from uniperceiver.data.records import Source
 
-    for pair in args.columns:
+    for pair in options.columns:
         if "=" not in pair:
             raise InputError(f"--columns takes FIELD=NAME, such as captions=Legende, not {pair!r}.")
-    report = check_data(Source(args.data, args.media, args.split, dict(pair.split("=", 1) for pair in args.columns)))
-    if args.records:
+    report = check_data(
+        Source(options.data, options.media, options.split, dict(pair.split("=", 1) for pair in options.columns))
+    )
+    if options.records:
         for record in report.records:
             fields = _fields(record)
             text = "  ".join(f"{name}={value!r}" for name, value in fields.items())
-            _print(json.dumps(fields) if args.json else text, sys.stdout)
-    if args.json and not args.records:
+            print(json.dumps(fields) if options.json else printable(text))
+    if options.json and not options.records:
         findings = {"problems": list(map(asdict, report.problems)), "warnings": list(map(asdict, report.warnings))}
         print(json.dumps({"kind": report.kind, **report.counts(), **findings}))
     else:
-        _print("\n".join(_summary(report)), sys.stderr if args.json else sys.stdout)
+        print(printable("\n".join(_summary(report))), file=sys.stderr if options.json else sys.stdout)
     return 1 if report.problems else 0
-
-
-def _print(text: str, stream: TextIO) -> None:
-    """File names and captions may hold letters that the terminal's encoding lacks."""
-    encoding = stream.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
 def _fields(record: "Record") -> dict[str, Any]:

@@ -13,10 +13,28 @@ if TYPE_CHECKING:
     from uniperceiver.tasks import Task
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a model folder or a Hugging Face id")
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a model folder, the run that holds one, or a Hugging Face id")
+
+
+def add_device_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="by default the GPU if there is one")
+
+
+def add_dtype_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", default="float32", help="float32 (the default), bfloat16 or float16")
+
+
+def add_out_folder_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="the model folder to write: new or empty"
+    )
+
+
+def add_predictor_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
+    add_device_argument(parser)
+    add_dtype_argument(parser)
     parser.add_argument("--batch-size", type=int, default=16, metavar="N")
     parser.add_argument(
         "--as", dest="trained_task", metavar="NAME", help="the trained task whose experts and settings to use"

@@ -1,11 +1,11 @@
-"""Turn a checkpoint of the original Uni-Perceiver into a model folder."""
+"""`uniperceiver convert`."""
 
 import argparse
 import logging
 from pathlib import Path
 
-from uniperceiver.errors import InputError
-from uniperceiver.files import atomic_folder
+from uniperceiver.cli.common import add_out_folder_argument
+from uniperceiver.files import atomic_folder, vacant_folder
 
 logger = logging.getLogger(__name__)
 
@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", type=Path, metavar="OLD.pth", help="a dense, MoE, prompt-tuned or DeepSpeed file")
     parser.add_argument("--config-file", required=True, metavar="OLD.yaml", help="the original's config for it")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    add_out_folder_argument(parser)
     parser.add_argument("--bpe", type=Path, metavar="FILE", help="CLIP's merges; by default from the Hugging Face hub")
     parser.add_argument(
         "--add-visual-type",
@@ -26,21 +26,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> int:
-    out = args.out.expanduser().resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{args.out} already exists and is not an empty folder. Give another --out.")
+def run(options: argparse.Namespace) -> int:
+    out = vacant_folder(options.out)
 
     from uniperceiver.config.published_convert import convert
     from uniperceiver.engine.devices import pick_device
 
-    device = pick_device(args.device)
+    device = pick_device(options.device)
     model, processor = convert(
-        args.checkpoint.expanduser(), args.config_file, args.set, bpe=args.bpe, add_visual_type=args.add_visual_type
+        options.checkpoint.expanduser(),
+        options.config_file,
+        options.set,
+        bpe=options.bpe,
+        add_visual_type=options.add_visual_type,
     )
     with atomic_folder(out) as temporary:
         model.to(device).vocabularies.get(model.config.card("caption").route_name)
         model.save_pretrained(temporary)
         processor.save_pretrained(temporary)
-    logger.info("Saved the model in %s.", args.out)
+    logger.info("Saved the model in %s.", options.out)
     return 0

@@ -3,17 +3,17 @@
 import argparse
 from pathlib import Path
 
-from uniperceiver.cli.common import add_model_arguments, add_plugin_argument, load_predictor, load_task_types
+from uniperceiver.cli.common import add_plugin_argument, add_predictor_arguments, load_predictor, load_task_types
 from uniperceiver.cli.output import emit_metrics
 from uniperceiver.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
+    add_predictor_arguments(parser)
     parser.add_argument(
         "--task", required=True, help="caption, retrieval, classification, vqa, masked_words or text_classification"
     )
-    parser.add_argument("--data", type=Path, required=True, help="an annotation file or a folder of class folders")
+    parser.add_argument("--data", type=Path, required=True, help="an annotation file, a folder of classes, or shards")
     parser.add_argument("--media", type=Path, metavar="DIR", help="where the files that it names are")
     parser.add_argument("--split", help="by default test, else val, else everything")
     parser.add_argument("--label-names", type=Path, metavar="FILE", help="class names for folder names or indices")

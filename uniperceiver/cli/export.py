@@ -1,14 +1,14 @@
 """`uniperceiver export`."""
 
 import argparse
-from pathlib import Path
 
+from uniperceiver.cli.common import add_model_argument, add_out_folder_argument
 from uniperceiver.cli.output import emit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a model folder or a Hugging Face id")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the model folder to write")
+    add_model_argument(parser)
+    add_out_folder_argument(parser)
     parser.add_argument("--int8", action="store_true", help="smaller and faster, with slightly different results")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 

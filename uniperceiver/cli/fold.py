@@ -1,15 +1,14 @@
 """`uniperceiver fold`."""
 
 import argparse
-from pathlib import Path
 
-from uniperceiver.cli.common import add_plugin_argument, load_task_types
+from uniperceiver.cli.common import add_model_argument, add_out_folder_argument, add_plugin_argument, load_task_types
 from uniperceiver.cli.output import emit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a model folder or a Hugging Face id")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the model folder to write")
+    add_model_argument(parser)
+    add_out_folder_argument(parser)
     parser.add_argument(
         "--tasks", nargs="+", default=[], metavar="TASK", help="names or kinds; by default every trained task"
     )

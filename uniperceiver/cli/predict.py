@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from uniperceiver.cli.common import add_model_arguments, load_predictor
+from uniperceiver.cli.common import add_predictor_arguments, load_predictor
 from uniperceiver.cli.output import emit, ranked
 from uniperceiver.errors import InputError, UnreadableInputs
 from uniperceiver.processing.media_files import find_media
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def _add_files(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
+    add_predictor_arguments(parser)
     parser.add_argument("files", nargs="+", metavar="FILE", help="images, videos or folders of them")
 
 

@@ -2,12 +2,12 @@
 
 import argparse
 
-from uniperceiver.cli.common import add_model_arguments, load_predictor
+from uniperceiver.cli.common import add_predictor_arguments, load_predictor
 from uniperceiver.cli.output import emit, ranked
 
 
 def add_classify_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
+    add_predictor_arguments(parser)
     parser.add_argument("texts", nargs="+", metavar="TEXT")
     parser.add_argument("--pair", metavar="TEXT", help="the second sentence, for a task on pairs")
     parser.add_argument(
@@ -17,7 +17,7 @@ def add_classify_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_fill_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
+    add_predictor_arguments(parser)
     parser.add_argument("texts", nargs="+", metavar="TEXT")
     parser.add_argument("--top-k", type=int, default=5, metavar="N")
 

@@ -3,13 +3,13 @@
 import argparse
 import dataclasses
 
-from uniperceiver.cli.common import add_model_arguments
+from uniperceiver.cli.common import add_device_argument, add_dtype_argument, add_predictor_arguments
 from uniperceiver.cli.output import emit
 from uniperceiver.errors import InputError
 
 
 def add_index_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
+    add_predictor_arguments(parser)
     parser.add_argument("folder", metavar="FOLDER", help="images and videos, at any depth")
     parser.add_argument("--out", metavar="FILE", help="where to keep the index; by default a hidden file in FOLDER")
     parser.add_argument("--rebuild", action="store_true", help="embed everything anew, as another model needs")
@@ -21,8 +21,8 @@ def add_search_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--like", metavar="FILE", help="look for what resembles this image or video instead")
     parser.add_argument("--top", type=int, default=10, metavar="N", help="how many results; 10 by default")
     parser.add_argument("--model", help="the model that made the index, if it has moved")
-    parser.add_argument("--device", help="by default the GPU if there is one")
-    parser.add_argument("--dtype", default="float32", help="float32 (the default), bfloat16 or float16")
+    add_device_argument(parser)
+    add_dtype_argument(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object per line")
 
 

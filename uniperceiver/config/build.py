@@ -35,6 +35,12 @@ class Experiment(NamedTuple):
     processor: UniPerceiverProcessor
     jobs: list[Job]
 
+    def check_trainable(self) -> None:
+        if not any(job.train for job in self.jobs):
+            raise InputError("Every task has WEIGHT 0, so there is nothing to train. --eval-only scores them.")
+        if not any(each.requires_grad for each in self.model.parameters()):
+            raise InputError("Every parameter is frozen, so there is nothing to train. Check MODEL.FREEZE.")
+
 
 class Blueprint(NamedTuple):
     """An experiment whose model is still on the meta device, and what will fill it."""

@@ -61,14 +61,12 @@ def dry_run(
         config = config.clone()
         config.defrost()
         config.OUTPUT_DIR = scratch
-        (model, processor, jobs), from_data = _draw_up(config, task_types)
-        if not any(job.train for job in jobs):
-            raise InputError("Every task has WEIGHT 0, so there is nothing to train. --eval-only scores them.")
+        experiment, from_data = _real_or_stand_in(config, task_types)
+        experiment.check_trainable()
+        model, processor, jobs = experiment
         workloads = _workloads(model, [job for job in jobs if job.train], config.SOLVER.TASKS_PER_STEP, config.SEED)
     schedule, plan = build_schedule(config, model.config, plan), plan.for_model(model.config)
     plan.check_model(model.config)
-    if not any(each.requires_grad for each in model.parameters()):
-        raise InputError("Every parameter is frozen, so there is nothing to train. Check MODEL.FREEZE.")
     shapes = {name: each.shape for name, each in model.named_parameters()}
     parameter_groups(model.config, shapes, schedule.weight_decay, schedule.layer_decay, schedule.lr_factors)
     setup = Setup(
@@ -86,7 +84,7 @@ def dry_run(
     return DryRun(estimate(model, workloads, setup), setup, len(processor.tokenizer), from_data)
 
 
-def _draw_up(config: CfgNode, task_types: Mapping[str, type[Task]]) -> tuple[Experiment, bool]:
+def _real_or_stand_in(config: CfgNode, task_types: Mapping[str, type[Task]]) -> tuple[Experiment, bool]:
     try:
         experiment = draw_up(config, config.MODEL.WEIGHTS, training=True, task_types=task_types).experiment
     except (InputError, OSError) as error:

@@ -91,8 +91,7 @@ class _Run:
         blueprint = draw_up(config, config.MODEL.WEIGHTS, training=True, task_types=self.task_types)
         experiment, identity = blueprint.experiment, _identity(blueprint)
         model, jobs = experiment.model, experiment.jobs
-        if not any(job.train for job in jobs):
-            raise InputError("Every task has WEIGHT 0, so there is nothing to train. --eval-only scores them.")
+        experiment.check_trainable()
         schedule = build_schedule(config, model.config, build_parallelism(config))
         placed = self._place(blueprint)
         del blueprint  # It holds the starting weights.

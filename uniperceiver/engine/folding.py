@@ -2,17 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from uniperceiver.errors import InputError, suggest
-from uniperceiver.files import atomic_folder
+from uniperceiver.files import atomic_folder, vacant_folder
 from uniperceiver.model import UniPerceiver
-from uniperceiver.model.folding import fold_routes, largest_difference
+from uniperceiver.model.folding import TOLERANCE, fold_routes, largest_difference
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.tasks import TASK_TYPES, Task
-
-TOLERANCE = 1e-4
 
 
 class Folded(NamedTuple):
@@ -33,9 +30,7 @@ def fold(
     task_types: Mapping[str, type[Task]] = TASK_TYPES,
 ) -> Folded:
     """Write a model folder with only the weights that `tasks` use: names or kinds, by default all trained ones."""
-    out = Path(out).expanduser()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} already exists. Remove it, or choose another --out.")
+    out = vacant_folder(out)
     source, processor = UniPerceiver.from_pretrained(model), UniPerceiverProcessor.from_pretrained(model)
     config, cards = source.config, []
     names = [card.name for card in config.tasks]

@@ -74,7 +74,7 @@ def map_inputs(
 
 def _media(source: ImageInput) -> Media:
     if isinstance(source, str | os.PathLike):
-        return "video" if is_video(Path(source)) else "image"
+        return "video" if is_video(source) else "image"
     return "video" if getattr(source, "ndim", 3) == 4 else "image"
 
 

@@ -8,9 +8,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 from uniperceiver.data.records import Record
 from uniperceiver.files import atomic_file
-from uniperceiver.model import Clips
 from uniperceiver.processing.formats import ImageFormat
-from uniperceiver.processing.views import load_views
+from uniperceiver.processing.squares import fit_image
+from uniperceiver.processing.stills import load_still
 
 COLUMNS, SIDE, MARGIN, LINE, LINES = 4, 256, 12, 17, 3
 
@@ -21,12 +21,11 @@ def draw_captions(samples: Sequence[tuple[Record, str]], path: Path) -> None:
     rows = -(-len(samples) // COLUMNS)
     sheet = Image.new("RGB", (min(COLUMNS, len(samples)) * width + MARGIN, rows * height + MARGIN), "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
-    unnormalized = ImageFormat(SIDE, mean=(0, 0, 0), std=(1, 1, 1))
     for index, (record, caption) in enumerate(samples):
         assert record.file is not None
         left, top = MARGIN + index % COLUMNS * width, MARGIN + index // COLUMNS * height
-        pixels = load_views(record.file, unnormalized, Clips(), 1.0)[0, 0]
-        sheet.paste(Image.fromarray((pixels * 255).round().byte().permute(1, 2, 0).numpy()), (left, top))
+        (square,) = fit_image(load_still(record.file, SIDE), ImageFormat(SIDE), crop=1.0)
+        sheet.paste(Image.fromarray(square), (left, top))
         top += SIDE + 4
         for text, colour in ((caption, "black"), (f"Reference: {record.captions[0]}", "grey")):
             for line in textwrap.wrap(text, 37, max_lines=LINES, placeholder=" ..."):

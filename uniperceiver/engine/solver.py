@@ -62,8 +62,6 @@ class Solver:
     """Applies gradients to the trainable parts that this rank holds."""
 
     def __init__(self, placed: Placed, schedule: Schedule) -> None:
-        if not placed.trainable:
-            raise InputError("Every parameter is frozen, so there is nothing to train. Check MODEL.FREEZE.")
         self.placed, self.schedule, device = placed, schedule, placed.mesh.device
         self.parameters = {name: placed.parts[name].value for name in placed.trainable if name in placed.parts}
         self.dtype = compute_dtype(schedule.precision, device)

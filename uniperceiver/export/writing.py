@@ -20,14 +20,13 @@ from uniperceiver.export.runtime import ExportedModel
 from uniperceiver.export.token_experts import traceable_copy
 from uniperceiver.export.tracing import compute, trace
 from uniperceiver.export.trials import KINDS, Sizes, Trial, run_trial, scores_words, trials_of
-from uniperceiver.files import atomic_folder
+from uniperceiver.files import atomic_folder, vacant_folder
 from uniperceiver.model import ModelConfig, TaskCard, UniPerceiver, storage
 from uniperceiver.model.encoder import evaluating
-from uniperceiver.model.folding import fold_routes
+from uniperceiver.model.folding import TOLERANCE, fold_routes, relative_difference
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.segments import Route
 
-TOLERANCE = 1e-4
 LEAST_INT8_COSINE = 0.9
 
 _TRACED = Sizes(batch=2, frames=1, length=5, beams=3)
@@ -51,9 +50,7 @@ def export(model: str | os.PathLike[str], out: str | os.PathLike[str], *, int8: 
     """Write a model folder that runs on ONNX Runtime, for the trained tasks and for the other kinds zero-shot."""
     for module in ("onnx", "onnxruntime"):
         import_extra(module, "onnx", "Exporting")
-    out, folder = Path(out).expanduser(), storage.find_folder(model)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} already exists. Remove it, or choose another --out.")
+    out, folder = vacant_folder(out), storage.find_folder(model)
     if is_exported(folder):
         raise InputError(f"{folder} is already exported. Export the model that it came from.")
     source, processor = UniPerceiver.from_pretrained(folder), UniPerceiverProcessor.from_pretrained(folder)
@@ -165,6 +162,6 @@ def _compare(
         for model in (source, exported)
     )
     pairs = list(zip(expected, found, strict=True))
-    differences = torch.stack([(a - b).abs().max() / a.abs().max().clamp(min=1e-9) for a, b in pairs])
+    differences = torch.stack([relative_difference(a, b) for a, b in pairs])
     cosines = torch.stack([F.cosine_similarity(a, b).mean() for a, b in pairs])
     return differences.max().item(), cosines.min().item()

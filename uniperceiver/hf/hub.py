@@ -5,10 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-
 from uniperceiver.errors import InputError, suggest
-from uniperceiver.model.storage import find_folder
+from uniperceiver.model.storage import download, find_folder
 
 _DOWNLOAD = ("revision", "cache_dir", "token", "local_files_only", "force_download")
 # What the Auto classes pass on to every model, or what our models do in any case.
@@ -26,9 +24,4 @@ def locate(model: str | os.PathLike[str], options: Mapping[str, Any], files: Seq
     if not isinstance(model, str) or path.exists() or path.is_absolute():
         return find_folder(path.absolute() / subfolder)
     patterns = [(Path(subfolder) / pattern).as_posix() for pattern in files]
-    try:
-        snapshot = huggingface_hub.snapshot_download(model, allow_patterns=patterns, **given)
-    except Exception as error:  # The hub client's errors have no common base.
-        reason = (str(error).splitlines() or [type(error).__name__])[0]
-        raise InputError(f"{model} is neither a folder nor a model that the hub will serve: {reason}") from error
-    return find_folder(Path(snapshot) / subfolder)
+    return find_folder(download(model, patterns, given) / subfolder)

@@ -17,8 +17,8 @@ from uniperceiver.files import read_versioned_json
 from uniperceiver.hf.hub import locate
 from uniperceiver.hf.prompts import continue_prompts, read_prompts
 from uniperceiver.model import TaskCard, UniPerceiver, storage
-from uniperceiver.model.cards import Media
 from uniperceiver.model.generation import Generation
+from uniperceiver.model.uniperceiver import media_of_pixels
 
 Device = str | int | torch.device
 
@@ -107,7 +107,9 @@ class UniPerceiverModel(nn.Module):
         """The features of images and texts and, given both, their cosines times the learned scale."""
         if pixel_values is None and input_ids is None:
             raise InputError("Give pixel_values, input_ids or both, as the processor makes them.")
-        card = self.model.config.card("retrieval", "image" if pixel_values is None else _media(pixel_values), task)
+        card = self.model.config.card(
+            "retrieval", "image" if pixel_values is None else media_of_pixels(pixel_values), task
+        )
         if any(card.name == each.name for each in self.model.config.tasks):
             task = card.name  # So that texts take the route of a task for clips, when they meet clips.
         images = None if pixel_values is None else self.get_image_features(pixel_values, task=task)
@@ -143,7 +145,7 @@ class UniPerceiverModel(nn.Module):
         that text too, and no caption is longer than the model has positions.
         """
         config = self.model.config
-        card = config.card("caption", _media(pixel_values), task)
+        card = config.card("caption", media_of_pixels(pixel_values), task)
         sample = card.decoding.sample if do_sample is None else do_sample
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
         if not sample and (unused := [name for name, value in sampling.items() if value is not None]):
@@ -167,10 +169,6 @@ class UniPerceiverModel(nn.Module):
         pixels = pixel_values.repeat_interleave(num_return_sequences, dim=0)
         result = continue_prompts(self.model, pixels, prompts, card_after)
         return result if return_dict_in_generate else result.sequences
-
-
-def _media(pixels: Tensor) -> Media:
-    return "video" if pixels.dim() == 5 and pixels.shape[1] > 1 else "image"
 
 
 def _one_device(device_map: Device | dict[str, Device] | None) -> torch.device:

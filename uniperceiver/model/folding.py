@@ -5,12 +5,16 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from uniperceiver.errors import InputError
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.model.uniperceiver import UniPerceiver
 from uniperceiver.moe import Merged
 from uniperceiver.segments import Route, Segment
+
+TOLERANCE = 1e-4
+"""The largest `relative_difference` of a folded or exported model from its source, in fp32."""
 
 _PROJECTIONS = ("qkv", "out", "mlp.up", "mlp.down")
 
@@ -53,6 +57,11 @@ def fold_routes(model: UniPerceiver, routes: Iterable[Route], tasks: Iterable[st
     return folded
 
 
+def relative_difference(expected: Tensor, found: Tensor) -> Tensor:
+    """The largest difference, over the largest expected value."""
+    return (expected - found).abs().max() / expected.abs().max().clamp(min=1e-9)
+
+
 def largest_difference(first: UniPerceiver, second: UniPerceiver, routes: Iterable[Route]) -> float:
     """Between two models' features of random inputs on these routes, relative to the largest feature."""
     config, draw, differences = first.config, torch.Generator().manual_seed(0), []
@@ -62,5 +71,5 @@ def largest_difference(first: UniPerceiver, second: UniPerceiver, routes: Iterab
         segment = Segment(pixels if route.modality == "image" else ids, route)
         with evaluating(first), evaluating(second):
             a, b = (model.encode([segment.to(model.device)]).float().cpu() for model in (first, second))
-        differences.append((a - b).abs().max() / a.abs().max().clamp(min=1e-9))
+        differences.append(relative_difference(a, b))
     return torch.stack(differences).max().item()

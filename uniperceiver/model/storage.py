@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -40,10 +40,15 @@ def find_folder(model: str | os.PathLike[str]) -> Path:
         raise InputError(f"{path} is not a model folder: it has no {CONFIG}. A finished run leaves one in model/.")
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(model)) or path.parent.is_dir():
         raise InputError(f"The model folder {path} does not exist.")
+    return download(str(model), ["*.json", "*.safetensors", "*.onnx", "*.data"], {})
+
+
+def download(model: str, patterns: list[str], options: Mapping[str, Any]) -> Path:
+    """The folder with those files of a hub id that match `patterns`. `options` go to `snapshot_download`."""
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(str(model), allow_patterns=["*.json", "*.safetensors", "*.onnx", "*.data"]))
+        return Path(snapshot_download(model, allow_patterns=patterns, **options))
     except Exception as error:  # The hub client's errors have no common base.
         reason = (str(error).splitlines() or [type(error).__name__])[0]
         raise InputError(f"{model} is neither a folder nor a model that the hub will serve: {reason}") from error

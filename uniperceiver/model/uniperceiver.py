@@ -168,7 +168,7 @@ class UniPerceiver(nn.Module):
 
     def get_image_features(self, pixel_values: Tensor, *, task: str | None = None) -> Tensor:
         """Unit vectors [B, F] for images [B, 3, S, S] or clips [B, T, 3, S, S], as retrieval compares them."""
-        card = self.config.card("retrieval", _media(pixel_values), task)
+        card = self.config.card("retrieval", media_of_pixels(pixel_values), task)
         image = Segment(pixel_values, Route.of(card.route_name, "image", reads=("image",)))
         return F.normalize(self.encode([image]), dim=1)
 
@@ -203,7 +203,7 @@ class UniPerceiver(nn.Module):
         Returns token ids [B, max_new_tokens], filled up with the end token; with `return_dict_in_generate`, their
         log-probabilities too.
         """
-        card = task if isinstance(task, TaskCard) else self.config.card("caption", _media(pixel_values), task)
+        card = task if isinstance(task, TaskCard) else self.config.card("caption", media_of_pixels(pixel_values), task)
         given: dict[str, Any] = {
             "beams": 1 if do_sample and num_beams is None else num_beams,
             "length_penalty": length_penalty,
@@ -228,5 +228,5 @@ class UniPerceiver(nn.Module):
         return result if return_dict_in_generate else result.sequences
 
 
-def _media(pixels: Tensor | EncodedImage) -> Media:
+def media_of_pixels(pixels: Tensor | EncodedImage) -> Media:
     return "video" if isinstance(pixels, Tensor) and pixels.dim() == 5 and pixels.shape[1] > 1 else "image"

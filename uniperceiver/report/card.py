@@ -130,7 +130,8 @@ def _scores(scores: Mapping[str, Mapping[str, float]]) -> str:
     ]
     if not rows:
         return "These weights have not been scored."
-    return f"Metrics are times 100, as papers print them, and n counts samples.\n\n{_table(('Task', 'Scores'), rows)}"
+    legend = "Metrics other than perplexity are times 100, as papers print them, and n counts samples."
+    return f"{legend}\n\n{_table(('Task', 'Scores'), rows)}"
 
 
 def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -1,21 +1,14 @@
 """A few predictions of each task, and the report's section that shows them beside their pictures."""
 
-import base64
-import io
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-from PIL import Image
 from torch import Tensor
 
 from uniperceiver.data.records import Record
-from uniperceiver.model import Clips, UniPerceiver
+from uniperceiver.model import UniPerceiver
 from uniperceiver.model.encoder import evaluating
-from uniperceiver.processing.formats import ImageFormat
-from uniperceiver.processing.images import load_image
-from uniperceiver.processing.media_files import is_video
-from uniperceiver.processing.views import load_views
+from uniperceiver.processing.stills import thumbnail_url
 from uniperceiver.report.page import Markup, row, tag
 from uniperceiver.tasks import VQA, Caption, Classification, MaskedWords, Retrieval, Task, TextClassification
 from uniperceiver.tasks.masked_words import MASK
@@ -93,19 +86,7 @@ def sample_section(samples: Mapping[str, Sequence[Sample]]) -> Iterator[Markup]:
 
 def _show(sample: Sample) -> Markup:
     lines = [tag("div", sample.given), tag("b", sample.predicted), tag("div", sample.reference, {"class": "faint"})]
-    file = sample.record.file
-    picture = [] if file is None else [tag("img", "", {"src": _thumbnail(file), "alt": file.name, "title": file.name})]
+    picture = []
+    if (file := sample.record.file) is not None:
+        picture.append(tag("img", "", {"src": thumbnail_url(file, SIDE), "alt": file.name, "title": file.name}))
     return tag("div", [*picture, tag("div", lines)], {"class": "sample"})
-
-
-def _thumbnail(file: Path) -> str:
-    """A data URL. A clip shows its middle frame."""
-    if is_video(file):
-        pixels = load_views(file, ImageFormat(SIDE, mean=(0, 0, 0), std=(1, 1, 1)), Clips(), 1.0)[0, 0]
-        picture = Image.fromarray((pixels * 255).round().byte().permute(1, 2, 0).numpy())
-    else:
-        picture = load_image(file, at_least=SIDE)
-        picture.thumbnail((SIDE, SIDE))
-    stream = io.BytesIO()
-    picture.save(stream, "JPEG", quality=80 if max(picture.size) == SIDE else 95)
-    return f"data:image/jpeg;base64,{base64.b64encode(stream.getvalue()).decode()}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from uniperceiver.parallel.workload import FLOAT, Held, Share, Visit, Workload
+from uniperceiver.parallel.estimate.workload import FLOAT, Held, Share, Visit, Workload
 
 
 def _others(ranks: int) -> float:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from uniperceiver.parallel.estimate.workload import FLOAT, Share, Visit, Workload
 from uniperceiver.parallel.recompute import Mode
-from uniperceiver.parallel.workload import FLOAT, Share, Visit, Workload
 
 
 def memory(share: Share, workloads: Sequence[Workload]) -> dict[str, float]:

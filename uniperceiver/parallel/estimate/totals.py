@@ -1,14 +1,12 @@
-"""What a layout will cost each rank, by arithmetic on shapes. Nothing is allocated and nothing communicates."""
+"""The parameter counts of a model, and the memory and traffic of each pipeline stage."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from uniperceiver.model import UniPerceiver
-from uniperceiver.parallel.estimate_memory import memory
-from uniperceiver.parallel.estimate_traffic import traffic
-from uniperceiver.parallel.workload import Setup, Share, Workload
-
-__all__ = ["Estimate", "RankEstimate", "Setup", "Workload", "estimate"]
+from uniperceiver.parallel.estimate.memory import memory
+from uniperceiver.parallel.estimate.traffic import traffic
+from uniperceiver.parallel.estimate.workload import Setup, Share, Workload
 
 
 class RankEstimate(NamedTuple):

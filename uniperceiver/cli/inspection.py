@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from uniperceiver.cli.common import add_plugin_argument, load_task_types
+from uniperceiver.cli.common import add_device_argument, add_plugin_argument, load_task_types
 from uniperceiver.cli.output import printable
 from uniperceiver.errors import InputError
 
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--samples", type=int, default=8, metavar="N", help="predictions per task; 0 reads no data")
     parser.add_argument("--data-root", metavar="DIR", help="the run's DATA_ROOT, if the data have moved")
-    parser.add_argument("--device", help="by default the GPU if there is one")
+    add_device_argument(parser)
     add_plugin_argument(parser)
 
 
