@@ -21,7 +21,7 @@ INTRODUCTION = f"""\
 - An unknown or repeated key, a wrong type, and a task key that has no effect on its task are errors that give the
   file and line. YAML tags are refused and never run.
 - With `MODEL.WEIGHTS` or `MODEL.INIT`, a key marked * keeps the starting model's value unless it is given.
-- Limits: {MAX_BYTES >> 20} MB a file, {MAX_DEPTH} levels of nesting, {MAX_NODES:,} values with aliases expanded, and \
+- Limits: {MAX_BYTES >> 20} MiB a file, {MAX_DEPTH} levels of nesting, {MAX_NODES:,} values with aliases expanded, and \
 {MAX_BASES} `_BASE_` files.
 """
 
