@@ -50,7 +50,7 @@ def workloads(run: Path, data_root: str) -> tuple[int, Callable[[], object], Cal
 
 
 def _keep_views(loader: VisualLoader) -> None:
-    loader.views = cache(loader.views)  # type: ignore[method-assign]
+    loader.views = cache(loader.views)  # type: ignore[method-assign, assignment]
 
 
 def main() -> None:

@@ -25,7 +25,7 @@ def medians(contenders: Mapping[str, Callable[[], object]], repeats: int, device
 
 
 def hardware(device: torch.device) -> dict[str, Any]:
-    described = getattr(torch.cpu, "get_capabilities", dict)()
+    described = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
     return {
         "cpu": described.get("cpu_name") or platform.processor() or platform.machine(),
         "instructions": torch.backends.cpu.get_cpu_capability(),

@@ -29,7 +29,7 @@ def contenders(experts: int, device: torch.device, dtype: torch.dtype, scratch: 
 
         return run
 
-    layers = {
+    layers: Contenders = {
         "ours": step(TokenMoE(WIDTH, INNER, experts, TOP_K), TOKENS),
         "peer": step(_plain_mlp(), TOKENS * TOP_K),
         "our_dense_mlp": step(MLP(Dense(WIDTH, INNER), Dense(INNER, WIDTH)), TOKENS * TOP_K),

@@ -22,6 +22,7 @@ _CONTEXT.set_forkserver_preload(
 def _rank(rank, count, folder, function, arguments):
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo" if os.uname().sysname == "Linux" else "lo0", "RANK": str(rank)}
     torch.set_num_threads(1)
+    multiprocessing.set_start_method(None, force=True)  # Loader processes start as they would under torchrun.
     store = f"file://{folder}/store"
     dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=count, rank=rank)
     try:

@@ -74,7 +74,9 @@ def weights(folder):
 
 def assert_same_run(folder, reference, tolerance=1e-5):
     assert_close(weights(folder), weights(reference), atol=tolerance, rtol=tolerance)
-    found, expected = ([[line["loss"], line["grad_norm"]] for line in logged(each)] for each in (folder, reference))
+    found, expected = (
+        [[line["loss"], line["grad_norm"] or 0] for line in logged(each)] for each in (folder, reference)
+    )
     assert_close(found, expected, atol=tolerance, rtol=tolerance)
 
 
@@ -203,6 +205,61 @@ def norm_of_two_experts():
 
 def test_clipping_uses_the_global_norm():
     assert on_ranks(2, norm_of_two_experts) == [pytest.approx(10.954, abs=1e-3)] * 2
+
+
+def three_idle_steps(folder, resumes):
+    """Expert e holds the value e. Expert 3 has a gradient in step 1, none for three steps, and one again in step 5."""
+    ranks = comm.size(comm.world())
+    model, stem = tiny.model(), "encoder.blocks.0.towers.shared.out.experts"
+    for expert in range(0 if resumes else 4):
+        torch.nn.init.constant_(model.get_parameter(f"{stem}.{expert}.weight"), expert)
+    placed = parallelize(model, Mesh(Parallelism(expert=ranks)))
+    solver, states = Solver(placed, Schedule(warmup_iters=0)), []
+    if resumes:
+        _, tensors, values = resume.load_checkpoint(folder, comm.world())
+        solver.restore(tensors, values)
+    for step in [5] if resumes else range(1, 5):
+        for expert in (0, 3) if step in (1, 5) else (0,):
+            if (part := placed.parts.get(f"{stem}.{expert}.weight")) is not None:
+                part.value.grad = torch.full_like(part.value, step / 100)
+        placed.sum_gradients()
+        solver.update(step)
+        states.append({name: each.clone() for name, each in placed.gather().items() if stem in name})
+    if not resumes:
+        resume.CheckpointWriter(folder, comm.world()).save(4, *solver.state())
+    return states
+
+
+def test_an_idle_expert_stays_as_it_is_and_reshards(tmp_path):
+    name = "encoder.blocks.0.towers.shared.out.experts.{}.weight".format
+    one, two = three_idle_steps(tmp_path / "1", False), on_ranks(2, three_idle_steps, tmp_path / "2", False)[0]
+    assert_close(two, one)
+    assert two[0][name(3)].equal(two[3][name(3)]) and not two[0][name(0)].equal(two[3][name(0)])
+    assert_close(*(dict(resume.load_checkpoint(tmp_path / each).tensors["optimizer"]) for each in "12"))
+    expected = three_idle_steps(tmp_path / "1", True)
+    for found in (three_idle_steps(tmp_path / "2", True), on_ranks(4, three_idle_steps, tmp_path / "2", True)[0]):
+        assert_close(found, expected)
+        assert all((found[0][name(expert)] - expert).abs().max() < 0.01 for expert in range(4))
+
+
+@pytest.mark.parametrize(
+    ("extra", "layouts", "tolerance"),
+    [
+        ("", ["PARALLEL.EXPERT 2"], 1e-4),
+        ("DATALOADER.CACHE_IMAGES false", ["PARALLEL.SHARD 2", "PARALLEL.TENSOR [2,1]", "PARALLEL.PIPELINE 2"], 1e-5),
+        ("DATALOADER.CACHE_IMAGES false SOLVER.PRECISION fp16", ["PARALLEL.EXPERT 2 PARALLEL.SHARD 2"], 2e-2),
+    ],
+)
+def test_a_frozen_pretrained_tower(data, tmp_path, extra, layouts, tolerance):
+    from test_image_cache import tower  # Not at the top, or every rank would import transformers.
+
+    base = f"{tower(tmp_path / 'tower')} {STEADY} SOLVER.MAX_ITER 2 SOLVER.EVAL_PERIOD 1 {extra}"
+    files = [projects.write_config(data, tmp_path / str(n), ["caption", "vqa"]) for n in range(len(layouts) + 1)]
+    run_all([(files[0], base, None)])
+    on_ranks(2, run_all, [(file, f"{base} {layout}", None) for file, layout in zip(files[1:], layouts, strict=True)])
+    for file in files[1:]:
+        assert_same_run(file.parent, files[0].parent, tolerance)
+        assert (file.parent / "run/cache").exists() == (not extra)
 
 
 def poison_always(solver, _):

@@ -12,7 +12,9 @@ import av
 import numpy as np
 import projects
 import pytest
+import test_distributed_runs as several
 from PIL import Image
+from ranks import on_ranks
 from test_faults import assert_same_run, at_step, crash
 from test_image_cache import tower
 
@@ -98,6 +100,15 @@ def test_shards_train_and_resume_as_plain_files_do(data, both, tmp_path, monkeyp
     assert sheets[0] == sheets[1]
     predictor = Predictor.from_pretrained(tmp_path / "run")
     assert predictor.evaluate("caption", both[3] / "captions/{000..002}.tar").metrics == scores["caption"]
+
+
+def test_ranks_and_their_workers_share_out_shards(data, both, tmp_path):
+    tasks, plain, shards, _ = both
+    projects.run(data, tmp_path / "plain", tasks, f"{plain} SOLVER.EPS 0.01")
+    file = projects.write_config(data, tmp_path, tasks)
+    overrides = f"{shards} SOLVER.EPS 0.01 DATALOADER.NUM_WORKERS 1"
+    on_ranks(2, several.run_all, [(file, overrides, "stop_at_two"), (file, overrides, None)])
+    several.assert_same_run(tmp_path, tmp_path / "plain")
 
 
 def test_members_share_the_image_cache_with_plain_files(data, both, tmp_path, monkeypatch):

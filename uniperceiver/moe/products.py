@@ -53,12 +53,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not _INSTRUCTIONS.startswith("AVX"):
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
+    available = _INSTRUCTIONS.startswith("AVX") and bool(torch.backends.mkldnn.enabled)
     plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return (
-        plain and x.dim() > 1 and x.numel() > 0 and weight.numel() >= _LEAST_WEIGHTS and torch.backends.mkldnn.enabled
-    )
+    return available and plain and x.dim() > 1 and x.numel() > 0 and weight.numel() >= _LEAST_WEIGHTS
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
