@@ -41,21 +41,24 @@ def start_up(scratch: Path) -> dict[str, float]:
 
 
 def data_wait(scratch: Path, config: str, overrides: list[str]) -> dict[str, float]:
-    """The time between steps of a real run, leaving out its first ten."""
+    """The time between steps of a real run: at its start, and after two epochs of Flickr8k."""
     marks, take_step = [], Trainer.take_step
 
     def timed(trainer: Trainer, loaded: Loaded) -> None:
         began = time.perf_counter()
         take_step(trainer, loaded)
         marks.append((began, time.perf_counter()))
-        if len(marks) == 60:
+        if len(marks) == 200:
             raise KeyboardInterrupt
 
     Trainer.take_step = timed  # type: ignore[method-assign, assignment]
     with suppress(KeyboardInterrupt):
         train(load_config(config, [*overrides, "OUTPUT_DIR", str(scratch)]))
-    busy, total = sum(end - start for start, end in marks[10:]), marks[-1][1] - marks[9][1]
-    return {"step": total / len(marks[10:]), "waiting_share": 1 - busy / total}
+    result = {}
+    for name, first, last in (("early", 5, 25), ("later", 150, 200)):
+        busy, total = sum(end - start for start, end in marks[first:last]), marks[last - 1][1] - marks[first - 1][1]
+        result |= {f"{name}_step": total / (last - first), f"{name}_waiting_share": 1 - busy / total}
+    return result
 
 
 if __name__ == "__main__":

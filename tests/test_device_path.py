@@ -85,7 +85,9 @@ def test_blocks_compile_without_graph_breaks(monkeypatch, name, on_host):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("rows", [(1,), (2, 7), (300,)])
 @pytest.mark.parametrize("bias", [True, False])
-def test_the_fast_product_equals_the_plain_one(monkeypatch, rows, bias):
+@pytest.mark.parametrize("most_swapped", [100, 1000])
+def test_the_fast_product_equals_the_plain_one(monkeypatch, rows, bias, most_swapped):
+    monkeypatch.setattr(products, "_MOST_SWAPPED", most_swapped)
     monkeypatch.setattr(products, "_INSTRUCTIONS", "AVX512")
     draw = torch.Generator().manual_seed(0)
     x, weight, b = (torch.randn(shape, generator=draw).requires_grad_() for shape in [(*rows, 600), (700, 400), (700,)])

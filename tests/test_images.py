@@ -15,10 +15,12 @@ from safetensors.torch import load_file
 from uniperceiver.errors import InputError
 from uniperceiver.model.cards import Clips
 from uniperceiver.processing.augment import Augment
+from uniperceiver.processing.decoded import DecodedImages
 from uniperceiver.processing.formats import ImageFormat
 from uniperceiver.processing.images import load_image, prepare_image
 from uniperceiver.processing.media_files import find_media, is_video
 from uniperceiver.processing.views import load_training_view, load_views
+from uniperceiver.seeding import seeded
 
 PLAIN = ImageFormat(size=16, mean=(0, 0, 0), std=(1, 1, 1))
 
@@ -43,6 +45,24 @@ def test_orientation_is_applied_once(tmp_path, suffix, orientation):
     assert image.size == ((16, 24) if orientation > 4 else (24, 16))
     assert distance(image, expected) == distance(load_image(image), expected) == 0
     assert torch.equal(load_training_view(path, PLAIN, Clips(), 1.0, Augment())[0], prepare_image(expected, PLAIN))
+
+
+@pytest.mark.parametrize("augment", [Augment(), Augment(0.3, 0.5, 0.4, "rand-m9", 1.0)])
+def test_kept_pictures_give_the_same_views_and_stay_within_their_budget(tmp_path, augment):
+    paths, decoded = [tmp_path / "kept.jpg", tmp_path / "beyond.jpg"], DecodedImages(4 * 40 * 30 + 2000)
+
+    def view(path, seed, decoded=None):
+        with seeded(seed):
+            return load_training_view(path, PLAIN, Clips(), 1.0, augment, decoded)
+
+    for path in paths:
+        noise(40, 30).save(path)
+        assert all(torch.equal(view(path, seed, decoded), view(path, seed)) for seed in range(4))
+        expected = view(path, 9)
+        path.unlink()
+    assert torch.equal(view(paths[0], 9, decoded), expected)
+    with pytest.raises(InputError, match="does not exist"):
+        view(paths[1], 9, decoded)
 
 
 def test_a_callers_image_is_left_alone(tmp_path):

@@ -20,23 +20,30 @@ def generator(*key: object) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(*key))
 
 
-@contextmanager
-def seeded(*key: object, device: torch.device | None = None) -> Iterator[None]:
-    """Seed the ambient generators, which dropout and timm's augmentations draw from, and restore them afterwards."""
+def _ambient(device: torch.device | None) -> list[torch.Generator]:
+    on_gpu = [torch.cuda.default_generators[device.index or 0]] if device is not None and device.type == "cuda" else []
+    return [torch.default_generator, *on_gpu]
+
+
+def reseed(*key: object, device: torch.device | None = None) -> None:
+    """Seed the ambient generators, which dropout and timm's augmentations draw from. Call it inside `seeded`."""
     seed = derive_seed(*key)
-    generators = [torch.default_generator]
-    if device is not None and device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index or 0])
-    torch_states = [each.get_state() for each in generators]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    for each in generators:
+    for each in _ambient(device):
         each.manual_seed(seed)
+
+
+@contextmanager
+def seeded(*key: object, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the ambient generators, and restore them afterwards, which takes much longer than seeding."""
+    torch_states = [(each, each.get_state()) for each in _ambient(device)]
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    reseed(*key, device=device)
     try:
         yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-        for each, state in zip(generators, torch_states, strict=True):
+        for each, state in torch_states:
             each.set_state(state)

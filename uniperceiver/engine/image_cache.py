@@ -22,6 +22,7 @@ from uniperceiver.engine.precision import autocast
 from uniperceiver.errors import InputError
 from uniperceiver.model import UniPerceiver, captions
 from uniperceiver.model.encoder import evaluating
+from uniperceiver.processing.decoded import DecodedImages
 from uniperceiver.processing.images import ImageInput
 from uniperceiver.seeding import derive_seed
 from uniperceiver.segments import EncodedImage, Segment
@@ -59,7 +60,7 @@ class CachedLoader(VisualLoader):
         super().__init__(plain.format, plain.card, plain.augment)
         self.entries, self.with_memory = entries, with_memory
 
-    def training_view(self, file: Path, key: tuple[object, ...]) -> Visual:
+    def training_view(self, file: Path, key: tuple[object, ...], decoded: DecodedImages | None = None) -> Visual:
         return self.views(file)
 
     def views(self, source: ImageInput) -> Visual:

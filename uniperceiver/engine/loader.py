@@ -16,9 +16,13 @@ from uniperceiver import comm
 from uniperceiver.data.sampling import Plan
 from uniperceiver.engine.jobs import Job
 from uniperceiver.errors import InputError
-from uniperceiver.seeding import seeded
+from uniperceiver.processing.decoded import DecodedImages
+from uniperceiver.seeding import reseed, seeded
 from uniperceiver.segments import Batch, EncodedImage, Whole, share_out
 from uniperceiver.tasks.visuals import Visual, concatenate
+
+_DECODED_BYTES = 400_000_000
+"""For each rank, however many loader processes it has."""
 
 Unreadable = dict[tuple[str, int], tuple[str, str]]
 """By task and place in its batch: the file, and why it was left out."""
@@ -37,8 +41,8 @@ class _Steps(Dataset):
     So whatever a task draws at random, such as masks and candidates, does not depend on the number of ranks.
     """
 
-    def __init__(self, jobs: Mapping[str, Job], seed: int, rank: int, ranks: int) -> None:
-        self.jobs, self.seed, self.rank, self.ranks = jobs, seed, rank, ranks
+    def __init__(self, jobs: Mapping[str, Job], seed: int, rank: int, ranks: int, decoded: DecodedImages) -> None:
+        self.jobs, self.seed, self.rank, self.ranks, self.decoded = jobs, seed, rank, ranks, decoded
 
     def __getitem__(self, plan: Plan) -> Loaded | InputError:
         try:
@@ -48,8 +52,9 @@ class _Steps(Dataset):
 
     def load(self, plan: Plan, known: Unreadable) -> Loaded:
         loaded = Loaded(plan, {}, dict(known))
-        for name in plan.samples:
-            self._add(loaded, self.jobs[name])
+        with seeded(self.seed):
+            for name in plan.samples:
+                self._add(loaded, self.jobs[name])
         return loaded
 
     def _add(self, loaded: Loaded, job: Job) -> None:
@@ -68,15 +73,15 @@ class _Steps(Dataset):
             for slot in (slot for slot in slots[read] if slot not in views):
                 file = records[slot].file
                 try:
-                    views[slot] = None if file is None else job.task.visuals.training_view(file, (*key, slot))
+                    views[slot] = file and job.task.visuals.training_view(file, (*key, slot), self.decoded)
                 except InputError as error:
                     loaded.unreadable[job.name, slot] = str(file), f"{records[slot].origin}: {error}"
         else:
             return
         visuals = [view for slot in slots[read] if (view := views[slot]) is not None]
         placed = _among_blanks(concatenate(visuals), read, len(slots)) if visuals else None
-        with seeded(self.seed, "batch", job.name, loaded.plan.step):
-            whole = job.task.batch([records[slot] for slot in slots], placed)
+        reseed(self.seed, "batch", job.name, loaded.plan.step)
+        whole = job.task.batch([records[slot] for slot in slots], placed)
         batch = job.task.mix(whole[read], [(*key, "mix", row) for row in range(read.start, read.stop, unit)])
         if self.ranks > 1:
             rows = torch.arange(own.start, own.stop) - read.start  # Indexing by a tensor copies, and frees the rest.
@@ -112,7 +117,8 @@ def load_steps(
     jobs: Iterable[Job], plans: Iterable[Plan], seed: int, workers: int, group: comm.Group = None
 ) -> Generator[Loaded, None, None]:
     """`group` is the ranks that share out each batch."""
-    steps = _Steps({job.name: job for job in jobs}, seed, comm.rank(group), comm.size(group))
+    decoded = DecodedImages(_DECODED_BYTES // max(workers, 1))
+    steps = _Steps({job.name: job for job in jobs}, seed, comm.rank(group), comm.size(group), decoded)
     loader = DataLoader(
         steps,
         batch_size=None,

@@ -18,14 +18,16 @@ Activation = Literal["gelu", "gelu_new", "quick_gelu", "relu", "silu"]
 Step = Callable[[Tensor], Tensor]
 
 
-def activate(x: Tensor, activation: Activation) -> Tensor:
+def activate(x: Tensor, activation: Activation, *, spent: bool = False) -> Tensor:
+    """`spent` allows x to be overwritten, which spares a CPU the fresh pages of a second large tensor."""
     if activation == "relu":
-        return F.relu(x)
+        return F.relu(x, inplace=spent)
     if activation == "silu":
-        return F.silu(x)
+        return F.silu(x, inplace=spent)
     if activation == "quick_gelu":
         return x * torch.sigmoid(1.702 * x)
-    return F.gelu(x, approximate="tanh" if activation == "gelu_new" else "none")
+    gelu = torch.ops.aten.gelu_ if spent and not torch.jit.is_tracing() else F.gelu
+    return gelu(x, approximate="tanh" if activation == "gelu_new" else "none")
 
 
 class MLP(nn.Module):
@@ -68,7 +70,7 @@ class MLP(nn.Module):
                 hidden, gate = hidden.chunk(2, dim=-1)
                 hidden = activate(hidden, self.activation) * gate
             else:
-                hidden = activate(hidden, self.activation)
+                hidden = activate(hidden, self.activation, spent=not torch.is_grad_enabled())
             hidden = F.dropout(hidden, self.activation_dropout, self.training)
             return hidden if norm is None else norm(hidden)
 

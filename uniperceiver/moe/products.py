@@ -18,6 +18,8 @@ Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 _INSTRUCTIONS = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else ""
 _FEW_ROWS = 32
+_MOST_SWAPPED = 8192
+"""Outputs. With as many as a vocabulary has, swapping the operands is slower."""
 _LEAST_WEIGHTS = 1 << 17
 """On smaller matrices, preparing a oneDNN call costs what it would save."""
 
@@ -41,11 +43,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _suits_onednn(x, weight):
         return F.linear(x, weight, bias)
     rows = x.reshape(-1, x.shape[-1])
-    if len(rows) <= _FEW_ROWS and not torch.is_grad_enabled():
+    decodes = len(rows) <= _FEW_ROWS and not torch.is_grad_enabled()
+    if decodes and len(weight) <= _MOST_SWAPPED:
         # oneDNN repacks its second operand in every call, so that is the place for the small one.
         output = _onednn(weight, rows.contiguous()).T.contiguous()
         output = output if bias is None else output.add_(bias)
-    elif _INSTRUCTIONS == "AVX512":
+    elif decodes or _INSTRUCTIONS == "AVX512":
         output = _OneDNN.apply(rows, weight, bias) if torch.is_grad_enabled() else _onednn(rows, weight, bias)
     else:
         return F.linear(x, weight, bias)

@@ -13,6 +13,7 @@ from torch import Tensor
 from uniperceiver.errors import InputError
 from uniperceiver.model.cards import Clips
 from uniperceiver.processing.augment import Augment, distort, random_region
+from uniperceiver.processing.decoded import DecodedImages
 from uniperceiver.processing.formats import ImageFormat
 from uniperceiver.processing.images import ImageInput, load_image, prepare_image
 from uniperceiver.processing.media_files import is_video
@@ -51,7 +52,12 @@ def load_views(source: ImageInput, format: ImageFormat, clips: Clips, crop: floa
 
 
 def load_training_view(
-    path: str | os.PathLike[str], format: ImageFormat, clips: Clips, crop: float, augment: Augment
+    path: str | os.PathLike[str],
+    format: ImageFormat,
+    clips: Clips,
+    crop: float,
+    augment: Augment,
+    decoded: DecodedImages | None = None,
 ) -> Tensor:
     """[T, 3, S, S]: one run of a video from a random time, with all frames augmented alike. An image gives T = 1.
 
@@ -59,7 +65,7 @@ def load_training_view(
     """
     if not is_video(path):
         needed = augment.source_side(format.size) if augment.min_scale < 1 else short_side(format.size, crop)
-        image = load_image(path, at_least=None if augment == Augment() else needed)
+        image = (decoded.load if decoded else load_image)(path, None if augment == Augment() else needed)
         return _augmented(image, format, crop, augment, published=False)[None]
     (run,), frames = _sample(path, clips, random.random())
     published, format = bool(format.video_mean), _frame_format(format)

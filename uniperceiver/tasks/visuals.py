@@ -1,7 +1,6 @@
 """How a task gets at images and clips, and runs a model over their views."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -10,10 +9,11 @@ from torch import Tensor
 from uniperceiver import comm
 from uniperceiver.model import TaskCard
 from uniperceiver.processing.augment import Augment
+from uniperceiver.processing.decoded import DecodedImages
 from uniperceiver.processing.formats import ImageFormat
 from uniperceiver.processing.images import ImageInput
 from uniperceiver.processing.views import load_training_view, load_views
-from uniperceiver.seeding import seeded
+from uniperceiver.seeding import reseed
 from uniperceiver.segments import EncodedImage
 
 Visual = Tensor | EncodedImage
@@ -28,11 +28,11 @@ class VisualLoader:
         self.is_fixed = card.media == "image" and augment == Augment()
         """Whether training sees a file exactly as evaluation does."""
 
-    def training_view(self, file: Path, key: tuple[object, ...]) -> Visual:
-        """One view, whose random choices depend on `key` alone."""
-        # Seeding costs as much as reading a small image, so it is left out where nothing is drawn.
-        with nullcontext() if self.is_fixed else seeded(*key):
-            frames = load_training_view(file, self.format, self.card.clips, self.card.crop, self.augment)
+    def training_view(self, file: Path, key: tuple[object, ...], decoded: DecodedImages | None = None) -> Visual:
+        """One view, whose random choices depend on `key` alone. The caller restores the ambient generators."""
+        if not self.is_fixed:
+            reseed(*key)
+        frames = load_training_view(file, self.format, self.card.clips, self.card.crop, self.augment, decoded)
         # A still among clips is shown for the length of one, so that they share a batch.
         return frames.expand(self.card.clips.frames, -1, -1, -1)[None]
 
