@@ -54,7 +54,7 @@ def data_wait(scratch: Path, config: str, overrides: list[str]) -> dict[str, flo
     Trainer.take_step = timed  # type: ignore[method-assign, assignment]
     with suppress(KeyboardInterrupt):
         train(load_config(config, [*overrides, "OUTPUT_DIR", str(scratch)]))
-    result = {}
+    result: dict[str, float] = {}
     for name, first, last in (("early", 5, 25), ("later", 150, 200)):
         busy, total = sum(end - start for start, end in marks[first:last]), marks[last - 1][1] - marks[first - 1][1]
         result |= {f"{name}_step": total / (last - first), f"{name}_waiting_share": 1 - busy / total}

@@ -71,9 +71,9 @@ class _Steps(Dataset):
             if all(slot in views for slot in slots[read]):
                 break
             for slot in (slot for slot in slots[read] if slot not in views):
-                file = records[slot].file
+                file, view_of = records[slot].file, job.task.visuals.training_view
                 try:
-                    views[slot] = file and job.task.visuals.training_view(file, (*key, slot), self.decoded)
+                    views[slot] = None if file is None else view_of(file, (*key, slot), self.decoded)
                 except InputError as error:
                     loaded.unreadable[job.name, slot] = str(file), f"{records[slot].origin}: {error}"
         else:
