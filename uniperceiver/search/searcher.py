@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from uniperceiver.engine.predictor import Predictor
 from uniperceiver.errors import InputError
 from uniperceiver.model.storage import find_folder
+from uniperceiver.moe.products import linear
 from uniperceiver.processing.images import ImageInput
 from uniperceiver.processing.media_files import is_video
 from uniperceiver.search.folders import is_inside
@@ -81,14 +83,15 @@ class Searcher:
 
     def _cosines(self, query: Tensor) -> Tensor:
         """[n] for a query [1, F]."""
-        return self._index.vectors @ query[0].float()
+        with torch.no_grad():
+            return linear(query.float(), self._index.vectors)[0]
 
     def _best(self, scores: Tensor, top: int) -> list[Hit]:
         if top < 1:
             raise InputError(f"The number of results is {top}, but must be at least 1.")
         hits: list[Hit] = []
         missing = 0
-        for row in scores.argsort(descending=True, stable=True).numpy():
+        for row in _ranked(scores, top):
             file = self.folder / self._index.names[row]
             # The folder may have changed since it was indexed, and the index may be someone else's work.
             if os.path.isfile(file) and is_inside(file, self.folder):
@@ -100,6 +103,14 @@ class Searcher:
         if missing:
             logger.warning("Matches that are no longer in the folder: %d. Run `uniperceiver index` again.", missing)
         return hits
+
+
+def _ranked(scores: Tensor, first: int) -> Iterator[int]:
+    """All rows, best first and ties in order. Those after the `first` are sorted only if they are asked for."""
+    leading = scores >= scores.topk(min(first, len(scores))).values[-1:]
+    for chosen in (leading, ~leading):
+        rows = chosen.nonzero()[:, 0]
+        yield from rows[scores[rows].argsort(descending=True, stable=True)].tolist()
 
 
 def _find_model(origin: Origin, file: Path, given: str | os.PathLike[str] | None) -> Path:
