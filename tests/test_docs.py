@@ -1,0 +1,78 @@
+"""The manual's examples, run as a reader would type them, in a folder with a briefly trained demo."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import projects
+import pytest
+
+from uniperceiver.cli.main import _parse, main
+from uniperceiver.config import load_config
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+SHORT = ["SOLVER.MAX_ITER", "2", "TASKS.caption.DECODE.MAX_TOKENS", "3"]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+
+
+def commands(page):
+    """The arguments of each command, except for synopses."""
+    lines = (line for block in blocks(page, "(?:sh|console)") for line in block.replace("\\\n", "").splitlines())
+    found = (re.search(r"(?:^|^\$ |-m )uniperceiver (.*)", line) for line in lines)
+    return [shlex.split(each[1], comments=True) for each in found if each and " [--" not in each[1]]
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    text = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor
+
+
+def test_the_readme_lists_every_page():
+    assert all(f"docs/{page.name}" in PAGES[0].read_text(encoding="utf-8") for page in PAGES[1:])
+
+
+def test_every_command_parses_and_its_shipped_config_loads():
+    parsed = [_parse(arguments) for page in PAGES for arguments in commands(page)]
+    shipped = [each for each in parsed if "." not in (getattr(each, "config_file", None) or ".")]
+    assert len(shipped) > 5 and all(load_config(each.config_file, each.overrides).TASKS for each in shipped)
+
+
+@pytest.fixture(scope="module")
+def reader(data, tmp_path_factory):
+    pytest.importorskip("sklearn")
+    folder = tmp_path_factory.mktemp("reader")
+    assert main(["train", "--config-file", "demo", *SHORT, "OUTPUT_DIR", str(folder / "runs/demo")]) == 0
+    for name in ("a.jpg", "new.jpg", "photo.jpg", "my_photos/1.png", "photos/1.png"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copy(data / "classes/red/0.png", folder / name)
+    shutil.copy(data / f"{next(iter(projects.COLOURS))}_test.mp4", folder / "b.mp4")
+    (folder / "photos/captions.csv").write_text("image,caption,split\n1.png,a red wall,train\n")
+    return folder
+
+
+@pytest.mark.parametrize("name", ["data", "deployment", "huggingface", "inspecting", "prediction", "search"])
+def test_examples_on_the_demo_run(reader, monkeypatch, name):
+    """Those of the other pages need downloads or data, or have tests of their own."""
+    monkeypatch.chdir(reader)
+    page = ROOT / f"docs/{name}.md"
+    usable = [
+        arguments
+        for arguments in commands(page)
+        if arguments[0] not in ("app", "train") and arguments[1].startswith(("runs/demo", "photos/", "captioner"))
+    ]
+    assert usable or blocks(page, "python")
+    for arguments in usable:
+        assert main(arguments) == 0, arguments
+    for block in blocks(page, "python"):
+        exec(block, {})
