@@ -67,7 +67,9 @@ class Branch(nn.Module):
             change = F.dropout(change, dropout) if dropout else change
             if paths is not None:
                 scale = paths[index] if scale is None else paths[index] * scale
-            return x + change if scale is None else torch.addcmul(x, change, scale)
+            if not torch.is_grad_enabled() and change.dtype == x.dtype:  # The same values, in no new memory.
+                return (change if scale is None else change.mul_(scale)).add_(x)
+            return x + (change if scale is None else change * scale)
 
         x = add(states[:, rows], self.out(attend(queries, memory, mask), choices.out), self.scale1, 0)
         if isinstance(self.mlp, MLP):

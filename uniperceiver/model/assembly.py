@@ -1,6 +1,7 @@
 """Builds the blocks and heads that a `ModelConfig` describes."""
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from uniperceiver.layers.block import Block, Branch
@@ -37,7 +38,11 @@ def _build_branch(config: ModelConfig, modality: Modality, routed: bool) -> Bran
 
     def projection(inputs: int, outputs: int, wanted: bool) -> Projection:
         if not (routed and wanted) or experts.by_token:
-            return Dense(inputs, outputs)
+            dense = Dense(inputs, outputs)
+            # Pretrained weights magnify rounding past 1e-4, so a tower multiplies as its source does.
+            if config.side(modality).tower is not None:
+                dense.product = F.linear
+            return dense
         merge_dtype = torch.float16 if experts.merge_in_half else None
         return FusedExperts(inputs, outputs, len(experts.folded) or experts.num_experts, merge_dtype=merge_dtype)
 
