@@ -130,3 +130,11 @@ def test_a_models_experts_all_differ_and_do_not_depend_on_their_number():
     assert all(value.equal(four[name]) for name, value in two.items() if ".router." not in name)
     ups = torch.stack([value for name, value in four.items() if ".experts." in name and name.endswith("up.weight")])
     assert len(ups.unique(dim=0)) == 8
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_new", "quick_gelu", "relu", "silu"])
+def test_working_in_place_without_gradients_changes_nothing(activation):
+    mlp, x = MLP(Dense(8, 16), Dense(16, 8), activation), torch.randn(5, 8, generator=torch.Generator().manual_seed(0))
+    given, expected = x.clone(), mlp(x)
+    with torch.no_grad():
+        assert torch.equal(mlp(given), expected) and torch.equal(given, x)

@@ -6,12 +6,14 @@ import sys
 
 import projects
 import pytest
+import torch
 from safetensors.torch import save_file
 
 from uniperceiver import InputError, Predictor, fold
 from uniperceiver.cli import main
 from uniperceiver.search import Searcher, update, update_index
 from uniperceiver.search.index import DEFAULT_NAME, Index
+from uniperceiver.search.searcher import _ranked
 
 
 @pytest.fixture
@@ -251,3 +253,10 @@ def test_mistakes(call, model, photos, tmp_path):
     refused("delete it", "search", photos, "wall")
     save_file({}, file, {"format_version": "2"})
     refused("Upgrade", "index", model, photos, "--rebuild")
+
+
+@pytest.mark.parametrize("count", [0, 3, 200])
+@pytest.mark.parametrize("first", [1, 10, 500])
+def test_ranking_the_leaders_first_equals_a_full_sort(count, first):
+    scores = torch.randint(20, (count,), generator=torch.Generator().manual_seed(0)).float()
+    assert list(_ranked(scores, first)) == sorted(range(count), key=lambda row: -scores[row])
