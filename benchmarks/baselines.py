@@ -7,10 +7,10 @@ import math
 from collections import Counter
 
 from uniperceiver.config import load_config
-from uniperceiver.config.build import build_experiment
-from uniperceiver.engine.jobs import Job
 from uniperceiver.metrics.captions import caption_scores
 from uniperceiver.metrics.vqa import vqa_accuracy
+from uniperceiver.run.build import build_experiment
+from uniperceiver.tasks.task_data import Job
 
 
 def commonest(values: list[str]) -> str:

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from published_shape import CONFIG, processor
 
-from uniperceiver.engine.gradients import add_gradients
-from uniperceiver.engine.solver import Schedule, Solver
 from uniperceiver.model import TaskCard, UniPerceiver, captions
 from uniperceiver.parallel import parallelize
 from uniperceiver.segments import Segment
 from uniperceiver.tasks import Caption, TaskOptions
 from uniperceiver.tasks.candidates import word_batch
+from uniperceiver.training.solver import Schedule, Solver
+from uniperceiver.training.step import add_gradients
 
 
 def measure(batch_size: int, candidates: int) -> dict[str, Any]:

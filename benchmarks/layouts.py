@@ -24,13 +24,13 @@ from PIL import Image
 from yacs.config import CfgNode
 
 from uniperceiver.config import load_config
-from uniperceiver.config.build import draw_up
-from uniperceiver.config.build_solver import build_parallelism, build_recompute, build_schedule
-from uniperceiver.config.dry_run import dry_run
 from uniperceiver.data.sampling import Pool, plans
-from uniperceiver.engine.loader import load_steps
-from uniperceiver.engine.trainer import Trainer
 from uniperceiver.parallel import Mesh
+from uniperceiver.run.build import draw_up
+from uniperceiver.run.build_solver import build_parallelism, build_recompute, build_schedule
+from uniperceiver.run.dry_run import dry_run
+from uniperceiver.training.loader import load_steps
+from uniperceiver.training.trainer import Trainer
 
 MODEL = "MODEL.DEVICE cpu MODEL.WIDTH 128 MODEL.MLP_RATIO 4 MOE.NUM_EXPERTS 8 MOE.LAYERS all"
 TASKS = ("caption", "retrieval", "classification")
@@ -128,7 +128,7 @@ def main() -> None:
     if not Path("/proc/self/io").exists():
         raise SystemExit("This benchmark reads /proc/self/io, which only Linux has.")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["uniperceiver.config.run", "torch._dynamo", "torch.distributed.fsdp"])
+    context.set_forkserver_preload(["uniperceiver.run.train", "torch._dynamo", "torch.distributed.fsdp"])
     with TemporaryDirectory() as folder:
         write_data(Path(folder))
         for ranks in dict.fromkeys(options.ranks):

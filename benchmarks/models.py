@@ -12,16 +12,16 @@ from published_shape import CONFIG, base_model, processor
 from timing import Contenders
 
 from uniperceiver.data.sampling import Plan
-from uniperceiver.engine.jobs import Job
-from uniperceiver.engine.loader import Loaded
-from uniperceiver.engine.precision import Precision, autocast
-from uniperceiver.engine.solver import Schedule
-from uniperceiver.engine.trainer import Trainer
 from uniperceiver.model import TaskCard, UniPerceiver, captions
 from uniperceiver.parallel import parallelize
 from uniperceiver.segments import Batch, Segment
 from uniperceiver.tasks import Caption, Retrieval, Task
 from uniperceiver.tasks.candidates import word_batch
+from uniperceiver.tasks.task_data import Job
+from uniperceiver.training.loader import Loaded
+from uniperceiver.training.precision import Precision, autocast
+from uniperceiver.training.solver import Schedule
+from uniperceiver.training.trainer import Trainer
 
 
 def encode(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders:

@@ -20,12 +20,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from uniperceiver.engine.devices import pick_device, pick_dtype
-from uniperceiver.engine.precision import autocast
+from uniperceiver.inference.devices import pick_device, pick_dtype
 from uniperceiver.model import ExpertConfig, ModelConfig, UniPerceiver, captions
 from uniperceiver.parallel import Mesh, Recompute, parallelize
 from uniperceiver.parallel.estimate import Setup, Workload, estimate
 from uniperceiver.segments import Batch, Segment
+from uniperceiver.training.precision import autocast
 
 MODES = {"none": Recompute(), "activation": Recompute(activations=-1), "block": Recompute(blocks=-1)}
 

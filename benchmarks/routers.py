@@ -16,14 +16,14 @@ import torch
 from timing import hardware, medians
 
 from uniperceiver.config import load_config, train
-from uniperceiver.config.build import draw_up
-from uniperceiver.config.build_solver import build_schedule
 from uniperceiver.data.sampling import Pool, plans
-from uniperceiver.engine.evaluator import evaluate
-from uniperceiver.engine.loader import load_steps
-from uniperceiver.engine.trainer import Trainer
+from uniperceiver.inference.evaluator import evaluate
 from uniperceiver.parallel import Mesh
+from uniperceiver.run.build import draw_up
+from uniperceiver.run.build_solver import build_schedule
 from uniperceiver.tasks.visuals import VisualLoader
+from uniperceiver.training.loader import load_steps
+from uniperceiver.training.trainer import Trainer
 
 ROUTERS = ("none", "attribute", "modality", "task", "token", "context")
 SCORES = (("imagenette", "top1"), ("caption", "CIDEr"), ("wikitext2", "perplexity"))

@@ -15,7 +15,7 @@ import token_layers
 import torch
 from timing import Contenders, hardware, medians
 
-from uniperceiver.engine.devices import pick_device, pick_dtype
+from uniperceiver.inference.devices import pick_device, pick_dtype
 
 BENCHMARKS: dict[str, tuple[Callable[[torch.device, torch.dtype, Path], Contenders], int]] = {
     "encode": (models.encode, 9),

@@ -16,8 +16,8 @@ from published_shape import base_model, processor
 from timing import hardware
 
 from uniperceiver.config import load_config, train
-from uniperceiver.engine.loader import Loaded
-from uniperceiver.engine.trainer import Trainer
+from uniperceiver.training.loader import Loaded
+from uniperceiver.training.trainer import Trainer
 
 
 def command_seconds(*arguments: str, repeats: int) -> float:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 # Ranks are forked from one process that has already paid for these imports.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["uniperceiver.config.run", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining", "pytest"]
+    ["uniperceiver.run.train", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining", "pytest"]
 )
 
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from uniperceiver.errors import InputError
 
 if TYPE_CHECKING:
-    from uniperceiver.engine.folding import fold
-    from uniperceiver.engine.predictor import Predictor
+    from uniperceiver.inference.folding import fold
+    from uniperceiver.inference.predictor import Predictor
     from uniperceiver.model import UniPerceiver
     from uniperceiver.processing.processor import UniPerceiverProcessor
 
@@ -16,8 +16,8 @@ __version__ = "0.1.0"
 
 # Imported on first use: PyTorch and transformers take seconds to load, and `--help` needs neither.
 _LAZY = {
-    "fold": "uniperceiver.engine.folding",
-    "Predictor": "uniperceiver.engine.predictor",
+    "fold": "uniperceiver.inference.folding",
+    "Predictor": "uniperceiver.inference.predictor",
     "UniPerceiver": "uniperceiver.model",
     "UniPerceiverProcessor": "uniperceiver.processing.processor",
 }

@@ -7,8 +7,8 @@ from typing import Any
 import gradio as gr
 
 from uniperceiver.app import markup
-from uniperceiver.engine.predictor import Predictor
 from uniperceiver.errors import InputError
+from uniperceiver.inference.predictor import Predictor
 from uniperceiver.search import Searcher
 
 RESULTS = 12

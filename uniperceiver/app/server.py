@@ -15,8 +15,8 @@ from fastapi import FastAPI
 from uniperceiver.app.guard import Guard, is_loopback
 from uniperceiver.app.markup import STYLE
 from uniperceiver.app.page import build_page
-from uniperceiver.engine.predictor import Predictor
 from uniperceiver.errors import InputError
+from uniperceiver.inference.predictor import Predictor
 from uniperceiver.search import Searcher
 
 logger = logging.getLogger(__name__)

@@ -22,7 +22,7 @@ def run(options: argparse.Namespace) -> int:
         raise InputError(f"--max-upload is {options.max_upload}, but must be at least 1.")
     import_extra("gradio", "app", "The app")
     from uniperceiver.app import listen, serve
-    from uniperceiver.engine.predictor import Predictor
+    from uniperceiver.inference.predictor import Predictor
     from uniperceiver.search import Searcher
 
     with listen(options.host, options.port) as listener:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from uniperceiver.errors import InputError
 
 if TYPE_CHECKING:
-    from uniperceiver.engine.predictor import Predictor
+    from uniperceiver.inference.predictor import Predictor
     from uniperceiver.tasks import Task
 
 
@@ -43,7 +43,7 @@ def add_predictor_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load_predictor(options: argparse.Namespace) -> "Predictor":
-    from uniperceiver.engine.predictor import Predictor
+    from uniperceiver.inference.predictor import Predictor
 
     return Predictor.from_pretrained(
         options.model, device=options.device, dtype=options.dtype, batch_size=options.batch_size

@@ -29,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     out = vacant_folder(options.out)
 
-    from uniperceiver.config.published_convert import convert
-    from uniperceiver.engine.devices import pick_device
+    from uniperceiver.inference.devices import pick_device
+    from uniperceiver.run.convert import convert
 
     device = pick_device(options.device)
     model, processor = convert(

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from uniperceiver.engine.folding import fold
+    from uniperceiver.inference.folding import fold
 
     result = fold(options.model, options.out, options.tasks, task_types=load_task_types(options.plugin))
     before, after = result.bytes_before / 1e6, result.bytes_after / 1e6

@@ -11,8 +11,8 @@ from uniperceiver.cli.output import printable
 from uniperceiver.errors import InputError
 
 if TYPE_CHECKING:
-    from uniperceiver.engine.jobs import Job
     from uniperceiver.tasks import Task
+    from uniperceiver.tasks.task_data import Job
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from uniperceiver.engine.devices import pick_device
+    from uniperceiver.inference.devices import pick_device
     from uniperceiver.model import UniPerceiver, storage
     from uniperceiver.processing.media_files import find_media
     from uniperceiver.processing.processor import UniPerceiverProcessor
@@ -75,8 +75,8 @@ def run(options: argparse.Namespace) -> int:
 
 def _held_out(run: Path, model: Path, data_root: str | None, task_types: Mapping[str, type["Task"]]) -> list["Job"]:
     from uniperceiver.config import load_config
-    from uniperceiver.config.build import draw_up
     from uniperceiver.report.history import RUN_CONFIG
+    from uniperceiver.run.build import draw_up
 
     config = load_config(run / RUN_CONFIG, ["OUTPUT_DIR", str(run), *(["DATA_ROOT", data_root] if data_root else [])])
     return draw_up(config, str(model), training=False, task_types=task_types).experiment.jobs

@@ -30,7 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from uniperceiver.config import load_config
-    from uniperceiver.config.build import build_experiment
     from uniperceiver.report.interference import measure_interference
     from uniperceiver.report.interference_page import (
         HEADING,
@@ -40,6 +39,7 @@ def run(options: argparse.Namespace) -> int:
         summary,
         write_interference,
     )
+    from uniperceiver.run.build import build_experiment
 
     config = load_config(*_config_arguments(options))
     out = options.out or Path(config.OUTPUT_DIR).expanduser() / "interference.html"

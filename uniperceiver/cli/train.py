@@ -10,7 +10,7 @@ from uniperceiver.cli.output import emit
 from uniperceiver.errors import InputError
 
 if TYPE_CHECKING:
-    from uniperceiver.config.dry_run import DryRun
+    from uniperceiver.run.dry_run import DryRun
 
 _HEADING = """\
 Parameters: {parameters:,} in all, {active_parameters:,} active, {trainable_parameters:,} trained.
@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
     if not options.dry_run and (options.json or options.world_size is not None):
         raise InputError("--world-size and --json go with --dry-run. The ranks of a real run are started by torchrun.")
     from uniperceiver.config import load_config, train
-    from uniperceiver.config.dry_run import dry_run
+    from uniperceiver.run.dry_run import dry_run
 
     config, task_types = load_config(options.config_file, options.overrides), load_task_types(options.plugin)
     if options.dry_run:

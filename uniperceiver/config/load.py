@@ -10,20 +10,23 @@ from typing import Any
 import yaml
 from yacs.config import CfgNode
 
-from uniperceiver.config import published
+from uniperceiver.config.original import translate as original
 from uniperceiver.config.schema import KEYS, TASK_KEY_TYPES, TASK_KEYS
 from uniperceiver.config.tree import Node, find_config, merge, nest, read_overrides, read_tree, shipped_configs
 from uniperceiver.config.values import Key, refuse_tag
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.tasks import TASK_TYPES
 
+Config = CfgNode
+"""A checked, frozen config, or a part of one."""
+
 
 def load_config(file: str | os.PathLike[str], overrides: Sequence[str] = ()) -> CfgNode:
     """Read a config file, a shipped config by name, or a config of the original Uni-Perceiver."""
     path = find_config(str(file))
     (tree, repeats), changes = read_tree(path), read_overrides(overrides)
-    if published.is_published(tree):
-        tree, changes = published.translate(tree, changes)
+    if original.is_published(tree):
+        tree, changes = original.translate(tree, changes)
     elif repeats:  # Published configs have some, and there the last value counts.
         raise InputError(repeats[0])
     for parts, node in changes:

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.utils import ModelOutput
 
-from uniperceiver.engine.devices import pick_device, pick_dtype
 from uniperceiver.errors import InputError
 from uniperceiver.files import read_versioned_json
 from uniperceiver.hf.hub import locate
 from uniperceiver.hf.prompts import continue_prompts, read_prompts
+from uniperceiver.inference.devices import pick_device, pick_dtype
 from uniperceiver.model import TaskCard, UniPerceiver, storage
 from uniperceiver.model.generation import Generation
 from uniperceiver.model.uniperceiver import media_of_pixels

@@ -17,10 +17,10 @@ from uniperceiver.layers.head import Head
 from uniperceiver.layers.layout import Span, span_members
 from uniperceiver.model.assembly import build_block, build_head
 from uniperceiver.model.config import ModelConfig
-from uniperceiver.model.derived import Derived
 from uniperceiver.model.embedder import Embedder, Piece
 from uniperceiver.model.routing import Gates, Routing
 from uniperceiver.model.visibility import lay_out_pieces, remember
+from uniperceiver.model.weight_cache import Derived
 from uniperceiver.moe import Load
 from uniperceiver.moe.products import product_dtype
 from uniperceiver.segments import EncodedImage, Modality, Route, Segment, to_device

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from uniperceiver.model.derived import Derived
 from uniperceiver.model.encoder import Encoder, evaluating
+from uniperceiver.model.weight_cache import Derived
 from uniperceiver.segments import Route, Segment
 
 _CHUNK = 1024

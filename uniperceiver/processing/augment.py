@@ -15,7 +15,7 @@ from torch import Tensor
 
 from uniperceiver.errors import InputError
 from uniperceiver.processing.formats import ImageFormat
-from uniperceiver.processing.squares import normalize, resampling
+from uniperceiver.processing.transforms import normalize, resampling
 
 __all__ = ["Augment", "distort", "mix_pairs", "random_region"]
 

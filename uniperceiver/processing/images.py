@@ -10,7 +10,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.processing.colours import to_srgb
 from uniperceiver.processing.formats import ImageFormat
 from uniperceiver.processing.media_files import open_media
-from uniperceiver.processing.squares import fit_image, normalize
+from uniperceiver.processing.transforms import fit_image, normalize
 
 __all__ = ["FORMATS", "MAX_PIXELS", "ImageInput", "load_image", "prepare_image"]
 

@@ -17,7 +17,7 @@ from uniperceiver.processing.decoded import DecodedImages
 from uniperceiver.processing.formats import ImageFormat
 from uniperceiver.processing.images import ImageInput, load_image, prepare_image
 from uniperceiver.processing.media_files import is_video
-from uniperceiver.processing.squares import (
+from uniperceiver.processing.transforms import (
     cut_squares,
     fit_image,
     normalize,

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from uniperceiver.data.records import Record
 from uniperceiver.data.splits import evenly_spaced
-from uniperceiver.engine.jobs import Job
 from uniperceiver.errors import InputError
 from uniperceiver.model import ModelConfig, UniPerceiver
 from uniperceiver.processing.media_files import require_file
@@ -18,6 +17,7 @@ from uniperceiver.report.page import Markup, note, table, tag, write_page
 from uniperceiver.report.samples import Sample, predict_samples, sample_section
 from uniperceiver.report.usage import counting, expert_usage
 from uniperceiver.tasks import TASK_TYPES, Task
+from uniperceiver.tasks.task_data import Job
 
 __all__ = ["stored_jobs", "write_report"]
 

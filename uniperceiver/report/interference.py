@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from uniperceiver.data.sampling import Pool, plans
-from uniperceiver.engine.gradients import Recipe, add_gradients
-from uniperceiver.engine.jobs import Job
-from uniperceiver.engine.loader import load_steps
 from uniperceiver.errors import InputError
 from uniperceiver.model import UniPerceiver
 from uniperceiver.parallel import parallelize
+from uniperceiver.tasks.task_data import Job
+from uniperceiver.training.loader import load_steps
+from uniperceiver.training.step import Recipe, add_gradients
 
 __all__ = ["Estimate", "Interference", "estimate", "measure_interference"]
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from uniperceiver.engine.predictor import Predictor
 from uniperceiver.errors import InputError
+from uniperceiver.inference.predictor import Predictor
 from uniperceiver.model.storage import find_folder
 from uniperceiver.moe.products import linear
 from uniperceiver.processing.images import ImageInput

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from uniperceiver.engine.predictor import Predictor
 from uniperceiver.errors import InputError, UnreadableInputs
+from uniperceiver.inference.predictor import Predictor
 from uniperceiver.model.storage import find_folder
 from uniperceiver.search.folders import identify, list_media, stamp_of
 from uniperceiver.search.index import DEFAULT_NAME, Entry, Index, Origin, Place, fingerprint

@@ -1,0 +1,157 @@
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import fuzz_config
+import pytest
+import torch
+
+from uniperceiver import InputError, UniPerceiver
+from uniperceiver.checkpoint.pretrained import Pretrained
+from uniperceiver.config import load_config
+from uniperceiver.config.load import dump_config
+from uniperceiver.config.tree import shipped_configs
+from uniperceiver.processing.tokenizer import TextTokenizer
+from uniperceiver.run.build_model import describe_model
+
+TASK = "TASKS:\n  a:\n    TYPE: classification\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, *overrides):
+        (tmp_path / "mine.yaml").write_text(text)
+        return load_config(tmp_path / "mine.yaml", overrides)
+
+    return load
+
+
+def test_exponents_are_floats_everywhere(load):
+    config = load(
+        f"SOLVER: {{BASE_LR: 1e-4, MIN_LR: 0}}\n{TASK}    WEIGHT: 1.0e3",
+        "TASKS.a.LOSS_WEIGHT",
+        "1e-4",
+        "SOLVER.EPS=1.0e3",
+    )
+    values = [
+        config.SOLVER.BASE_LR,
+        config.SOLVER.MIN_LR,
+        config.TASKS.a.WEIGHT,
+        config.TASKS.a.LOSS_WEIGHT,
+        config.SOLVER.EPS,
+    ]
+    assert values == [1e-4, 0, 1000, 1e-4, 1000] and {type(value) for value in values} == {float}
+    assert config.is_frozen()
+
+
+def test_names_and_labels_stay_as_typed(load):
+    config = load(
+        "OUTPUT_DIR: '10'\nTASKS:\n  10:\n    TYPE: classification\n    LABELS: [no, yes, on, 010, 1.50, null]"
+    )
+    assert config.OUTPUT_DIR == "10" and config.TASKS["10"].LABELS == ["no", "yes", "on", "010", "1.50", "null"]
+    assert load(TASK, "TASKS.a.LABELS", "[no, 010]", "TASKS.a.TEMPLATE", "{}").TASKS.a.LABELS == ["no", "010"]
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"), [("other", "other"), ("null", None), ("None", None), ("'None'", "None")]
+)
+def test_an_optional_path_is_set_and_cleared(load, value, expected):
+    assert expected == load(f"MODEL: {{WEIGHTS: some}}\n{TASK}", "MODEL.WEIGHTS", value).MODEL.WEIGHTS
+    config = load(f"MODEL: {{WEIGHTS: {value}}}\n{TASK}")
+    assert expected == config.MODEL.WEIGHTS and load(dump_config(config)) == config
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            f"{TASK}SOLVER:\n  MAX_ITER: 2.5",
+            r"mine.yaml, line 5: SOLVER.MAX_ITER must be a whole number \(int\), not '2.5'",
+        ),
+        (f"{TASK}    BACH_SIZE: 2", r"line 4: TASKS.a.BACH_SIZE is not a config key. Did you mean BATCH_SIZE\?"),
+        (f"{TASK}SEED: 1\nSEED: 2", r"line 5: SEED is given twice.*line 4"),
+        (f"{TASK}BASE_LR: 1", r"Did you mean SOLVER.BASE_LR\?"),
+        (f"{TASK}SOLVR:\n  BASE_LR: 1", r"Did you mean SOLVER.BASE_LR\?"),
+        (f"{TASK}SOLVER: 3", "SOLVER is a section"),
+        (f"{TASK}SOLVER: {{BETAS: [0.9, x]}}", "SOLVER.BETAS must be a list"),
+        (f"{TASK}SOLVER: {{BASE_LR: .nan}}", "SOLVER.BASE_LR must be a number"),
+        (f"{TASK}MOE: {{ROUTER: atribute}}", r"Did you mean attribute\?"),
+        (f"{TASK}    BATCH_SIZE: 0", "at least 1"),
+        (f"{TASK}    DECODE: {{BEAMS: 5}}", "no effect on a classification task"),
+        (f"{TASK}\tDATA: x", "line 4.*tabs"),
+        (f'{TASK}    DATA: "C:\\Users\\me"', "Windows path"),
+        (f"{TASK}SEED: !!python/object/apply:os.getpid []", "Tags are never run"),
+        (f"{TASK}_BASE_: mine.yaml", "circle"),
+        (f"{TASK}_BASE_: models/tinny", r"line 4: _BASE_ .*Did you mean models/tiny\?"),
+        ("TASKS:\n  ../out: {TYPE: caption}", "task name"),
+        ("TASKS: [caption]", "TASKS is a mapping"),
+        ("", "no TASKS"),
+        ("a: " + "[" * 100_000, "nesting"),
+        ("a: &a [*a]", "anchor"),
+        ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)), "aliases"),
+    ],
+    ids=lambda value: value[-24:],
+)
+def test_mistakes_are_named(load, text, message):
+    with pytest.raises(InputError, match=message):
+        load(text)
+
+
+def test_unusual_line_breaks_survive_a_dump(load):
+    config = load(TASK, "TASKS.a.TEMPLATE", "a\x85b\u2028{}")
+    assert load(dump_config(config)) == config
+
+
+def test_mistakes_in_overrides(load):
+    with pytest.raises(InputError, match="SEED has no value"):
+        load(TASK, "SEED")
+    with pytest.raises(InputError, match=r"command line: TASKS.aa needs a TYPE.*Did you mean a\?"):
+        load(TASK, "TASKS.aa.WEIGHT", "2")
+
+
+def test_bases_merge_mappings_and_replace_lists(load, tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/base.yaml").write_text(
+        f"_BASE_: models/tiny\n{TASK}    LABELS: [x, y]\n    WEIGHT: 2\n  b: {{TYPE: caption}}"
+    )
+    config = load(
+        "_BASE_: [sub/base.yaml, models/experts]\nTASKS:\n  a: &a {LABELS: [z]}\n  b: null\n  c: {<<: *a, TYPE: vqa}"
+    )
+    assert (config.MODEL.WIDTH, config.MOE.ROUTER, list(config.TASKS)) == (192, "attribute", ["a", "c"])
+    assert (config.TASKS.a.LABELS, config.TASKS.a.WEIGHT, config.TASKS.c.LABELS) == (["z"], 2, ["z"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_files_saved_on_windows(tmp_path, encoding):
+    (tmp_path / "a.yaml").write_bytes(f"{TASK}    LABELS: [café]\n".replace("\n", "\r\n").encode(encoding))
+    assert load_config(tmp_path / "a.yaml").TASKS.a.LABELS == ["café"]
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_shipped_configs_load_and_dump_to_themselves(load, name):
+    config = load(f"_BASE_: {name}\n{TASK}")
+    assert load(dump_config(config)) == config
+
+
+@pytest.mark.parametrize(("size", "millions"), [("tiny", 5), ("small", 21), ("base", 85), ("large", 302)])
+def test_model_sizes(load, size, millions):
+    config = load(f"_BASE_: models/{size}\n{TASK}")
+    with torch.device("meta"):
+        model = UniPerceiver(describe_model(config, Pretrained(), [], TextTokenizer.train([], 259)))
+    assert round(sum(each.numel() for each in model.encoder.blocks.parameters()) / 1e6) == millions
+
+
+def test_damaged_configs_load_or_are_refused(tmp_path):
+    outcomes = [fuzz_config.check(random.Random(seed), tmp_path) for seed in range(300)]
+    assert 20 < sum(outcomes) < 280
+
+
+def test_the_reference_page_is_current():
+    root = Path(__file__).parents[2]
+    page = subprocess.run(
+        [sys.executable, root / "tools/config_reference.py"], capture_output=True, text=True, check=True
+    )
+    assert page.stdout == (root / "docs/config.md").read_text(), (
+        "run: python tools/config_reference.py > docs/config.md"
+    )

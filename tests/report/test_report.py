@@ -1,0 +1,185 @@
+import base64
+import io
+import json
+import re
+import shutil
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import projects
+import pytest
+import tiny
+import torch
+from PIL import Image
+
+from uniperceiver import Predictor, UniPerceiverProcessor
+from uniperceiver.cli import main
+from uniperceiver.config import load_config
+from uniperceiver.model import TaskCard, captions
+from uniperceiver.processing.formats import ImageFormat
+from uniperceiver.report.charts import MOST_POINTS, line_chart
+from uniperceiver.report.inspection import stored_jobs, write_report
+from uniperceiver.report.samples import predict_samples
+from uniperceiver.report.usage import counting, expert_usage
+from uniperceiver.run.build import build_experiment
+from uniperceiver.segments import Segment
+from uniperceiver.tasks import Caption, Task
+
+CARDS = (TaskCard("caption", "caption"), TaskCard("retrieval", "retrieval"))
+
+
+class Page(HTMLParser):
+    """The texts in each kind of element, and every element's attributes."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.elements, self.texts, self.source = [], {}, path.read_text(encoding="utf-8")
+        self.feed(self.source)
+
+    def handle_starttag(self, name, attributes):
+        self.elements.append((name, dict(attributes)))
+
+    def handle_data(self, text):
+        if text.strip():
+            self.texts.setdefault(self.lasttag, []).append(text)
+
+    def pictures(self):
+        urls = [attributes["src"] for name, attributes in self.elements if name == "img"]
+        return [Image.open(io.BytesIO(base64.b64decode(url.removeprefix("data:image/jpeg;base64,")))) for url in urls]
+
+
+def inspect(tmp_path, *arguments):
+    assert main(["inspect", *map(str, arguments), "--out", str(tmp_path / "out.html")]) == 0
+    return Page(tmp_path / "out.html")
+
+
+def jobs_of(model):
+    return stored_jobs(model.config, UniPerceiverProcessor(ImageFormat(16), tokenizer=None))
+
+
+def logs_only(folder, lines):
+    (folder / "config.yaml").write_text("SEED: 0 # </pre><script>")
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"step": 9, "lo')
+    return folder
+
+
+def test_a_run_has_every_section_and_needs_nothing_else(trained, tmp_path):
+    page = inspect(tmp_path, trained, "--samples", "3")
+    assert {"Final scores", "Training loss, by step", "Experts", "Sample predictions"} <= set(page.texts["h2"])
+    assert set(projects.TASKS) <= set(page.texts["h3"]) & set(page.texts["figcaption"])
+    last = json.loads((trained / "metrics.jsonl").read_text().splitlines()[-1])
+    assert f"caption: {last['loss/caption']:.4g} at step 150" in page.texts["title"]
+    assert {"caption: image", "caption: text", "retrieval: target text"} <= set(page.texts["text"])
+    assert len(page.pictures()) == 6 * 3 + 2 and not {"script", "link", "a"} & {name for name, _ in page.elements}
+    assert not re.search(r"https?:|url\(", page.source)
+
+
+def test_predictions_stand_beside_their_own_pictures(trained, data, tmp_path):
+    files = [shutil.copy(data / "classes/red/7.png", tmp_path / "'&lt;.png"), data / "blue_test.mp4"]
+    page, predictor = inspect(tmp_path, trained / "model", *files), Predictor.from_pretrained(trained)
+    assert page.texts["b"][:2] == predictor.caption(files, task="caption") and "Final scores" not in page.texts["h2"]
+    assert page.texts["b"][2] == "red ({:.0%})".format(predictor.classify(files[0])[0]["red"])
+    assert [max(range(3), key=picture.getpixel((8, 8)).__getitem__) for picture in page.pictures()[:2]] == [0, 2]
+    assert next(attributes["alt"] for name, attributes in page.elements if name == "img") == "'&lt;.png"
+
+
+def test_a_task_that_names_no_routes_shows_those_that_it_ran(trained):
+    class Own(Caption):
+        routes = Task.routes
+
+    model, processor, (job, *_) = build_experiment(load_config(trained / "config.yaml"), str(trained), training=False)
+    own = Own(job.task.card, model.config, processor)
+    with counting(model) as seen:
+        predict_samples(model, own, job.test[:1])
+    assert expert_usage(model, [own], {job.name: seen}) == expert_usage(model, [job.task], {}) != []
+
+
+def test_segment_experts_are_the_gates_decisions():
+    model = tiny.model(replace(tiny.VARIANTS["top3_modality"], tasks=CARDS))
+    usage = expert_usage(model, [job.task for job in jobs_of(model)], {})
+    assert [each.task for each in usage] == ["caption", "caption", "retrieval", "retrieval"]
+    for each in usage:
+        for name, gate in (("Attention", "attention"), ("MLP", "mlp"), ("MLP output", "mlp_down")):
+            decision = model.encoder.gates["2"][gate](each.route)
+            assert [each.shares[name, 2][expert] for expert in decision.experts] == decision.weights.tolist()
+            assert sum(each.shares[name, 2]) == pytest.approx(1) and (name, 1) not in each.shares
+
+
+@pytest.mark.parametrize("router", ["token", "context"])
+def test_token_experts_are_counted_by_modality(router, tmp_path):
+    model = tiny.model(replace(tiny.CONFIG, experts=replace(tiny.CONFIG.experts, router=router), tasks=CARDS))
+    words, _ = captions.teacher_forced(model.config, "caption", [[[3, 4, tiny.END]], [[5, tiny.END]]])
+    image = Segment(tiny.pixels(2), captions.image_route("caption"))
+    with torch.no_grad(), counting(model) as seen:
+        loads = model([image, *words], None).loads
+    of_image, of_text = seen[image.route], seen[words[0].route]
+    assert (of_image[0].sum(), of_text[0].sum()) == (2 * 2 * 5, 2 * 5)
+    assert (of_image[0] + of_text[0]).equal(loads[0].chosen) and of_text[2].equal(loads[2].chosen)
+    usage = expert_usage(model, [job.task for job in jobs_of(model)], {"caption": seen})
+    assert usage[1].shares["MLP", 2] == (of_text[2] / 10).tolist()
+    write_report(tmp_path / "out.html", "model", model, None, jobs_of(model))
+    assert any("name some photos" in text for text in Page(tmp_path / "out.html").texts["p"])
+
+
+def test_a_token_routed_run_shows_its_loads_and_what_it_dropped(data, tmp_path):
+    projects.run(data, tmp_path, ["caption", "retrieval"], "MOE.ROUTER token MOE.TOKEN.CAPACITY factor")
+    page, lines = inspect(tmp_path, tmp_path / "run"), projects.logged(tmp_path)
+    last = [line for line in lines if "dropped/caption/0" in line][-1]
+    assert f"caption, layer 0, expert 2: {last['load/caption/0/2']:.1%}" in page.texts["title"]
+    assert f"layer 0: {100 * last['dropped/caption/0']:.4g} at step {last['step']}" in page.texts["title"]
+    assert {"caption: image", "caption: text", "retrieval: target text"} <= set(page.texts["text"])
+
+
+def test_a_folded_model_lists_its_dense_weights(tmp_path):
+    experts = replace(tiny.CONFIG.experts, router="modality", folded=("text", "image"))
+    model = tiny.model(replace(tiny.CONFIG, experts=experts, tasks=CARDS[:1]))
+    write_report(tmp_path / "out.html", "model", model, None, jobs_of(model))
+    cells = Page(tmp_path / "out.html").texts["td"]
+    assert cells[-6:] == ["caption", "image", "1", "caption", "text", "0"]
+    assert any(cell.startswith("folded into 2 dense weights") for cell in cells)
+
+
+def test_an_unfinished_run_shows_its_loads_and_curves(tmp_path, capsys):
+    def line(step, share):
+        loads = {"load/a b/2/0": share, "load/a b/2/1": 1 - share, "dropped/a b/2": share / 10}
+        return {"step": step, "loss": None, "loss/a b": 1 / step, "val/a b/top1": 50.0, "val/a b/n": 7, **loads}
+
+    page = inspect(tmp_path, logs_only(tmp_path, [line(1, 0.5), line(2, 0.75)]))
+    assert "no model yet" in capsys.readouterr().err and page.texts["pre"] == ["SEED: 0 # </pre><script>"]
+    expected = {"a b, layer 2, expert 1: 25.0%", "layer 2: 1.5 at step 2", "layer 2: 7.5 at step 2"}
+    assert expected | {"top1: 50 at step 2", "a b: 0.5 at step 2"} <= set(page.texts["title"])
+    assert not any(title.startswith("n: ") for title in page.texts["title"])
+
+
+@pytest.mark.parametrize("values", [[0.0], [2.5] * 3, [-3.0] * 2, [1e-9, 2e-9], [1e30, -1.0], list(range(5000))])
+def test_curves_stay_inside_their_chart(values):
+    chart = line_chart("t", {"": list(enumerate(values, 1))})
+    points = [tuple(map(float, pair.split(","))) for pair in re.search('points="(.*?)"', chart)[1].split()]
+    assert 0 < len(points) <= MOST_POINTS and all(48 <= x <= 346 and 10 <= y <= 168 for x, y in points)
+    assert (points[-1][1] < points[0][1]) == (values[-1] > values[0])
+
+
+def test_moved_data_cost_only_the_samples(trained, data, tmp_path, capsys):
+    run = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace(str(data), str(tmp_path / "gone")))
+    assert main(["inspect", str(run)]) == 0
+    page = Page(run / "report.html")
+    assert "--data-root" in capsys.readouterr().err and "Experts" in page.texts["h2"] and not page.pictures()
+    moved = shutil.copytree(data, tmp_path / "moved")
+    (moved / "blue_test.mp4").write_bytes(b"no video")
+    page = inspect(tmp_path, run, "--data-root", moved)
+    assert "No samples of video_caption" in capsys.readouterr().err and "caption" in page.texts["h3"]
+
+
+def test_mistakes_are_named(trained, tmp_path, capsys):
+    (logs_only(tmp_path, []) / "eval.json").write_text("[")
+    for message, arguments in {
+        "does not exist": [tmp_path / "nothing"],
+        "eval.json is damaged": [tmp_path],
+        "ends in .html": [trained, "--out", tmp_path / "config.yaml"],
+        "at least 0": [trained, "--samples", "-1"],
+        "held-out data of a run": [trained / "model", "--data-root", tmp_path],
+        "missing.png": [trained, tmp_path / "missing.png"],
+    }.items():
+        assert main(["inspect", *map(str, arguments)]) == 1
+        assert message in capsys.readouterr().err

@@ -1,0 +1,1 @@
+"""Translates the original Uni-Perceiver's YAML files to our keys."""

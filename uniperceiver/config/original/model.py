@@ -1,0 +1,176 @@
+"""The original's model, expert and prompt keys as ours."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from uniperceiver.checkpoint.original import published_name
+from uniperceiver.config.original.keys import OldKeys
+from uniperceiver.errors import InputError
+from uniperceiver.model import ExpertConfig, ModelConfig, PromptConfig, TowerConfig, UniPerceiver
+
+_SPE_AS_A_WORD = 36676
+_LOCATIONS = {"all": ("all", 1), "odd": ("every_other", 2), "four": ("every_fourth", 4)}
+_AS_PUBLISHED: dict[str, bool | int | str] = {
+    "MODEL.VOCAB_SIZE": 49411,
+    "MODEL.PRED_USE_NORM": True,
+    "MODEL.LEARN_TEMP": True,
+    "MODEL.BERT.HIDDEN_ACT": "gelu",
+    "MODEL.TOKEN_EMBED.USE_NORM": True,
+    "MODEL.TOKEN_EMBED.ACTIVATION": "none",
+    "MODEL.VIDEO_EMBED.USE_NORM": True,
+    "MODEL.VIDEO_EMBED.ACTIVATION": "none",
+    "MODEL.VIDEO_EMBED.DIVIDE_ST_POS": True,
+    "MODEL.VIDEO_EMBED.PATCH_SIZE_T": 1,
+    "MODEL.PROMPT_EMBED.INPUT_PROMPT": False,
+    **{
+        f"MODEL.{section}{name}": value
+        for section in ("", "BERT.", "VIDEO_EMBED.")
+        for name, value in (("POS_BEFORE", True), ("QKV_BIAS", True), ("SKIP_TARGET_ENCODE", False))
+    },
+}
+
+
+def model_keys(old: OldKeys) -> dict[str, Any]:
+    for name, value in _AS_PUBLISHED.items():
+        old.require(name, value)
+    width, depth = old.count("MODEL.BERT.HIDDEN_SIZE", 768, low=1), old.count("MODEL.BERT.NUM_HIDDEN_LAYERS", 12, low=1)
+    marker_leads, projected = old.flag("MODEL.OLD_CHECKPONT", True), old.flag("MODEL.OUTPUT_PROJ")
+    # A scale of 0 would mean that there is none.
+    layer_scale = max(old.number("MODEL.LAYER_SCALE_INIT", 1e-3), 1e-12)
+    keys = {
+        "TOKENIZER.NAME": "published",
+        "MODEL.WIDTH": width,
+        "MODEL.DEPTH": depth,
+        "MODEL.HEADS": old.count("MODEL.BERT.NUM_ATTENTION_HEADS", 12, low=1),
+        "MODEL.MLP_RATIO": old.count("MODEL.BERT.INTERMEDIATE_SIZE", 4 * width, low=1) / width,
+        "MODEL.LAYER_SCALE": layer_scale * old.flag("MODEL.LAYER_SCALE"),
+        "MODEL.FINAL_NORM": projected,
+        "MODEL.PROJECTION": projected,
+        "MODEL.LEAD": "marker" if marker_leads else "token",
+        "MODEL.TEXT.LEAD_ID": 0 if marker_leads else _SPE_AS_A_WORD,
+        "MODEL.TEXT.MAX_LENGTH": text_positions(old),
+        "MODEL.SHARE_EMBED_NORM": old.flag("MODEL.SHARE_LAYERNORM"),
+        "MODEL.CAPTIONS": "probe",
+        "MODEL.VOCABULARY": "encoded",
+        "MODEL.TEMPERATURE": old.number("MODEL.PRED_TEMPERATURE", 0.07),
+        "MODEL.DROPOUT": old.number("MODEL.BERT.HIDDEN_DROPOUT_PROB", 0.0),
+        "MODEL.DROP_PATH": old.number("MODEL.BERT.DROP_PATH_PROB", 0.0),
+        "MODEL.CONSTANT_DROP_PATH": old.flag("MODEL.BERT.DROP_PATH_PROB_FIXED"),
+        "MODEL.IMAGE.SIZE": old.count("MODEL.IMG_INPUT_SIZE", 224, low=1),
+        "MODEL.IMAGE.PATCH": old.count("MODEL.PATCH_SIZE", 16, low=1),
+        "MODEL.IMAGE.MAX_FRAMES": frame_positions(old),
+        "MODEL.IMAGE.POSITION_SCALE": old.number("MODEL.POSEMBED_SCALE", 1.0),
+        # A raw DeepSpeed file needs the row even where the flag is off, so only "on" is passed along.
+        "MODEL.ADD_VISUAL_TYPE": old.flag("MODEL.VIDEO_EMBED.ADD_TYPE_EMBED") or None,
+        "MODEL.FREEZE": ["embeddings.image.spatial"] * old.flag("MODEL.POSEMBEDFIX"),
+        **_expert_keys(old, depth),
+    }
+    old.accept("MODEL.MAEParamsInit", "True", "true")
+    tuning, trained = old.flag("MODEL.PROMPT"), old.texts("MODEL.PROMPT_PARAM")
+    prompts = _prompts(old, tuning, trained)
+    keys |= {f"PROMPT.{name.upper()}": value for name, value in vars(prompts).items()}
+    if tuning:
+        keys["MODEL.TRAIN_ONLY"] = _trained_parts(keys, prompts, trained)
+        if not keys["MODEL.TRAIN_ONLY"]:
+            raise InputError(f"{old.nodes['MODEL.PROMPT'].where}: MODEL.PROMPT_PARAM names no parameter to train.")
+    return keys
+
+
+def text_positions(old: OldKeys) -> int:
+    return old.count("MODEL.TOKEN_EMBED.POSITION_MAX_LEN", 512, low=2)
+
+
+def frame_positions(old: OldKeys) -> int:
+    return old.count("MODEL.VIDEO_EMBED.MAX_FRAMES", 8, low=1)
+
+
+def _expert_keys(old: OldKeys, depth: int) -> dict[str, Any]:
+    if not old.flag("MOE.MOE"):
+        return {"MOE.ROUTER": "none"}
+    old.require("MOE.MOE_TYPE", "attribute")
+    old.require("MOE.TAG_Transform", True)
+    old.require("MOE.ATTRIBUTE_LENGTH", 8)
+    location = old.text("MOE.MOE_EXPERT_LOCATION", "odd", (*_LOCATIONS, "none"))
+    if location == "none":
+        return {"MOE.ROUTER": "none"}
+    parts = {part.strip() for part in old.text("MOE.MOE_EXPERT_TYPE", "FFN").split(",")}
+    if not parts <= {"FFN", "SA"}:
+        raise InputError(f"{old.nodes['MOE.MOE_EXPERT_TYPE'].where}: MOE.MOE_EXPERT_TYPE takes FFN, SA or FFN,SA.")
+    start, end = old.count("MOE.MOE_LAYER_START_IDX", -1, low=-1), old.count("MOE.MOE_LAYER_END_IDX", 999)
+    word, step = _LOCATIONS[location]
+    listed = [layer for layer in range(0, min(depth, end), step) if layer >= start]
+    noise = old.number("MOE.NOISE_STD", 1.0)
+    old.accept("MOE.NOISY_GATE_POLICY", "vmoe")
+    return {
+        "MOE.ROUTER": "attribute",
+        # The word stays right if the depth is overridden.
+        "MOE.LAYERS": word if start <= 0 and end >= depth else listed,
+        "MOE.ATTENTION": "SA" in parts,
+        "MOE.MLP": "FFN" in parts,
+        "MOE.SHARE_MLP_DECISION": old.flag("MOE.FFN_SHARE_GATE_DECISION"),
+        "MOE.GATE_ACTIVATION": old.flag("MOE.TAG_Transform_ACT"),
+        "MOE.NOISE": noise if "MOE.NOISY_GATE_POLICY" in old.asked else 0.0,
+    }
+
+
+def _prompts(old: OldKeys, tuning: bool, trained: list[str]) -> PromptConfig:
+    flags = ("DEEP_PROMPT", "TARGET_DEEP_PROMPT", "SHARE_DEEP_PROMPT", "TARGET_PROMPT", "LABLE_PROMPT")
+    deep, deep_targets, shared, targets, by_label = (old.flag(f"MODEL.PROMPT_EMBED.{name}") for name in flags)
+    separate, targets = deep and deep_targets and not shared, tuning and targets
+    label, fc = targets and by_label, old.flag("MODEL.FC_PROMPT") and tuning
+    if targets:
+        old.require("MODEL.PROMPT_EMBED.USE_NORM", False)
+        old.require("MODEL.PROMPT_EMBED.WITH_POS", False)
+        old.require("MODEL.PROMPT_EMBED.ACTIVATION", "none")
+    sizes = {"MODEL.FC_PROMPT_OUT": fc, "MODEL.PROMPT_EMBED.LABEL_SIZE": label}
+    return PromptConfig(
+        input_length=old.count("MODEL.PROMPT_EMBED.INPUT_DEEP_PROMPT_LENGTH", 10) if deep else 0,
+        target_length=old.count("MODEL.PROMPT_EMBED.TARGET_DEEP_PROMPT_LENGTH", 10) if separate else 0,
+        shared=deep and not separate,
+        target_tokens=old.count("MODEL.PROMPT_EMBED.TARGET_PROMPT_LENGTH", 1) if targets and not label else 0,
+        classes=max([0, *(old.count(name, 0, low=-1) for name, used in sizes.items() if used)]),
+        label=label,
+        fc=fc,
+        marker=tuning and "s_token_bias" in trained,
+    )
+
+
+def _trained_parts(keys: dict[str, Any], prompts: PromptConfig, entries: list[str]) -> list[str]:
+    """`PROMPT_PARAM` holds parts of the original's parameter names. These parts of ours select the same parameters."""
+    depth, layers = keys["MODEL.DEPTH"], keys.get("MOE.LAYERS", [])
+    config = ModelConfig(
+        depth=depth,
+        shared=TowerConfig(
+            layer_scale=keys["MODEL.LAYER_SCALE"],
+            projection=keys["MODEL.PROJECTION"],
+            final_norm=keys["MODEL.FINAL_NORM"],
+        ),
+        experts=ExpertConfig(
+            keys["MOE.ROUTER"],
+            layers=tuple(range(0, depth, dict(_LOCATIONS.values())[layers]) if isinstance(layers, str) else layers),
+            num_experts=2,
+            attention=keys.get("MOE.ATTENTION", False),
+            mlp=keys.get("MOE.MLP", False),
+            share_mlp_decision=keys.get("MOE.SHARE_MLP_DECISION", True),
+        ),
+        prompts=replace(prompts, classes=1),
+        lead="marker",
+        share_embed_norm=keys["MODEL.SHARE_EMBED_NORM"],
+    )
+    with torch.device("meta"):
+        names = list(UniPerceiver(config).state_dict())
+    theirs = {name: published_name(name, config, "moe" if config.experts.layers else "dense") or "" for name in names}
+    chosen = {name for name in names if any(entry in theirs[name] for entry in entries)}
+
+    def shortened(name: str) -> str:
+        """As little of the name as selects nothing else, so that it holds for any depth and number of experts."""
+        part = re.sub(r"^encoder\.(blocks\.\d+\.)?", "", name)
+        for candidate in (re.sub(r"(experts\.\d+\.)?(weight|bias)$|(?<=^logit_scales\.).*", "", part), part):
+            if all(other in chosen for other in names if candidate in other):
+                return candidate
+        return name
+
+    return list(dict.fromkeys(shortened(name) for name in names if name in chosen))

@@ -1,0 +1,1 @@
+"""Using a trained model: predicting, scoring and folding."""

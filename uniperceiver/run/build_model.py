@@ -1,0 +1,180 @@
+"""From the model keys to a starting point, a `ModelConfig` and a model."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from uniperceiver.checkpoint.adapt import adapt_weights
+from uniperceiver.checkpoint.original import published_image_format, published_tokenizer, read_published_weights
+from uniperceiver.checkpoint.pretrained import Pretrained
+from uniperceiver.checkpoint.towers import load_towers
+from uniperceiver.config.load import Config
+from uniperceiver.config.schema import KEYS
+from uniperceiver.errors import InputError, suggest
+from uniperceiver.model import ModelConfig, TaskCard, storage
+from uniperceiver.processing.processor import UniPerceiverProcessor
+from uniperceiver.processing.tokenizer import TextTokenizer
+
+_EVERY = {"all": 1, "every_other": 2, "every_fourth": 4}
+
+logger = logging.getLogger(__name__)
+
+
+def is_published_file(weights: str | None) -> bool:
+    return weights is not None and (Path(weights).expanduser().is_file() or Path(weights).suffix in (".pth", ".pt"))
+
+
+def load_start(config: Config, weights: str | None) -> Pretrained:
+    """What the run starts from. A published file's tensors come later, since only the config can describe them."""
+    init = config.MODEL.INIT
+    if weights is not None and not is_published_file(weights):
+        folder = storage.find_folder(weights)
+        stored, processor = storage.read(folder), UniPerceiverProcessor.from_pretrained(folder)
+        logger.info("Starting from %s%s.", folder, ", in place of MODEL.INIT" if init.IMAGE or init.TEXT else "")
+        return Pretrained(
+            stored.config, stored.weights, processor.image_format, processor.tokenizer, stored.vocabularies
+        )
+    if weights is None and (init.IMAGE or init.TEXT):
+        return load_towers(image=init.IMAGE, text=init.TEXT, image_size=config.MODEL.IMAGE.SIZE)
+    if weights is not None or config.TOKENIZER.NAME == "published":
+        return Pretrained(image_format=published_image_format(ModelConfig.image.size))
+    return Pretrained()
+
+
+def build_tokenizer(config: Config, start: Pretrained, weights: str | None, texts: Iterable[str]) -> TextTokenizer:
+    keys = config.TOKENIZER
+    if start.tokenizer is not None:
+        if keys.NAME not in (None, "published"):
+            logger.warning("TOKENIZER.NAME is passed over: the starting model's word table needs its own tokenizer.")
+        return start.tokenizer
+    if keys.NAME == "published" or (keys.NAME is None and is_published_file(weights)):
+        return published_tokenizer(None if keys.BPE is None else Path(keys.BPE))
+    if keys.NAME is not None:
+        return TextTokenizer.named(keys.NAME)
+    return TextTokenizer.train(texts, keys.VOCAB_SIZE, lowercase=keys.LOWERCASE)
+
+
+def describe_model(
+    config: Config, start: Pretrained, cards: Sequence[TaskCard], tokenizer: TextTokenizer, *, training: bool = True
+) -> ModelConfig:
+    """The starting model's architecture, with the keys that are given, the tokenizer's ids and the tasks."""
+    model = base = start.config
+    for name, key in KEYS.items():
+        value = reduce(getattr, name.split("."), config)
+        if key.field and value is not None and name != "MOE.LAYERS":
+            model = _with(model, key.field.split("."), value)
+    if start.tokenizer is None:
+        ids = tokenizer.format
+        model = replace(
+            model, text=replace(model.text, vocab_size=len(tokenizer), end_id=ids.end_id, marker_id=ids.marker_id)
+        )
+    if model.image.tower and model.text.tower and model.experts.router not in ("none", "modality"):
+        raise InputError(
+            f"MOE.ROUTER {model.experts.router} has nothing to route: each modality has a pretrained tower as its "
+            "expert. Set it to modality or none."
+        )
+
+    trained = [card for card in cards if config.TASKS[card.name].WEIGHT > 0]
+    layers = config.MOE.LAYERS if config.MOE.LAYERS is not None else base.experts.layers or "every_other"
+    layers = range(0, model.depth, _EVERY[layers]) if isinstance(layers, str) else layers
+    known = (
+        base.experts.tasks
+        if base.experts.router == "task"
+        else tuple(sorted(card.name for card in trained if not card.route))
+    )
+    gated, by_task = model.experts.router != "none", model.experts.router == "task"
+    experts = replace(model.experts, layers=tuple(layers) if gated else (), tasks=known if by_task else ())
+    for card in cards:
+        if by_task and card.route_name not in known:
+            raise InputError(
+                f"The task router does not know {card.route_name!r}, so TASKS.{card.name}.ROUTE must name a trained "
+                f"task to borrow from. {suggest(card.route_name, known)}"
+            )
+        if max(card.max_length, card.decoding.max_tokens * (card.kind == "caption")) > model.text.max_length:
+            raise InputError(
+                f"TASKS.{card.name} has a MAX_LENGTH or DECODE.MAX_TOKENS above the model's {model.text.max_length} "
+                "positions (MODEL.TEXT.MAX_LENGTH)."
+            )
+    stored = [name for name in base.temperatures if f"logit_scales.{name}" in start.weights]
+    temperatures = tuple(dict.fromkeys([*stored, *(card.temperature_name for card in cards)]))
+    frames = max([model.image.max_frames, *(card.clips.frames for card in cards)])
+    # Prediction takes the first task that suits it, so those of this run go before the starting model's.
+    by_name = {card.name: card for card in (*trained, *base.tasks, *cards)} | {card.name: card for card in cards}
+    model = replace(
+        model,
+        experts=experts,
+        temperatures=temperatures,
+        tasks=tuple(by_name.values()),
+        image=replace(model.image, max_frames=frames),
+    )
+    model = _with_class_prompts(model, base, [card.name for card in trained if training], config.PROMPT.CLASSES)
+    model.check()
+    return model
+
+
+def _with(value: Any, path: Sequence[str], new: Any) -> Any:
+    return replace(value, **{path[0]: _with(getattr(value, path[0]), path[1:], new)}) if path else new
+
+
+def _with_class_prompts(
+    model: ModelConfig, base: ModelConfig, trained: Sequence[str], count: int | None
+) -> ModelConfig:
+    """Label and FC prompts go to the first classification task that is trained, and else stay with their classes."""
+    cards = [card for card in model.tasks if card.kind == "classification"]
+    if not cards or not (model.prompts.label or model.prompts.fc):
+        return model
+    held = base.prompted_labels()
+    owner = min(cards, key=lambda card: (card.name not in trained, bool(held) and card.labels != held))
+    count = count or len(owner.labels) or model.prompts.classes
+    if owner.labels and count != len(owner.labels):
+        raise InputError(f"PROMPT.CLASSES is {count}, but the task {owner.name} has {len(owner.labels)} labels.")
+    tasks = tuple(replace(card, class_prompts=card is owner) for card in model.tasks)
+    return replace(model, tasks=tasks, prompts=replace(model.prompts, classes=count))
+
+
+def changed_keys(stored: ModelConfig, described: ModelConfig) -> list[str]:
+    """The keys by which a model would compute something else in evaluation than the stored one does."""
+    in_training_only = ("DROP", "NOISE", "MODEL.TEMPERATURE", "MAX_FRAMES", "CAPACITY", "PRIORITY", "PADDING", "RANDOM")
+    values = {
+        name: [reduce(getattr, key.field.split("."), each) for each in (stored, described)]
+        for name, key in KEYS.items()
+        if key.field and not any(part in name for part in in_training_only)
+    }
+    return [f"{name}: {old} -> {new}" for name, (old, new) in values.items() if old != new]
+
+
+def starting_weights(
+    config: Config, start: Pretrained, weights: str | None, described: ModelConfig, *, training: bool
+) -> dict[str, Tensor]:
+    """The tensors that the model takes from its starting point. It initialises the rest."""
+    keys = config.MODEL
+    if weights is None:
+        _check_towers(start, described)
+        tensors = start.weights
+    elif is_published_file(weights):
+        tensors = read_published_weights(
+            Path(weights).expanduser(), described, add_visual_type=keys.ADD_VISUAL_TYPE, allow_new=training
+        )
+    else:
+        if changes := changed_keys(start.config, described):
+            logger.warning("The config changes the model in %s: %s.", weights, "; ".join(changes))
+        tensors = adapt_weights(
+            start.weights, start.config, described, weights, partial=keys.PARTIAL_WEIGHTS, seed=config.SEED
+        )
+    return tensors
+
+
+def _check_towers(start: Pretrained, described: ModelConfig) -> None:
+    """Some keys would change what a pretrained tower computes without changing the shape of any weight."""
+    towers = [side for side in ("image", "text") if start.config.side(side).tower is not None]
+    fixed = {"MODEL.WIDTH": "width", "MODEL.DEPTH": "depth", "MODEL.HEADS": "heads"} if towers else {}
+    fixed |= {f"MODEL.{side.upper()}.FIRST_LAYER": f"{side}.first_layer" for side in towers}
+    for name, field in fixed.items():
+        theirs, ours = (reduce(getattr, field.split("."), each) for each in (start.config, described))
+        if theirs != ours:
+            raise InputError(f"{name} is {ours}, but the MODEL.INIT source fixes it at {theirs}. Leave the key out.")

@@ -1,0 +1,61 @@
+"""A task's `LABEL_SET`: the original names its classes by position, in a file apart from the data."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from uniperceiver.checkpoint.original import published_tokenizer, read_label_set
+from uniperceiver.config.load import Config, data_path
+from uniperceiver.data.read import read_label_names
+from uniperceiver.data.records import Record
+from uniperceiver.errors import InputError
+from uniperceiver.processing.tokenizer import TextTokenizer
+from uniperceiver.run.splits import Splits
+
+
+class LabelSet(NamedTuple):
+    labels: tuple[str, ...]
+    """Distinct, in class order. ImageNet has two classes called crane: the second is `crane (2)`."""
+    texts: tuple[str, ...]
+    splits: Splits
+    """The task's records, carrying those labels."""
+
+
+def apply_label_set(config: Config, name: str, splits: Splits, tokenizer: TextTokenizer | None) -> LabelSet:
+    """`tokenizer` is the starting model's, if it has one."""
+    keys = config.TASKS[name]
+    path, data = (
+        data_path(config, keys.LABEL_SET),
+        data_path(config, keys.DATA or keys.TEST_DATA or keys.VAL_DATA or config.DATA),
+    )
+    assert path is not None and data is not None
+    if keys.LABELS:
+        raise InputError(f"TASKS.{name} has both LABELS and a LABEL_SET. Set one of them to null.")
+    if tokenizer is None or tokenizer.backend.token_to_id("<|spe|>") is None:
+        tokenizer = published_tokenizer(None if config.TOKENIZER.BPE is None else Path(config.TOKENIZER.BPE))
+    try:
+        texts = read_label_set(path, tokenizer)
+    except InputError as error:
+        raise InputError(f"TASKS.{name}.LABEL_SET: {error}") from error
+    seen: Counter[str] = Counter()
+    labels = []
+    for text in texts:
+        seen[text] += 1
+        labels.append(text if seen[text] == 1 else f"{text} ({seen[text]})")
+
+    by_index = {str(index): label for index, label in enumerate(labels)}
+    known = {label: label for label in labels} | by_index
+    # Kinetics and Moments label their clips by name, and number the names in this file.
+    if (mapping := data.with_name("category_mapping.txt")).is_file():
+        known |= {each: by_index[index] for index, each in read_label_names(mapping).items() if index in by_index}
+    train, val, test = (_relabel(each, known, path, len(labels)) for each in (splits.train, splits.val, splits.test))
+    return LabelSet(tuple(labels), tuple(texts) if labels != texts else (), Splits(train, val, test))
+
+
+def _relabel(records: Sequence[Record], known: Mapping[str, str], path: Path, count: int) -> list[Record]:
+    for record in records:
+        if record.label not in known:
+            raise InputError(f"{record.origin}: the label {record.label!r} is none of the {count} classes in {path}.")
+    return [replace(record, label=known[str(record.label)]) for record in records]

@@ -1,0 +1,1 @@
+"""The one trainer, and what it needs: the step, the solver, the loader, logs and resume state."""

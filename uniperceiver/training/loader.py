@@ -1,0 +1,153 @@
+"""Turning the plans of steps into batches, here or in loader processes, with the same result."""
+
+import math
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from uniperceiver import comm
+from uniperceiver.data.sampling import Plan
+from uniperceiver.errors import InputError
+from uniperceiver.processing.decoded import DecodedImages
+from uniperceiver.seeding import reseed, seeded
+from uniperceiver.segments import Batch, EncodedImage, Whole, share_out
+from uniperceiver.tasks.task_data import Job
+from uniperceiver.tasks.visuals import Visual, concatenate
+
+_DECODED_BYTES = 400_000_000
+"""For each rank, however many loader processes it has."""
+
+Unreadable = dict[tuple[str, int], tuple[str, str]]
+"""By task and place in its batch: the file, and why it was left out."""
+
+
+class Loaded(NamedTuple):
+    plan: Plan
+    batches: dict[str, Batch]
+    """This rank's rows, by task. One whose files were all unreadable is absent."""
+    unreadable: Unreadable
+
+
+class _Steps(Dataset):
+    """Every rank makes the texts and labels of the whole batch, and reads only the files of its own rows.
+
+    So whatever a task draws at random, such as masks and candidates, does not depend on the number of ranks.
+    """
+
+    def __init__(self, jobs: Mapping[str, Job], seed: int, rank: int, ranks: int, decoded: DecodedImages) -> None:
+        self.jobs, self.seed, self.rank, self.ranks, self.decoded = jobs, seed, rank, ranks, decoded
+
+    def __getitem__(self, plan: Plan) -> Loaded | InputError:
+        try:
+            return self.load(plan, {})
+        except InputError as error:
+            return error  # Raised in a worker, it would arrive wrapped in a traceback.
+
+    def load(self, plan: Plan, known: Unreadable) -> Loaded:
+        loaded = Loaded(plan, {}, dict(known))
+        with seeded(self.seed):
+            for name in plan.samples:
+                self._add(loaded, self.jobs[name])
+        return loaded
+
+    def _add(self, loaded: Loaded, job: Job) -> None:
+        records, key = (
+            [job.train[index] for index in loaded.plan.samples[job.name]],
+            (self.seed, job.name, loaded.plan.step),
+        )
+        views: dict[int, Visual | None] = {}
+        while slots := [slot for slot in range(len(records)) if (job.name, slot) not in loaded.unreadable]:
+            shares = share_out(len(slots), self.ranks)
+            own, unit = shares[self.rank], job.task.mixed_rows
+            # At least one row, to learn the shapes from, and all that are mixed with this rank's.
+            read = slice(own.start // unit * unit, min(-(-max(own.stop, own.start + 1) // unit) * unit, len(slots)))
+            if all(slot in views for slot in slots[read]):
+                break
+            for slot in (slot for slot in slots[read] if slot not in views):
+                file, view_of = records[slot].file, job.task.visuals.training_view
+                try:
+                    views[slot] = None if file is None else view_of(file, (*key, slot), self.decoded)
+                except InputError as error:
+                    loaded.unreadable[job.name, slot] = str(file), f"{records[slot].origin}: {error}"
+        else:
+            return
+        visuals = [view for slot in slots[read] if (view := views[slot]) is not None]
+        placed = _among_blanks(concatenate(visuals), read, len(slots)) if visuals else None
+        reseed(self.seed, "batch", job.name, loaded.plan.step)
+        whole = job.task.batch([records[slot] for slot in slots], placed)
+        batch = job.task.mix(whole[read], [(*key, "mix", row) for row in range(read.start, read.stop, unit)])
+        if self.ranks > 1:
+            rows = torch.arange(own.start, own.stop) - read.start  # Indexing by a tensor copies, and frees the rest.
+            sizes = tuple(share.stop - share.start for share in shares)
+            batch = replace(batch[rows], whole=Whole(sizes, whole.predictions, whole.labels))
+        loaded.batches[job.name] = batch
+
+
+def _among_blanks(visual: Visual, rows: slice, count: int) -> Visual:
+    def spread(own: Tensor) -> Tensor:
+        if len(own) == count or not own.numel():
+            return own if len(own) == count else own.new_empty(count, *own.shape[1:])
+        # Unlike PyTorch's, NumPy's zeros take no memory until they are written to.
+        blank = np.zeros((count, math.prod(own.shape[1:]) * own.element_size()), np.uint8)
+        whole = torch.from_numpy(blank).view(own.dtype).view(count, *own.shape[1:])
+        whole[rows] = own
+        return whole
+
+    return spread(visual) if isinstance(visual, Tensor) else EncodedImage(*map(spread, visual))
+
+
+def _as_it_is(loaded: Any) -> Any:
+    return loaded
+
+
+def _leave_process_group(_: int) -> None:
+    """Ctrl-C and a scheduler's SIGTERM then reach the trainer alone, which finishes its step and saves."""
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
+
+
+def load_steps(
+    jobs: Iterable[Job], plans: Iterable[Plan], seed: int, workers: int, group: comm.Group = None
+) -> Generator[Loaded, None, None]:
+    """`group` is the ranks that share out each batch."""
+    decoded = DecodedImages(_DECODED_BYTES // max(workers, 1))
+    steps = _Steps({job.name: job for job in jobs}, seed, comm.rank(group), comm.size(group), decoded)
+    loader = DataLoader(
+        steps,
+        batch_size=None,
+        sampler=plans,
+        num_workers=workers,
+        collate_fn=_as_it_is,
+        worker_init_fn=_leave_process_group,
+        generator=torch.Generator(),  # Or else the loader would draw from the ambient one.
+    )
+    for loaded in loader:
+        if isinstance(loaded, InputError):
+            raise loaded
+        # A file that one rank cannot read moves the rows of all, so the step is loaded again without it.
+        while comm.largest([len(loaded.unreadable)], group)[0]:
+            known = comm.gather_results(loaded.unreadable, group)
+            if all(each.keys() == known[0].keys() for each in known):
+                break
+            loaded = steps.load(loaded.plan, {place: each[place] for each in known for place in each})
+        yield loaded
+
+
+@contextmanager
+def watching_workers() -> Iterator[None]:
+    """PyTorch reports a dead loader process from a signal handler, at whatever line the trainer has reached."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith("DataLoader worker"):
+            raise
+        raise ChildProcessError(
+            f"A loader process died, most often for lack of memory. Lower DATALOADER.NUM_WORKERS and --resume. {error}"
+        ) from error

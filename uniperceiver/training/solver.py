@@ -1,0 +1,203 @@
+"""The settings of an optimisation, and its state: optimizer, loss scale and moving average."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from uniperceiver import comm
+from uniperceiver.errors import InputError
+from uniperceiver.moe import DynamicPadding, TokenMoE, gates
+from uniperceiver.parallel import Placed
+from uniperceiver.parallel.parts import Region
+from uniperceiver.segments import to_device
+from uniperceiver.training.parameters import parameter_groups
+from uniperceiver.training.precision import LossScale, Precision, compute_dtype
+from uniperceiver.training.resume import Parts
+from uniperceiver.training.step import Negatives
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The `SOLVER` keys, typed. Periods are in steps, and 0 turns one off."""
+
+    max_iter: int = 1000
+    optimizer: Literal["adamw", "lamb"] = "adamw"
+    base_lr: float = 1e-3
+    min_lr: float = 0.0
+    warmup_iters: int = 100
+    layer_decay: float = 1.0
+    lr_factors: Mapping[str, float] = field(default_factory=dict)
+    weight_decay: float = 0.05
+    betas: tuple[float, float] = (0.9, 0.95)
+    eps: float = 1e-6
+    clip_norm: float = 1.0
+    accumulate: int = 1
+    negatives: Negatives = "batch"
+    tasks_per_step: int = 1
+    normalize_task_gradients: bool = False
+    balance_loss: float = 0.0
+    z_loss: float = 0.0
+    precision: Precision = "fp32"
+    ema_decay: float = 0.0
+    log_period: int = 20
+    checkpoint_period: int = 500
+    checkpoint_in_background: bool = False
+    eval_period: int = 0
+
+    def learning_rate(self, step: int) -> float:
+        """Linear warm-up, then a cosine that would reach `min_lr` one step after the last. Steps count from 1."""
+        if step <= self.warmup_iters:
+            return self.base_lr * step / self.warmup_iters
+        progress = (step - 1 - self.warmup_iters) / (self.max_iter - self.warmup_iters)
+        return self.min_lr + (self.base_lr - self.min_lr) * (1 + math.cos(math.pi * progress)) / 2
+
+
+class Solver:
+    """Applies gradients to the trainable parts that this rank holds."""
+
+    def __init__(self, placed: Placed, schedule: Schedule) -> None:
+        self.placed, self.schedule, device = placed, schedule, placed.mesh.device
+        self.parameters = {name: placed.parts[name].value for name in placed.trainable if name in placed.parts}
+        self.dtype = compute_dtype(schedule.precision, device)
+        self.lamb_steps = 0
+        """LAMB has one count for all parameters, where AdamW has one for each."""
+        self.loss_scale = LossScale(self.dtype, device)
+        self.average = {name: value.detach().clone() for name, value in self.parameters.items() if schedule.ema_decay}
+        self.paddings = {
+            int(name.split(".")[2]): module.capacity
+            for name, module in placed.model.named_modules()
+            if isinstance(module, TokenMoE) and isinstance(module.capacity, DynamicPadding)
+        }
+        settings = parameter_groups(
+            placed.model.config, placed.shapes, schedule.weight_decay, schedule.layer_decay, schedule.lr_factors
+        )
+        # On a GPU, a merged expert that was not chosen has a gradient of zero rather than none. An optimizer of its
+        # own can be told on the device to skip it, which keeps the update that of a CPU.
+        apart = not gates.decides_on_host(device) and not placed.model.config.experts.by_token
+        units: dict[str, list[str]] = {}
+        for name in self.parameters:
+            found = re.match(r".*\.experts\.\d+", name) if apart else None
+            units.setdefault(re.sub(r"\.(qkv|out)\.", ".", found[0]) if found else "", []).append(name)
+        self.optimizers = {unit: self._optimizer(names, settings) for unit, names in units.items()}
+        self._optimizer_of = {name: self.optimizers[unit] for unit, names in units.items() for name in names}
+        places = {name: index for index, name in enumerate(placed.trainable)}
+        self._members = {
+            unit: to_device(torch.tensor([places[name] for name in names]), device)
+            for unit, names in units.items()
+            if unit
+        }
+
+    def _optimizer(self, names: list[str], settings: Mapping[str, tuple[float, float]]) -> Any:
+        members: dict[tuple[float, float], list[Tensor]] = {}
+        for name in names:
+            members.setdefault(settings[name], []).append(self.parameters[name])
+        groups = [{"params": some, "scale": scale, "weight_decay": decay} for (scale, decay), some in members.items()]
+        if self.schedule.optimizer == "lamb":
+            from timm.optim import Lamb
+
+            return Lamb(groups, betas=self.schedule.betas, eps=self.schedule.eps, max_grad_norm=None)
+        return torch.optim.AdamW(groups, betas=self.schedule.betas, eps=self.schedule.eps, fused=True)
+
+    def update(self, step: int) -> Tensor:
+        """Clip, step and clear the summed gradients. Returns their norm; if that is not finite, nothing has changed."""
+        schedule = self.schedule
+        gradients = [each.grad for each in self.parameters.values() if each.grad is not None]
+        if self.loss_scale.enabled and gradients:
+            torch._foreach_div_(gradients, self.loss_scale.value)
+        squares = self.placed.squared_gradient_norms()
+        norm = squares.sum().sqrt()
+        finite = norm.isfinite()
+        excess = ((norm + 1e-6) / schedule.clip_norm).clamp(min=1) if schedule.clip_norm else torch.ones_like(norm)
+        for unit, optimizer in self.optimizers.items():
+            steps = finite & squares[self._members[unit]].any() if unit else finite
+            for group in optimizer.param_groups:
+                group["lr"] = schedule.learning_rate(step) * group["scale"]
+            if schedule.optimizer == "adamw":  # The fused kernel divides the gradients and skips the step itself.
+                optimizer.grad_scale, optimizer.found_inf = excess, (~steps).float()
+                optimizer.step()
+            elif steps:
+                for group in optimizer.param_groups:
+                    group["step"] = torch.tensor(float(self.lamb_steps))
+                for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+                    parameter.grad = None if parameter.grad is None else parameter.grad.div_(excess)
+                optimizer.step()
+        self.lamb_steps += schedule.optimizer == "lamb" and bool(finite)
+        # The horizon grows with the run, or a short one would be dominated by the initial weights.
+        share = (1 - min(schedule.ema_decay, (1 + step) / (10 + step))) * finite.float()
+        for name, average in self.average.items():
+            average.lerp_(self.parameters[name].detach(), share)
+        self.loss_scale.update(finite)
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        return norm
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Put the moving average, if there is one, into the model for a while."""
+        current = {name: self.parameters[name].detach().clone() for name in self.average}
+        self._assign(self.average)
+        try:
+            yield
+        finally:
+            self._assign(current)
+
+    def keep_average(self) -> None:
+        self._assign(self.average)
+
+    @torch.no_grad()
+    def _assign(self, values: Mapping[str, Tensor]) -> None:
+        for name, value in values.items():
+            self.parameters[name].copy_(value)
+
+    def state(self) -> tuple[Parts, dict[str, Any]]:
+        """What this rank saves, and plain values. A resumed run builds frozen weights as the first did."""
+        regions = {name: part.region for name in self.parameters if (part := self.placed.parts[name]).is_first}
+        moments = {
+            f"{name}:{kind}": (value, region if kind != "step" else Region.whole(()))
+            for name, region in regions.items()
+            for kind, value in self._optimizer_of[name].state.get(self.parameters[name], {}).items()
+        }
+        parts: Parts = {
+            "weights": {name: (self.parameters[name], region) for name, region in regions.items()},
+            "optimizer": moments,
+            "average": {name: (self.average[name], region) for name, region in regions.items() if self.average},
+        }
+        paddings = {str(layer): padding.state_dict() for layer, padding in self.paddings.items()}
+        world = self.placed.mesh.world
+        return parts, {
+            "scaler": self.loss_scale.state_dict(),
+            "optimizer_steps": self.lamb_steps,
+            "paddings": {key: each[key] for each in reversed(comm.gather_results(paddings, world)) for key in each},
+        }
+
+    def restore(self, tensors: Mapping[str, Mapping[str, Tensor]], values: Mapping[str, Any]) -> None:
+        if different := sorted(set(self.placed.trainable) ^ set(tensors["weights"])):
+            raise InputError(f"The checkpoint does not fit the model: only one of them trains {different[0]}.")
+
+        def own(kind: str, key: str, name: str) -> Tensor:
+            whole, region = tensors[kind][key], self.placed.parts[name].region
+            if tuple(whole.shape) != region.shape and not key.endswith(":step"):
+                raise InputError(
+                    f"The checkpoint does not fit the model: {key} has shape {list(whole.shape)}, but the model needs "
+                    f"{list(region.shape)}."
+                )
+            return (whole if key.endswith(":step") else region.cut(whole)).to(self.placed.mesh.device, copy=True)
+
+        for name in self.parameters:
+            self._assign({name: own("weights", name, name)})
+            if self.average:
+                self.average[name] = own("average" if name in tensors["average"] else "weights", name, name)
+        for key in tensors["optimizer"]:
+            name, _, kind = key.rpartition(":")
+            if name in self.parameters:
+                self._optimizer_of[name].state[self.parameters[name]][kind] = own("optimizer", key, name)
+        self.lamb_steps = values["optimizer_steps"]
+        self.loss_scale.load_state_dict(values["scaler"])
+        for layer, padding in self.paddings.items():
+            padding.load_state_dict(values["paddings"][str(layer)])

@@ -1,0 +1,99 @@
+"""What a run counts and logs. Steps leave tensors here, which are read in one go so that no step waits for a GPU."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from uniperceiver import comm
+from uniperceiver.errors import InputError
+from uniperceiver.moe import Load
+from uniperceiver.training.step import Outcome
+
+MOST_SKIPPED_IN_A_ROW = 10
+MOST_UNREAD = 50
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Progress:
+    """What a run has counted so far. A checkpoint stores it."""
+
+    seconds: float = 0.0
+    best_score: float | None = None
+    skipped_steps: int = 0
+    skipped_in_a_row: dict[str, int] = field(default_factory=dict)
+    bad_files: list[str] = field(default_factory=list)
+    recent_losses: dict[str, list[float]] = field(default_factory=dict)
+    """Each task's, since the last logged step."""
+
+
+class Tally:
+    def __init__(self, loss_weights: Mapping[str, float], group: comm.Group) -> None:
+        self.loss_weights, self.group, self.progress = loss_weights, group, Progress()
+        self.last: dict[str, float] = {}
+        """`loss` and `grad_norm` of the last step that was read."""
+        self._unread: list[tuple[int, list[str], Tensor]] = []
+        self._loads: dict[str, dict[int, Load]] = {}
+
+    def add(self, step: int, outcomes: Mapping[str, Outcome], norm: Tensor, loss_scale: Tensor) -> None:
+        losses = [comm.all_reduce(outcome.loss, self.group) for outcome in outcomes.values()]
+        self._unread.append((step, list(outcomes), torch.stack([norm, loss_scale, *losses])))
+        self._loads |= {name: outcome.loads for name, outcome in outcomes.items()}
+        if len(self._unread) >= MOST_UNREAD:
+            self.read()
+
+    def read(self) -> None:
+        """Bring `progress` and `last` up to date."""
+        unread, self._unread = self._unread, []
+        for step, names, numbers in unread:
+            norm, loss_scale, *values = numbers.tolist()
+            losses = dict(zip(names, values, strict=True))
+            self.last = {"loss": sum(self.loss_weights[name] * losses[name] for name in losses), "grad_norm": norm}
+            if not math.isfinite(norm):
+                self._note_skipped(step, losses, overflow=loss_scale > 1)
+                continue
+            for name, value in losses.items():
+                self.progress.recent_losses.setdefault(name, []).append(value)
+                self.progress.skipped_in_a_row.pop(name, None)
+
+    def _note_skipped(self, step: int, losses: dict[str, float], overflow: bool) -> None:
+        self.progress.skipped_steps += 1
+        broken = [name for name, value in losses.items() if not math.isfinite(value)]
+        if overflow and not broken:  # The usual way in which fp16 training finds its loss scale.
+            return
+        counts = self.progress.skipped_in_a_row
+        logger.warning("Skipped step %d: the gradient of %s is not finite.", step, ", ".join(broken or losses))
+        for name in broken or losses:
+            counts[name] = counts.get(name, 0) + 1
+            if counts[name] >= MOST_SKIPPED_IN_A_ROW:
+                raise InputError(
+                    f"The task {name} gave no finite gradient in {counts[name]} steps running, up to step {step}. "
+                    "Lower SOLVER.BASE_LR or set SOLVER.PRECISION fp32, then --resume."
+                )
+
+    def summary(self) -> dict[str, float]:
+        """Each task's mean loss since the last summary, and its token routers' loads in its last step."""
+        progress = self.progress
+        values = {f"loss/{name}": fmean(losses) for name, losses in progress.recent_losses.items()}
+        progress.recent_losses.clear()
+        own = [
+            ((name, layer), torch.cat([load.chosen, load.dropped[None]]).cpu())
+            for name, loads in self._loads.items()
+            for layer, load in loads.items()
+        ]
+        self._loads = {}
+        totals: dict[tuple[str, int], Tensor] = {}
+        for key, counts in (each for some in comm.gather_results(own, self.group) for each in some):
+            totals[key] = totals[key] + counts if key in totals else counts
+        for (name, layer), counts in sorted(totals.items()):
+            *shares, dropped = (round(each, 4) for each in (counts / counts[:-1].sum().clamp(min=1e-9)).tolist())
+            values |= {f"load/{name}/{layer}/{expert}": share for expert, share in enumerate(shares)}
+            values[f"dropped/{name}/{layer}"] = dropped
+        counted = {"skipped_steps": progress.skipped_steps, "bad_files": len(progress.bad_files)}
+        return values | counted | {"seconds": round(progress.seconds, 2)}
