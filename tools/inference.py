@@ -1,10 +1,13 @@
 #!/usr/bin/env python3
-"""The same as `uniperceiver caption`, or as `classify`, `match` or `answer` if that word comes first."""
+"""Predict with a model. Without a command, as in `inference.py MODEL FILE`, it captions."""
 
 import sys
 
 from uniperceiver.cli import main
 
+COMMANDS = ("caption", "classify", "match", "answer", "classify-text", "fill")
+
 if __name__ == "__main__":
-    named = sys.argv[1:2] in (["caption"], ["classify"], ["match"], ["answer"], ["classify-text"], ["fill"])
-    sys.exit(main(sys.argv[1:] if named else ["caption", *sys.argv[1:]]))
+    arguments = sys.argv[1:] or ["--help"]
+    named = arguments[0] in (*COMMANDS, "-h", "--help")
+    sys.exit(main(arguments if named else ["caption", *arguments], only=COMMANDS, description=__doc__))

@@ -6,6 +6,14 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+# As in pyproject.toml. Messages name these rather than uniperceiver[app], which only a clone or a wheel could supply.
+EXTRAS = {
+    "demo": ["scikit-learn"],
+    "coco": ["pycocoevalcap"],
+    "onnx": ["onnx", "onnxruntime>=1.32", "onnxscript>=0.7"],
+    "app": ["gradio>=6.24"],
+}
+
 
 class InputError(ValueError):
     """A mistake in a file, key or argument. The command line prints the message alone, with no traceback."""
@@ -35,7 +43,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
+        packages = " ".join(f'"{each}"' for each in EXTRAS[extra])
         raise InputError(
-            f"{purpose} needs {module.partition('.')[0]}, from the `{extra}` extra. "
-            f'In a clone of uniperceiver, run: pip install ".[{extra}]"'
+            f"{purpose} needs {module.partition('.')[0]}, from the `{extra}` extra. Run: pip install {packages}"
         ) from error

@@ -21,6 +21,8 @@ def generator(*key: object) -> torch.Generator:
 
 
 def _ambient(device: torch.device | None) -> list[torch.Generator]:
+    if device is not None and device.type == "mps":
+        return [torch.default_generator, torch.mps._get_default_mps_generator()]
     on_gpu = [torch.cuda.default_generators[device.index or 0]] if device is not None and device.type == "cuda" else []
     return [torch.default_generator, *on_gpu]
 

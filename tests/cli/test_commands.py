@@ -178,7 +178,14 @@ def test_help_imports_no_torch():
 @pytest.mark.parametrize("script", ["train_net", "eval_caption", "eval_retrieval", "inference"])
 def test_tools_wrap_the_commands(script):
     shown = subprocess.run([sys.executable, ROOT / f"tools/{script}.py", "--help"], capture_output=True, text=True)
-    assert shown.stdout.startswith("usage: uniperceiver ")
+    assert shown.stdout.startswith("usage: uniperceiver ") and "--task" not in shown.stdout
+    if script == "inference":
+        assert all(name in shown.stdout for name in ("classify-text", "fill", "answer")) and "fold" not in shown.stdout
+
+
+def test_a_tool_presets_the_task(trained, data, capsys):
+    assert main(["eval", str(trained), "--data", str(data / "captions.jsonl")], preset={"task": "retrieval"}) == 0
+    assert "t2i_R@1" in capsys.readouterr().out
 
 
 def test_the_demo_runs_by_name(tmp_path, monkeypatch):

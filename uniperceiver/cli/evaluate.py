@@ -10,9 +10,9 @@ from uniperceiver.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_predictor_arguments(parser)
-    parser.add_argument(
-        "--task", required=True, help="caption, retrieval, classification, vqa, masked_words or text_classification"
-    )
+    kinds = "caption, retrieval, classification, vqa, masked_words or text_classification"
+    open_choice = parser.get_default("task") is None  # tools/eval_caption.py has made it.
+    parser.add_argument("--task", required=open_choice, help=kinds if open_choice else argparse.SUPPRESS)
     parser.add_argument("--data", type=Path, required=True, help="an annotation file, a folder of classes, or shards")
     parser.add_argument("--media", type=Path, metavar="DIR", help="where the files that it names are")
     parser.add_argument("--split", help="by default test, else val, else everything")

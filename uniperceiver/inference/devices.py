@@ -1,5 +1,7 @@
 """Devices and dtypes by name."""
 
+import os
+
 import torch
 
 from uniperceiver.errors import InputError, suggest
@@ -15,10 +17,13 @@ _DTYPES = {
 
 
 def pick_device(name: str | torch.device | None) -> torch.device:
-    """By default the GPU if there is one."""
+    """By default the GPU if there is one: CUDA's, or Apple's."""
     # Trying `cuda` out would leave a context on the first GPU from every rank of a machine.
-    if name is None or (str(name) == "cuda" and torch.cuda.is_available()):
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if (name is None or str(name) == "cuda") and torch.cuda.is_available():
+        return torch.device("cuda")
+    if name is None:  # No backend of torch.distributed exchanges tensors that are on Apple's GPU.
+        alone = os.environ.get("WORLD_SIZE", "1") == "1"
+        return torch.device("mps" if alone and torch.backends.mps.is_available() else "cpu")
     try:
         torch.zeros(1, device=name).item()
     except (RuntimeError, AssertionError, ImportError) as error:

@@ -55,7 +55,7 @@ def estimate(gradients: Callable[[], Iterable[Mapping[int, Tensor]]]) -> dict[in
     ratios: dict[int, list[Tensor]] = {layer: [] for layer in directions}
     for layers in gradients():
         for layer, rows in layers.items():
-            products = (rows @ (directions[layer] - _unit(rows)).T).double().cpu()  # D, times N - 1.
+            products = (rows @ (directions[layer] - _unit(rows)).T).cpu().double()  # D, times N - 1.
             own = products.diagonal()[:, None]
             ratios[layer].append((products / own).where(own != 0, torch.nan))
     estimates = {}

@@ -9,6 +9,7 @@ import torch
 
 from uniperceiver.checkpoint.towers.source import Weights, reason_of, refuse
 from uniperceiver.errors import InputError
+from uniperceiver.hub import hub_error
 from uniperceiver.model.storage import read_tensors
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -49,9 +50,7 @@ class Repository:
                     return None
             elif isinstance(error, EntryNotFoundError):
                 return None
-            raise InputError(
-                f"{self.name} is not a folder, and the hub did not serve its {filename}: {reason_of(error)}"
-            ) from error
+            raise hub_error(self.name, error) from error
 
     def json(self, filename: str) -> dict[str, Any] | None:
         path = self.file(filename)

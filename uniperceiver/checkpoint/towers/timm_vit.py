@@ -9,6 +9,7 @@ from uniperceiver.checkpoint.towers import preprocessing
 from uniperceiver.checkpoint.towers.conversion import Checkpoint
 from uniperceiver.checkpoint.towers.source import ImageSource, Weights, activation, reason_of, refuse, side_of
 from uniperceiver.errors import InputError
+from uniperceiver.hub import hub_error
 from uniperceiver.layers.head import Pool
 from uniperceiver.model import ImageConfig, TowerConfig
 from uniperceiver.processing.formats import ImageFormat
@@ -72,6 +73,8 @@ def _create(name: str, timm_name: str, *, pretrained: bool) -> Any:
         with torch.random.fork_rng(devices=[]):  # timm draws initial weights before it loads the real ones.
             return timm.create_model(timm_name, pretrained=pretrained)
     except Exception as error:  # The hub client's errors have no common base, and timm's are bare.
+        if type(error).__module__.startswith("huggingface_hub"):
+            raise hub_error(name, error) from error
         raise InputError(f"timm could not load {name}: {reason_of(error)}") from error
 
 
