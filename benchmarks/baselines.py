@@ -9,16 +9,16 @@ from collections import Counter
 from uniperceiver.config import load_config
 from uniperceiver.metrics.captions import caption_scores
 from uniperceiver.metrics.vqa import vqa_accuracy
-from uniperceiver.run.build import build_experiment
-from uniperceiver.tasks.task_data import Job
+from uniperceiver.run.build import build
+from uniperceiver.tasks.task_data import TaskData
 
 
 def commonest(values: list[str]) -> str:
     return Counter(values).most_common(1)[0][0]
 
 
-def baseline(job: Job) -> dict[str, object]:
-    kind, train, test = job.task.card.kind, job.train, job.test
+def baseline(entry: TaskData) -> dict[str, object]:
+    kind, train, test = entry.task.card.kind, entry.train, entry.test
     if kind == "retrieval":
         return {"method": "chance", **{f"t2i_R@{k}": 100 * min(k / len(test), 1) for k in (1, 5, 10)}}
     if kind == "caption":
@@ -34,7 +34,7 @@ def baseline(job: Job) -> dict[str, object]:
             "accuracy": vqa_accuracy([answer] * len(test), [x.answers for x in test]),
         }
     if kind == "masked_words":
-        tokenizer = job.task.tokenizer
+        tokenizer = entry.task.tokenizer
         seen, asked = (
             [t for each in part for text in each.texts for t in tokenizer.encode(text)] for part in (train, test)
         )
@@ -51,5 +51,5 @@ if __name__ == "__main__":
     parser.add_argument("config")
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
-    for job in build_experiment(load_config(options.config, options.overrides), None, training=True).jobs:
-        print(json.dumps({"task": job.name, **baseline(job)}))
+    for entry in build(load_config(options.config, options.overrides))[2]:
+        print(json.dumps({"task": entry.name, **baseline(entry)}))

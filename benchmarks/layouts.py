@@ -25,11 +25,11 @@ from yacs.config import CfgNode
 
 from uniperceiver.config import load_config
 from uniperceiver.data.sampling import Pool, plans
-from uniperceiver.parallel import Mesh
-from uniperceiver.run.build import draw_up
-from uniperceiver.run.build_solver import build_parallelism, build_recompute, build_schedule
+from uniperceiver.run.build import build
+from uniperceiver.run.build_solver import build_solver_config
 from uniperceiver.run.dry_run import dry_run
 from uniperceiver.training.loader import load_steps
+from uniperceiver.training.step import train_step
 from uniperceiver.training.trainer import Trainer
 
 MODEL = "MODEL.DEVICE cpu MODEL.WIDTH 128 MODEL.MLP_RATIO 4 MOE.NUM_EXPERTS 8 MOE.LAYERS all"
@@ -58,18 +58,16 @@ def written() -> int:
 
 def measure(config: CfgNode) -> dict[str, int]:
     """On every rank."""
-    blueprint = draw_up(config, None, training=True)
-    model, _, jobs = blueprint.experiment
-    plan = build_parallelism(config).for_model(model.config)
-    placed = blueprint.place(Mesh(plan, timeout=timedelta(seconds=120)), build_recompute(config))
-    trainer = Trainer(placed, jobs, build_schedule(config, model.config, plan), Path(config.OUTPUT_DIR))
+    sharded, _, tasks = build(config, device=torch.device("cpu"))
+    model, plan = sharded.model, sharded.mesh.plan
+    trainer = Trainer(sharded, tasks, build_solver_config(config, model.config, plan), Path(config.OUTPUT_DIR))
     # A long run ends up with moments for every expert, not only for those that its first steps choose.
-    for part in placed.parts.values():
+    for part in sharded.parts.values():
         part.value.grad = torch.zeros_like(part.value)
-    trainer.solver.update(1)
+    train_step(sharded, trainer.solver, {}, {}, 1)
     model.train()
-    pools = [Pool(job.name, len(job.train), job.batch_size, job.weight) for job in jobs]
-    for loaded in load_steps(jobs, plans(pools, 0, config.SEED, 0, 2), config.SEED, 0, placed.mesh.data):
+    pools = [Pool(entry.name, len(entry.train), entry.batch_size, entry.weight) for entry in tasks]
+    for loaded in load_steps(tasks, plans(pools, 0, config.SEED, 0, 2), config.SEED, 0, sharded.mesh.data):
         dist.barrier()  # Only the second step counts: the first also sets a pipeline up.
         before = written()
         trainer.take_step(loaded)
@@ -77,8 +75,8 @@ def measure(config: CfgNode) -> dict[str, int]:
     states = [state for optimizer in trainer.solver.optimizers.values() for state in optimizer.state.values()]
     return {
         "sent": written() - before,
-        "weights": sum(part.value.nbytes for part in placed.parts.values()),
-        "experts": sum(part.value.nbytes for name, part in placed.parts.items() if ".experts." in name),
+        "weights": sum(part.value.nbytes for part in sharded.parts.values()),
+        "experts": sum(part.value.nbytes for name, part in sharded.parts.items() if ".experts." in name),
         "optimizer": sum(value.nbytes for state in states for value in state.values()),
     }
 

@@ -17,10 +17,10 @@ from uniperceiver.parallel import parallelize
 from uniperceiver.segments import Batch, Segment
 from uniperceiver.tasks import Caption, Retrieval, Task
 from uniperceiver.tasks.candidates import word_batch
-from uniperceiver.tasks.task_data import Job
+from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.training.loader import Loaded
 from uniperceiver.training.precision import Precision, autocast
-from uniperceiver.training.solver import Schedule
+from uniperceiver.training.solver import SolverConfig
 from uniperceiver.training.trainer import Trainer
 
 
@@ -91,6 +91,6 @@ def packing(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contende
 def _stepper(model: UniPerceiver, task: Task, dtype: torch.dtype, scratch: Path) -> Callable[[Batch], None]:
     """The trainer's own step, on a batch that is already loaded."""
     precisions: dict[torch.dtype, Precision] = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
-    schedule = Schedule(base_lr=1e-5, precision=precisions[dtype])
-    trainer, steps = Trainer(parallelize(model.train()), [Job(task)], schedule, scratch), count(1)
+    config = SolverConfig(base_lr=1e-5, precision=precisions[dtype])
+    trainer, steps = Trainer(parallelize(model.train()), [TaskData(task)], config, scratch), count(1)
     return lambda batch: trainer.take_step(Loaded(Plan(next(steps), {}), {task.card.name: batch}, {}))

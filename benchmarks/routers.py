@@ -18,9 +18,8 @@ from timing import hardware, medians
 from uniperceiver.config import load_config, train
 from uniperceiver.data.sampling import Pool, plans
 from uniperceiver.inference.evaluator import evaluate
-from uniperceiver.parallel import Mesh
-from uniperceiver.run.build import draw_up
-from uniperceiver.run.build_solver import build_schedule
+from uniperceiver.run.build import build
+from uniperceiver.run.build_solver import build_solver_config
 from uniperceiver.tasks.visuals import VisualLoader
 from uniperceiver.training.loader import load_steps
 from uniperceiver.training.trainer import Trainer
@@ -32,16 +31,16 @@ STEPS, SAMPLES = 20, 64
 
 def workloads(run: Path, data_root: str) -> tuple[int, Callable[[], object], Callable[[], object]]:
     """A trained run's parameters, a further training step, and its tasks' evaluation, all on loaded data."""
-    config = load_config(run / "config.yaml", ["DATA_ROOT", data_root, "SOLVER.BASE_LR", "1e-6"])
-    learning, fixed = (draw_up(config, str(run), training=True) for _ in range(2))
-    placed, jobs = learning.place(Mesh()), learning.experiment.jobs
-    trainer = Trainer(placed, jobs, build_schedule(config, placed.model.config, placed.mesh.plan), run)
-    placed.model.train()
-    pools = [Pool(job.name, len(job.train), job.batch_size, job.weight) for job in jobs]
-    steps, model = cycle(list(load_steps(jobs, plans(pools, 0, 0, 0, STEPS), 0, 0))), fixed.place(Mesh()).model
-    for job in jobs:
-        _keep_views(job.task.visuals)
-    held_out = [(job.task, list(job.test[:SAMPLES])) for job in jobs]
+    overrides = ["DATA_ROOT", data_root, "SOLVER.BASE_LR", "1e-6", "MODEL.WEIGHTS", str(run), "MODEL.DEVICE", "cpu"]
+    config = load_config(run / "config.yaml", overrides)
+    sharded, _, tasks = build(config)
+    trainer = Trainer(sharded, tasks, build_solver_config(config, sharded.model.config, sharded.mesh.plan), run)
+    sharded.model.train()
+    pools = [Pool(entry.name, len(entry.train), entry.batch_size, entry.weight) for entry in tasks]
+    steps, model = cycle(list(load_steps(tasks, plans(pools, 0, 0, 0, STEPS), 0, 0))), build(config)[0].model
+    for entry in tasks:
+        _keep_views(entry.task.visuals)
+    held_out = [(entry.task, list(entry.test[:SAMPLES])) for entry in tasks]
     return (
         sum(each.numel() for each in model.parameters()),
         lambda: trainer.take_step(next(steps)),

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time and memory of a large job at a tenth of its size and at full size, each in a fresh process. Linux only.
+"""Time and memory of a large entry at a tenth of its size and at full size, each in a fresh process. Linux only.
 
 annotations  read 1,000,000 captions of 200,000 images, then read every record in two loader processes
 shards       the same for 200,000 samples in WebDataset shards

@@ -56,14 +56,14 @@ def collectives():
         comm.expert_groups(4)
     pair = dist.new_group([0, 1])
     if rank == 2:
-        for collective in (comm.all_reduce, comm.all_gather, comm.reduce_scatter, comm.all_to_all, comm.largest):
+        for collective in (comm.all_reduce, comm.all_gather, comm.reduce_scatter, comm.all_to_all, comm.all_reduce_max):
             with pytest.raises(InputError, match="Rank 2 is not in this group"):
                 collective(torch.ones(2), pair)
 
     even = comm.split_world(lambda each: each % 2)
     comm.barrier(world)
     assert comm.split_world(lambda each: each) is None
-    return comm.largest([rank, -rank], world), comm.gather_results({"rank": rank}, even), comm.rank(even)
+    return comm.all_reduce_max([rank, -rank], world), comm.gather_results({"rank": rank}, even), comm.rank(even)
 
 
 def test_collectives_and_their_gradients_on_three_ranks():
@@ -75,6 +75,6 @@ def test_one_process_needs_no_set_up():
     x = torch.ones(3)
     assert (comm.world(), comm.rank(None), comm.size(None), comm.expert_groups(4)) == (None, 0, 1, (None, None))
     assert all(each(x, None) is x for each in (comm.all_reduce, comm.all_gather, comm.reduce_scatter, comm.all_to_all))
-    assert (comm.largest((1, 2), None), comm.gather_results("a", None)) == ([1, 2], ["a"])
+    assert (comm.all_reduce_max((1, 2), None), comm.gather_results("a", None)) == ([1, 2], ["a"])
     with pytest.raises(InputError, match="both"):
         comm.all_to_all(x, None, send=[3])

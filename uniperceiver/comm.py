@@ -14,22 +14,24 @@ import torch.distributed as dist
 from torch import Tensor
 
 from uniperceiver.errors import InputError
+from uniperceiver.renamed import old_names
 
 __all__ = [
     "Group",
     "all_gather",
     "all_reduce",
+    "all_reduce_max",
     "all_to_all",
     "barrier",
     "expert_groups",
     "gather_results",
-    "largest",
     "rank",
     "reduce_scatter",
     "size",
     "split_world",
     "world",
 ]
+__getattr__ = old_names(__name__)
 
 Group = dist.ProcessGroup | None
 Value = TypeVar("Value")
@@ -60,7 +62,7 @@ def size(group: Group) -> int:
 
 
 def barrier(group: Group) -> None:
-    largest([0], group)
+    all_reduce_max([0], group)
 
 
 def split_world(key: Callable[[int], object], timeout: timedelta | None = None) -> Group:
@@ -84,7 +86,7 @@ def expert_groups(num_experts: int, timeout: timedelta | None = None) -> tuple[G
     return split_world(lambda each: each // ranks, timeout), split_world(lambda each: each % ranks, timeout)
 
 
-def largest(values: Sequence[int], group: Group) -> list[int]:
+def all_reduce_max(values: Sequence[int], group: Group) -> list[int]:
     """The maximum of each number over the ranks. If the group has a CPU backend, it waits for no GPU."""
     if _is_alone(group):
         return list(values)

@@ -6,6 +6,8 @@ from typing import Any
 
 OLD_NAMES = {
     "uniperceiver.config:train": "uniperceiver.run.train:train",
+    "uniperceiver.comm:largest": "uniperceiver.comm:all_reduce_max",
+    "uniperceiver.parallel:Placed": "uniperceiver.parallel:ShardedModel",
 }
 
 

@@ -14,10 +14,10 @@ import regex
 import torch
 
 from uniperceiver.checkpoint.original import (
-    published_image_format,
-    published_tokenizer,
+    original_image_format,
+    original_tokenizer,
     read_label_set,
-    read_published_weights,
+    read_original_weights,
 )
 from uniperceiver.errors import InputError
 from uniperceiver.model import ExpertConfig, ImageConfig, ModelConfig, PromptConfig, TowerConfig, UniPerceiver
@@ -38,7 +38,7 @@ PATCH_BIAS = "encoder.embeddings.image.patches.bias"
 
 @pytest.fixture(scope="module")
 def tokenizer(shared):
-    return published_tokenizer(shared / "data/clip_bpe")
+    return original_tokenizer(shared / "data/clip_bpe")
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def assert_same(first, second):
 
 
 def test_tokenizer_examples_survive_saving(shared, tokenizer, tmp_path):
-    UniPerceiverProcessor(published_image_format(32), tokenizer).save_pretrained(tmp_path)
+    UniPerceiverProcessor(original_image_format(32), tokenizer).save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text('{"format_version": 1, "architecture": {}}')
     loaded = UniPerceiverProcessor.from_pretrained(tmp_path).tokenizer
     for each in (tokenizer, loaded):
@@ -83,10 +83,10 @@ def test_merges_come_from_the_hub_by_default(merges, tokenizer, tmp_path, monkey
     (tmp_path / "merges.txt").write_text("\n".join(["#version: 0.2", *merges[1:48895], ""]), encoding="utf-8")
     files = {("openai/clip-vit-base-patch32", "merges.txt"): str(tmp_path / "merges.txt")}
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda model, name: files[model, name])
-    assert published_tokenizer().backend.get_vocab() == tokenizer.backend.get_vocab()
+    assert original_tokenizer().backend.get_vocab() == tokenizer.backend.get_vocab()
     files.clear()
     with pytest.raises(InputError, match="--bpe.*TOKENIZER.BPE"):
-        published_tokenizer()
+        original_tokenizer()
 
 
 @pytest.mark.parametrize(
@@ -96,17 +96,17 @@ def test_bad_merges_name_the_flag(tmp_path, content):
     if content is not None:
         (tmp_path / "merges.txt").write_bytes(content)
     with pytest.raises(InputError, match="--bpe"):
-        published_tokenizer(tmp_path)
+        original_tokenizer(tmp_path)
 
 
 def test_raw_file_gets_the_visual_type_row(shared, moe):
     raw = shared / "reference/moe_ds/checkpoint.pth"
-    expected = read_published_weights(moe, MOE)
+    expected = read_original_weights(moe, MOE)
     assert expected.keys() == UniPerceiver(MOE).state_dict().keys()
-    assert_same(read_published_weights(raw, MOE), expected)
+    assert_same(read_original_weights(raw, MOE), expected)
     row = torch.load(raw, weights_only=True)["module"]["video_embed.embeddings_type.weight"][0]
-    assert_same(read_published_weights(raw, MOE, add_visual_type=False)[PATCH_BIAS], expected[PATCH_BIAS] - row)
-    assert_same(read_published_weights(moe, MOE, add_visual_type=True)[PATCH_BIAS], expected[PATCH_BIAS] + row)
+    assert_same(read_original_weights(raw, MOE, add_visual_type=False)[PATCH_BIAS], expected[PATCH_BIAS] - row)
+    assert_same(read_original_weights(moe, MOE, add_visual_type=True)[PATCH_BIAS], expected[PATCH_BIAS] + row)
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -115,8 +115,8 @@ def test_wrappers_training_state_and_half_precision(moe, tmp_path, zipped):
     state = {"best": np.float64(0.5), "rng": np.arange(3), "args": argparse.Namespace(lr=1)}
     for content in (weights, {"model": weights, **state}):
         torch.save(content, tmp_path / "old.pth", _use_new_zipfile_serialization=zipped)
-        loaded = read_published_weights(tmp_path / "old.pth", MOE)
-        torch.testing.assert_close(loaded, read_published_weights(moe, MOE), atol=4e-3, rtol=1e-3)
+        loaded = read_original_weights(tmp_path / "old.pth", MOE)
+        torch.testing.assert_close(loaded, read_original_weights(moe, MOE), atol=4e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -133,28 +133,28 @@ def test_wrappers_training_state_and_half_precision(moe, tmp_path, zipped):
         ({"experts": replace(MOE.experts, gate_activation=True)}, "tag_transform.2.weight is missing"),
         ({"shared": TowerConfig()}, "gamma_1 is not part"),
         ({"prompts": PromptConfig(marker=True)}, "s_token_bias is missing"),
-        ({"lead": "learned"}, "published models have nothing like .*lead"),
+        ({"lead": "learned"}, "the original has nothing like .*lead"),
     ],
 )
 def test_mismatches_name_the_key(moe, change, message):
     with pytest.raises(InputError, match=message):
-        read_published_weights(moe, replace(MOE, **change))
+        read_original_weights(moe, replace(MOE, **change))
 
 
 def test_tuned_prompts_and_untied_norms_are_not_dropped(shared, moe, tmp_path):
     with pytest.raises(InputError, match="s_token_bias is not part"):
-        read_published_weights(shared / "reference/moe_prompt/checkpoint.pth", MOE)
+        read_original_weights(shared / "reference/moe_prompt/checkpoint.pth", MOE)
     weights = torch.load(moe, weights_only=True)["model"]
     torch.save(weights | {"video_embed.embeddings_norm.bias": torch.zeros(32)}, tmp_path / "old.pth")
     with pytest.raises(InputError, match="video_embed.embeddings_norm.bias differs"):
-        read_published_weights(tmp_path / "old.pth", MOE)
+        read_original_weights(tmp_path / "old.pth", MOE)
 
 
 def test_new_prompts_and_another_image_size_are_left_out(moe, caplog):
     prompts = PromptConfig(input_length=2, target_tokens=1, classes=3, fc=True, marker=True)
     config = replace(MOE, prompts=prompts, image=replace(MOE.image, size=48))
-    weights = read_published_weights(moe, config, allow_new=True)
-    assert read_published_weights(moe, MOE).keys() - weights.keys() == {"encoder.embeddings.image.spatial"}
+    weights = read_original_weights(moe, config, allow_new=True)
+    assert read_original_weights(moe, MOE).keys() - weights.keys() == {"encoder.embeddings.image.spatial"}
     assert "48 px" in caplog.text
     assert UniPerceiver(config, weights).similarity_prompt == 1
 
@@ -177,7 +177,7 @@ class NestsTouches(Touches):
 def test_other_files_are_refused(tmp_path):
     path = tmp_path / "old.pth"
     with pytest.raises(InputError, match="does not exist"):
-        read_published_weights(path, MOE)
+        read_original_weights(path, MOE)
     for content, message in [
         ({"model": {}, "extra": Touches(tmp_path / "ran")}, "open, which is not safe"),
         ({"model": {"weight": torch.zeros(1)}}, "not a Uni-Perceiver checkpoint"),
@@ -185,10 +185,10 @@ def test_other_files_are_refused(tmp_path):
     ]:
         torch.save(content, path)
         with pytest.raises(InputError, match=message):
-            read_published_weights(path, MOE)
+            read_original_weights(path, MOE)
     path.write_bytes(path.read_bytes()[:200])
     with pytest.raises(InputError, match="cut off"):
-        read_published_weights(path, MOE)
+        read_original_weights(path, MOE)
     assert not (tmp_path / "ran").exists()
 
 

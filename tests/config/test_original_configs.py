@@ -5,11 +5,11 @@ import logging
 import pytest
 import torch
 
-from uniperceiver.checkpoint.original import published_tokenizer
+from uniperceiver.checkpoint.original import original_tokenizer
 from uniperceiver.config.load import dump_config, load_config
 from uniperceiver.errors import InputError
 from uniperceiver.model import Clips, Decoding, PromptConfig, UniPerceiver
-from uniperceiver.run.convert import describe_published
+from uniperceiver.run.convert import describe_original
 from uniperceiver.training.parameters import freeze
 
 BASE = "reference/published_configs/BERT_L12_H768_experiments"
@@ -46,7 +46,7 @@ def load(tmp_path):
 
 @pytest.fixture(scope="module")
 def tokenizer(shared):
-    return published_tokenizer(shared / "data/clip_bpe")
+    return original_tokenizer(shared / "data/clip_bpe")
 
 
 def trainable(model):
@@ -56,7 +56,7 @@ def trainable(model):
 def build(path, tokenizer, overrides=()):
     config = load_config(path, overrides)
     with torch.device("meta"):
-        model = UniPerceiver(describe_published(config, tokenizer))
+        model = UniPerceiver(describe_original(config, tokenizer))
     freeze(model, config.MODEL.FREEZE, config.MODEL.TRAIN_ONLY)
     return config, model
 
@@ -140,7 +140,7 @@ def test_overrides_take_either_name(load, theirs, ours):
     assert load(theirs) == load(ours) != load()
 
 
-def test_our_keys_can_be_added_to_a_published_file(load):
+def test_our_keys_can_be_added_to_a_original_file(load):
     config = load(text=OLD + "  VAL_LIMIT: 7\nTOKENIZER: {BPE: merges.txt}\nSOLVER: {LR_FACTORS: {gates: 0.1}}\n")
     assert (config.TASKS.pairs.VAL_LIMIT, config.TOKENIZER.BPE) == (7, "merges.txt")
     assert config.SOLVER.LR_FACTORS == {"gates": 0.1}

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from uniperceiver.data.records import Record
 from uniperceiver.data.table import RecordTable
 from uniperceiver.processing.members import member
-from uniperceiver.tasks.task_data import Job
+from uniperceiver.tasks.task_data import TaskData
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")
 
@@ -49,7 +49,7 @@ def test_a_table_reads_as_its_list():
 
 
 def test_a_job_keeps_tables():
-    job = Job(None, RECORDS, test=RECORDS[:1])
+    job = TaskData(None, RECORDS, test=RECORDS[:1])
     assert all(isinstance(part, RecordTable) for part in (job.train, job.val, job.test))
     assert (job.train, job.val, job.test) == (RECORDS, [], RECORDS[:1])
     assert replace(job, weight=2).train is job.train

@@ -56,7 +56,9 @@ def every_mode():
             loads = [compare(whole, own, sizes) for sizes in ([20, 20], [3, 7], [0, 9], [9, 0], [1, 30])]
             assert (comm.all_reduce(loads[0].dropped, world) > 0) == isinstance(capacity, Capacity)
             if isinstance(capacity, DynamicPadding):
-                assert [load.need for load in loads] == comm.largest([int(each.chosen.max()) for each in loads], world)
+                assert [load.need for load in loads] == comm.all_reduce_max(
+                    [int(each.chosen.max()) for each in loads], world
+                )
             assert own(tokens(0))[0].shape == (0, WIDTH)
             own.experts.forward = partial(run_grouped, list(own.experts.values()))
             compare(whole, own, [13, 7])

@@ -12,10 +12,10 @@ from torch.testing import assert_close
 from uniperceiver import InputError, UniPerceiver, comm
 from uniperceiver.data.sampling import Pool, plans
 from uniperceiver.model import ExpertConfig, ModelConfig
-from uniperceiver.parallel import Mesh, Parallelism, Recompute
+from uniperceiver.parallel import Parallelism, Recompute
 from uniperceiver.parallel.parts import holding
-from uniperceiver.run.build import draw_up
-from uniperceiver.run.build_solver import build_parallelism, build_recompute, build_schedule
+from uniperceiver.run.build import build
+from uniperceiver.run.build_solver import build_solver_config
 from uniperceiver.training.loader import load_steps
 from uniperceiver.training.trainer import Trainer
 
@@ -30,27 +30,25 @@ BASE = (
 def two_steps(data, folder, overrides, tasks=TASKS):
     """For each step the loss, the norm and the raw gradients; and the number of values that this rank stores."""
     config = projects.configure(data, folder / str(comm.rank(comm.world())), tasks, f"{BASE} {overrides}")
-    blueprint = draw_up(config, None, training=True)
-    model, _, jobs = blueprint.experiment
-    plan = build_parallelism(config).for_model(model.config)
-    placed = blueprint.place(Mesh(plan), build_recompute(config))
-    trainer, steps = Trainer(placed, jobs, build_schedule(config, model.config, plan), folder), []
+    sharded, _, tasks = build(config, device=torch.device("cpu"))
+    model, plan = sharded.model, sharded.mesh.plan
+    trainer, steps = Trainer(sharded, tasks, build_solver_config(config, model.config, plan), folder), []
     update = trainer.solver.update
 
-    def record(step):
-        steps.append({name: each.clone() for name, each in placed.gather(gradients=True).items()})
-        return update(step)
+    def record(*arguments, **options):
+        steps.append({name: each.clone() for name, each in sharded.gather(gradients=True).items()})
+        update(*arguments, **options)
 
     trainer.solver.update = record
     model.train()
-    pools = [Pool(job.name, len(job.train), job.batch_size, 1) for job in jobs]
-    for loaded in islice(load_steps(jobs, plans(pools, 0, 0, 0, 2), 0, 0, placed.mesh.data), 2):
+    pools = [Pool(entry.name, len(entry.train), entry.batch_size, 1) for entry in tasks]
+    for loaded in islice(load_steps(tasks, plans(pools, 0, 0, 0, 2), 0, 0, sharded.mesh.data), 2):
         trainer.take_step(loaded)
         trainer.tally.read()
         steps[-1] |= {name: torch.tensor(value) for name, value in trainer.tally.last.items()}
     for name, parameter in model.named_parameters():  # The optimizer must have moved the model's own tensors.
-        assert (parameter.to_local() if hasattr(parameter, "to_local") else parameter).equal(placed.parts[name].value)
-    return steps, sum(part.value.numel() for part in placed.parts.values())
+        assert (parameter.to_local() if hasattr(parameter, "to_local") else parameter).equal(sharded.parts[name].value)
+    return steps, sum(part.value.numel() for part in sharded.parts.values())
 
 
 def each_of(data, folder, layouts, tasks):

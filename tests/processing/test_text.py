@@ -6,7 +6,7 @@ import pytest
 from uniperceiver import InputError
 from uniperceiver.data.records import Record
 from uniperceiver.processing.tokenizer import TextTokenizer
-from uniperceiver.run.build import build_experiment
+from uniperceiver.run.build import build
 from uniperceiver.seeding import seeded
 from uniperceiver.tasks.templates import fill_template
 
@@ -41,7 +41,7 @@ def test_a_long_sentence_is_cut_and_the_marker_stays():
 @pytest.fixture
 def masker(data, tmp_path):
     config = projects.configure(data, tmp_path, ["masked_words"], "TASKS.masked_words.MAX_LENGTH 101")
-    return build_experiment(config, None, training=True).jobs[0].task
+    return build(config)[2][0].task
 
 
 def test_passages_lose_no_word(masker):

@@ -9,7 +9,7 @@ from uniperceiver.cli import main
 from uniperceiver.data.sampling import Pool, plans
 from uniperceiver.report.interference import Interference, estimate, measure_interference
 from uniperceiver.report.interference_page import as_json, cautions, summary, write_interference
-from uniperceiver.run.build import build_experiment
+from uniperceiver.run.build import build
 from uniperceiver.training.loader import load_steps
 
 TASKS = ["caption", "retrieval", "text_classification"]
@@ -65,17 +65,18 @@ def test_a_value_within_its_noise_is_not_called_opposed():
 
 def test_a_models_layers_match_plain_backward_passes(data, tmp_path):
     config = projects.configure(data, tmp_path, TASKS, "MODEL.DROPOUT 0.3 MODEL.FREEZE [blocks.0.]")
-    model, _, jobs = build_experiment(config, None, training=True)
-    result = measure_interference(model.train(), jobs, batches=3, seed=1, microbatches=2)
+    sharded, _, tasks = build(config)
+    model = sharded.model
+    result = measure_interference(model.train(), tasks, batches=3, seed=1, microbatches=2)
     assert list(result.layers) == [1] and result.tasks == tuple(TASKS)
 
-    def gradient(job, batch):
-        loss = job.task.loss(model, model(batch.inputs, batch.targets), batch)
+    def gradient(entry, batch):
+        loss = entry.task.loss(model, model(batch.inputs, batch.targets), batch)
         parts = torch.autograd.grad(loss, list(model.encoder.blocks[1].parameters()), materialize_grads=True)
         return torch.cat([part.flatten() for part in parts])
 
-    steps = load_steps(jobs, plans([Pool(job.name, len(job.train), 8, 1) for job in jobs], 0, 1, 0, 3), 1, 0)
-    gradients = [[gradient(job, loaded.batches[job.name]) for job in jobs] for loaded in steps]
+    steps = load_steps(tasks, plans([Pool(entry.name, len(entry.train), 8, 1) for entry in tasks], 0, 1, 0, 3), 1, 0)
+    gradients = [[gradient(entry, loaded.batches[entry.name]) for entry in tasks] for loaded in steps]
     expected = [[fmean(naive_ratios(gradients, i, j)) for j in range(3)] for i in range(3)]
     torch.testing.assert_close(result.layers[1].values.float(), torch.tensor(expected), rtol=1e-2, atol=1e-3)
 

@@ -18,10 +18,10 @@ from uniperceiver.config import load_config
 from uniperceiver.model import TaskCard, captions
 from uniperceiver.processing.formats import ImageFormat
 from uniperceiver.report.charts import MOST_POINTS, line_chart
-from uniperceiver.report.inspection import stored_jobs, write_report
+from uniperceiver.report.inspection import stored_tasks, write_report
 from uniperceiver.report.samples import predict_samples
 from uniperceiver.report.usage import counting, expert_usage
-from uniperceiver.run.build import build_experiment
+from uniperceiver.run.build import build
 from uniperceiver.segments import Segment
 from uniperceiver.tasks import Caption, Task
 
@@ -54,7 +54,7 @@ def inspect(tmp_path, *arguments):
 
 
 def jobs_of(model):
-    return stored_jobs(model.config, UniPerceiverProcessor(ImageFormat(16), tokenizer=None))
+    return stored_tasks(model.config, UniPerceiverProcessor(ImageFormat(16), tokenizer=None))
 
 
 def logs_only(folder, lines):
@@ -87,16 +87,18 @@ def test_a_task_that_names_no_routes_shows_those_that_it_ran(trained):
     class Own(Caption):
         routes = Task.routes
 
-    model, processor, (job, *_) = build_experiment(load_config(trained / "config.yaml"), str(trained), training=False)
-    own = Own(job.task.card, model.config, processor)
+    config = load_config(trained / "config.yaml", ["MODEL.WEIGHTS", str(trained)])
+    sharded, processor, (entry, *_) = build(config, training=False)
+    model = sharded.model
+    own = Own(entry.task.card, model.config, processor)
     with counting(model) as seen:
-        predict_samples(model, own, job.test[:1])
-    assert expert_usage(model, [own], {job.name: seen}) == expert_usage(model, [job.task], {}) != []
+        predict_samples(model, own, entry.test[:1])
+    assert expert_usage(model, [own], {entry.name: seen}) == expert_usage(model, [entry.task], {}) != []
 
 
 def test_segment_experts_are_the_gates_decisions():
     model = tiny.model(replace(tiny.VARIANTS["top3_modality"], tasks=CARDS))
-    usage = expert_usage(model, [job.task for job in jobs_of(model)], {})
+    usage = expert_usage(model, [entry.task for entry in jobs_of(model)], {})
     assert [each.task for each in usage] == ["caption", "caption", "retrieval", "retrieval"]
     for each in usage:
         for name, gate in (("Attention", "attention"), ("MLP", "mlp"), ("MLP output", "mlp_down")):
@@ -115,7 +117,7 @@ def test_token_experts_are_counted_by_modality(router, tmp_path):
     of_image, of_text = seen[image.route], seen[words[0].route]
     assert (of_image[0].sum(), of_text[0].sum()) == (2 * 2 * 5, 2 * 5)
     assert (of_image[0] + of_text[0]).equal(loads[0].chosen) and of_text[2].equal(loads[2].chosen)
-    usage = expert_usage(model, [job.task for job in jobs_of(model)], {"caption": seen})
+    usage = expert_usage(model, [entry.task for entry in jobs_of(model)], {"caption": seen})
     assert usage[1].shares["MLP", 2] == (of_text[2] / 10).tolist()
     write_report(tmp_path / "out.html", "model", model, None, jobs_of(model))
     assert any("name some photos" in text for text in Page(tmp_path / "out.html").texts["p"])

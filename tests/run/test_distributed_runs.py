@@ -21,7 +21,7 @@ from torch.testing import assert_close
 from uniperceiver import InputError, UniPerceiver, comm
 from uniperceiver.config import load_config, train
 from uniperceiver.data.records import Record
-from uniperceiver.inference.evaluator import evaluate_placed
+from uniperceiver.inference.evaluator import evaluate_sharded
 from uniperceiver.model import TaskCard
 from uniperceiver.parallel import Mesh, Parallelism, parallelize
 from uniperceiver.processing.formats import ImageFormat
@@ -31,7 +31,9 @@ from uniperceiver.segments import share_out
 from uniperceiver.tasks import Classification, Retrieval, TaskOptions
 from uniperceiver.training import resume
 from uniperceiver.training.guards import Interrupted
-from uniperceiver.training.solver import Schedule, Solver
+from uniperceiver.training.solver import Solver, SolverConfig
+from uniperceiver.training.step import train_step
+from uniperceiver.training.trainer import Trainer
 
 TASKS = ["caption", "retrieval"]
 STEADY = "MOE.NUM_EXPERTS 4 MOE.LAYERS all SOLVER.EPS 0.01 SOLVER.TASKS_PER_STEP 0 SOLVER.EMA_DECAY 0.5"
@@ -43,18 +45,18 @@ def rank():
 
 def run_all(runs):
     """Each run is a config file, overrides, and what to do to the solver before each step, by name."""
-    results, update = [], Solver.update
+    results, take_step = [], Trainer.take_step
     for file, overrides, action in runs:
-        Solver.update = lambda self, step, action=action: (
-            action and globals()[action](self, step),
-            update(self, step),
-        )[1]
+        Trainer.take_step = lambda self, loaded, action=action: (
+            action and globals()[action](self.solver, loaded.plan.step),
+            take_step(self, loaded),
+        )
         try:
             results.append(train(load_config(file, overrides.split()), resume=True))
         except (Interrupted, InputError) as error:
             results.append(str(error))
         finally:
-            Solver.update = update
+            Trainer.take_step = take_step
     return results
 
 
@@ -141,14 +143,14 @@ def score_all(runs):
 
 
 def worked_scores():
-    placed = parallelize(tiny.model())
+    sharded = parallelize(tiny.model())
     processor = UniPerceiverProcessor(ImageFormat(16), TextTokenizer.train([], 259))
     options, seen = TaskOptions(eval_batch_size=1), []
     classifier = Classification(TaskCard("c", "classification", labels=("a", "b")), tiny.CONFIG, processor, options)
     classifier.load, classifier.encode_labels = lambda records: records, lambda *_: None
     classifier.predict = lambda _, some, __: seen.append(some) or torch.eye(2)[[int(each.id == 0) for each in some]]
     records = [Record("x", id=index, label="a") for index in range(5)]
-    five, one = (evaluate_placed(placed, classifier, some).metrics for some in (records, records[1:2]))
+    five, one = (evaluate_sharded(sharded, classifier, some).metrics for some in (records, records[1:2]))
 
     scores = torch.tensor([[0.1, 0.9, 0.8, 0.2, 0], [0.5, 0.3, 0.4, 0.7, 0.6]])
     texts = torch.cat([scores, (1 - scores.square().sum(dim=0, keepdim=True)).sqrt()]).T
@@ -157,7 +159,7 @@ def worked_scores():
     matcher.embed_visuals = lambda _, some: torch.eye(3)[[each.id for each in some]]
     matcher.encode_texts = lambda _, some: texts[[int(each) for each in some]]
     records = [Record("A", id=0, captions=("0", "1")), Record("B", id=1, captions=("2", "3", "4"))]
-    recall = evaluate_placed(placed, matcher, records).metrics
+    recall = evaluate_sharded(sharded, matcher, records).metrics
     return five["top1"], five["n"], one["top1"], one["n"], recall["i2t_R@1"], recall["t2i_R@1"], len(seen)
 
 
@@ -171,10 +173,10 @@ def captions_of_own_rows(name, layout):
     model = tiny.model(tiny.VARIANTS[name])
     with torch.no_grad():  # So that captions end at different steps.
         model.encoder.embeddings.text.words[tiny.END] *= 2
-    placed, own = parallelize(model, Mesh(layout)), share_out(5, comm.size(comm.world()))[rank()]
+    sharded, own = parallelize(model, Mesh(layout)), share_out(5, comm.size(comm.world()))[rank()]
     with torch.no_grad():
         return [
-            placed.call(lambda rows=rows, cache=cache: model.generate(rows, num_beams=2, use_cache=cache))
+            sharded.call(lambda rows=rows, cache=cache: model.generate(rows, num_beams=2, use_cache=cache))
             for rows, cache in [(tiny.pixels(5)[own], True), (tiny.pixels(5)[: 5 * (rank() == 0)], False)]
         ]
 
@@ -195,12 +197,11 @@ def test_captions_that_end_at_different_steps():
 
 
 def norm_of_two_experts():
-    placed = parallelize(tiny.model(), Mesh(Parallelism(expert=2)))
+    sharded = parallelize(tiny.model(), Mesh(Parallelism(expert=2)))
     index, square = [(0, 20), (3, 100)][rank()]
-    bias = placed.parts[f"encoder.blocks.0.towers.shared.out.experts.{index}.bias"].value
+    bias = sharded.parts[f"encoder.blocks.0.towers.shared.out.experts.{index}.bias"].value
     bias.grad = torch.full_like(bias, (square / len(bias)) ** 0.5)
-    placed.sum_gradients()
-    return Solver(placed, Schedule()).update(1).item()
+    return train_step(sharded, Solver(sharded, SolverConfig()), {}, {}, 1).grad_norm.item()
 
 
 def test_clipping_uses_the_global_norm():
@@ -213,18 +214,17 @@ def three_idle_steps(folder, resumes):
     model, stem = tiny.model(), "encoder.blocks.0.towers.shared.out.experts"
     for expert in range(0 if resumes else 4):
         torch.nn.init.constant_(model.get_parameter(f"{stem}.{expert}.weight"), expert)
-    placed = parallelize(model, Mesh(Parallelism(expert=ranks)))
-    solver, states = Solver(placed, Schedule(warmup_iters=0)), []
+    sharded = parallelize(model, Mesh(Parallelism(expert=ranks)))
+    solver, states = Solver(sharded, SolverConfig(warmup_iters=0)), []
     if resumes:
         _, tensors, values = resume.load_checkpoint(folder, comm.world())
         solver.restore(tensors, values)
     for step in [5] if resumes else range(1, 5):
         for expert in (0, 3) if step in (1, 5) else (0,):
-            if (part := placed.parts.get(f"{stem}.{expert}.weight")) is not None:
+            if (part := sharded.parts.get(f"{stem}.{expert}.weight")) is not None:
                 part.value.grad = torch.full_like(part.value, step / 100)
-        placed.sum_gradients()
-        solver.update(step)
-        states.append({name: each.clone() for name, each in placed.gather().items() if stem in name})
+        train_step(sharded, solver, {}, {}, step)
+        states.append({name: each.clone() for name, each in sharded.gather().items() if stem in name})
     if not resumes:
         resume.CheckpointWriter(folder, comm.world()).save(4, *solver.state())
     return states

@@ -19,7 +19,7 @@ from uniperceiver import InputError, UniPerceiver
 from uniperceiver.tasks import Caption
 from uniperceiver.training import resume
 from uniperceiver.training.guards import Interrupted
-from uniperceiver.training.solver import Solver
+from uniperceiver.training.trainer import Trainer
 
 TASKS = ["caption", "retrieval"]
 NOISY = (
@@ -44,8 +44,10 @@ def reference(data, tmp_path_factory):
 
 
 def at_step(monkeypatch, step, action):
-    update = Solver.update
-    monkeypatch.setattr(Solver, "update", lambda self, now: (now == step and action(self), update(self, now))[1])
+    take_step = Trainer.take_step
+    monkeypatch.setattr(
+        Trainer, "take_step", lambda self, loaded: (loaded.plan.step == step and action(self), take_step(self, loaded))
+    )
 
 
 def crash(_):
@@ -127,11 +129,9 @@ def test_resuming_with_a_changed_config_says_what_changed(data, tmp_path, monkey
 def test_an_infinite_gradient_skips_the_step(data, tmp_path, monkeypatch):
     seen = {}
 
-    def poison(solver):
-        seen.update({name: value.clone() for name, value in solver.parameters.items()})
-        next(each for name, each in solver.parameters.items() if ".experts." in name and each.grad is not None).grad[
-            0
-        ] = torch.inf
+    def poison(trainer):
+        seen.update({name: value.clone() for name, value in trainer.solver.parameters.items()})
+        trainer.model.encoder.embeddings.image.patches.weight.register_hook(lambda gradient: gradient + torch.inf)
 
     at_step(monkeypatch, 4, poison)
     run(data, tmp_path, TASKS)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from uniperceiver import InputError, Predictor, UniPerceiver
-from uniperceiver.checkpoint.original import published_tokenizer, read_published_weights
+from uniperceiver.checkpoint.original import original_tokenizer, read_original_weights
 from uniperceiver.config import load_config, train
 
 BASE = "reference/published_configs/BERT_L12_H768_experiments"
@@ -48,7 +48,7 @@ def put(path, content):
 
 
 def target_set(shared, names):
-    tokenizer = published_tokenizer(shared / "data/clip_bpe")
+    tokenizer = original_tokenizer(shared / "data/clip_bpe")
     return pickle.dumps({"data": [torch.tensor([*tokenizer.encode(x), 49407]) for x in names], "modality": "text"})
 
 
@@ -98,7 +98,7 @@ def test_prompt_tuning_on_imagenet(shared, run, root, imagenet, tmp_path):
     model = UniPerceiver.from_pretrained(tmp_path / "run/model")
     (card,) = model.config.tasks
     assert card.labels == ("tench", "crane", "crane (2)", "kite") and card.label_texts[2] == "crane"
-    before = read_published_weights(shared / "reference/moe_ds/checkpoint.pth", model.config, allow_new=True)
+    before = read_original_weights(shared / "reference/moe_ds/checkpoint.pth", model.config, allow_new=True)
     changed = {name for name, value in before.items() if not value.equal(model.get_parameter(name))}
     assert changed and all("norm" in name and "gates" not in name for name in changed)
     assert model.fc_prompt.weight.any()

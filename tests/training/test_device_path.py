@@ -13,9 +13,8 @@ from uniperceiver import UniPerceiver
 from uniperceiver.data.sampling import Pool, plans
 from uniperceiver.model import captions
 from uniperceiver.moe import dispatch, gates, products
-from uniperceiver.parallel import Mesh
-from uniperceiver.run.build import draw_up
-from uniperceiver.run.build_solver import build_schedule
+from uniperceiver.run.build import build
+from uniperceiver.run.build_solver import build_solver_config
 from uniperceiver.segments import Segment
 from uniperceiver.training.loader import load_steps
 from uniperceiver.training.trainer import Trainer
@@ -25,13 +24,12 @@ TASKS = ["caption", "retrieval", "classification", "vqa", "masked_words"]
 
 def stepped(data, folder, overrides, device, steps=2):
     config = projects.configure(data, folder, TASKS, f"SOLVER.TASKS_PER_STEP 3 SOLVER.EMA_DECAY 0.9 {overrides}")
-    blueprint = draw_up(config, None, training=True)
-    model, _, jobs = blueprint.experiment
-    placed = blueprint.place(Mesh(device=device))
-    trainer = Trainer(placed, jobs, build_schedule(config, model.config, placed.mesh.plan), folder)
+    sharded, _, tasks = build(config, device=torch.device(device))
+    model = sharded.model
+    trainer = Trainer(sharded, tasks, build_solver_config(config, model.config, sharded.mesh.plan), folder)
     model.train()
-    pools = [Pool(job.name, len(job.train), job.batch_size, 1) for job in jobs]
-    for loaded in load_steps(jobs, plans(pools, 3, 0, 0, steps), 0, 0):
+    pools = [Pool(entry.name, len(entry.train), entry.batch_size, 1) for entry in tasks]
+    for loaded in load_steps(tasks, plans(pools, 3, 0, 0, steps), 0, 0):
         trainer.take_step(loaded)
     return trainer
 
@@ -47,7 +45,7 @@ def test_a_training_step_reads_nothing_back(data, tmp_path, monkeypatch, overrid
     # Two kernels have no meta version for fp32. Their stand-ins give the right shapes.
     grouped = []
     monkeypatch.setattr(dispatch, "has_grouped_kernel", lambda _: True)
-    monkeypatch.setattr(torch, "_grouped_mm", lambda x, weights, _: grouped.append(1) or x @ weights.sum(dim=0))
+    monkeypatch.setattr(F, "grouped_mm", lambda x, weights, offs: grouped.append(1) or x @ weights.sum(dim=0))
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: None)
     trainer = stepped(data, tmp_path, overrides, "meta")
     assert trainer.step == 2 and bool(grouped) == ("context" in overrides)

@@ -9,25 +9,35 @@ from torch.testing import assert_close
 from uniperceiver.data.records import Record
 from uniperceiver.model import Features
 from uniperceiver.parallel import parallelize
-from uniperceiver.run.build import build_experiment
+from uniperceiver.run.build import build
 from uniperceiver.seeding import seeded
 from uniperceiver.tasks.candidates import sample_candidates
+from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.tasks.visuals import concatenate
-from uniperceiver.training.step import Recipe, add_gradients, normalized
+from uniperceiver.training.solver import Solver, SolverConfig, fused_step
+from uniperceiver.training.step import normalized, train_step
 
 
 def prepare(data, folder, name, overrides=""):
-    model, _, (job,) = build_experiment(projects.configure(data, folder, [name], overrides), None, training=True)
-    records = random.Random(0).choices(job.train, k=8)
-    visuals = [job.task.visuals.training_view(record.file, (0,)) for record in records if record.file]
+    sharded, _, (entry,) = build(projects.configure(data, folder, [name], overrides))
+    records = random.Random(0).choices(entry.train, k=8)
+    visuals = [entry.task.visuals.training_view(record.file, (0,)) for record in records if record.file]
     with seeded(0):
-        batch = job.task.batch(records, concatenate(visuals) if visuals else None)
-    return model.train(), job.task, job.task.mix(batch, [(row,) for row in range(0, 8, job.task.mixed_rows)])
+        batch = entry.task.batch(records, concatenate(visuals) if visuals else None)
+    return (
+        sharded.model.train(),
+        entry.task,
+        entry.task.mix(batch, [(row,) for row in range(0, 8, entry.task.mixed_rows)]),
+    )
 
 
 def gradients(model, task, batch, **options):
     model.zero_grad()
-    loss = add_gradients(parallelize(model), task, batch, Recipe(**options), key=(0, 1)).loss
+    sharded = parallelize(model)
+    solver = Solver(sharded, SolverConfig(**options))
+    solver.update = lambda *_, **__: None
+    result = train_step(sharded, solver, {"task": TaskData(task)}, {"task": batch}, 1)
+    loss = result.outcomes["task"].loss
     return loss, {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
 
 
@@ -42,8 +52,8 @@ def gradients(model, task, batch, **options):
 )
 def test_accumulation_changes_no_gradient(data, tmp_path, name, overrides, microbatches):
     model, task, batch = prepare(data, tmp_path, name, overrides)
-    whole = gradients(model, task, batch, balance=0.1)
-    assert_close(gradients(model, task, batch, balance=0.1, microbatches=microbatches), whole, atol=2e-5, rtol=1e-4)
+    whole = gradients(model, task, batch, balance_loss=0.1)
+    assert_close(gradients(model, task, batch, balance_loss=0.1, accumulate=microbatches), whole, atol=2e-5, rtol=1e-4)
     assert any(".gates." in name for name in whole[1])
     if name == "retrieval":
         assert whole[1]["logit_scales.retrieval"].abs() > 0
@@ -51,7 +61,7 @@ def test_accumulation_changes_no_gradient(data, tmp_path, name, overrides, micro
 
 def test_second_retrieval_pass_replays_dropout(data, tmp_path):
     model, task, batch = prepare(data, tmp_path, "retrieval", "MODEL.DROPOUT 0.3 MODEL.DROP_PATH 0.3 MOE.NOISE 0")
-    _, found = gradients(model, task, batch, microbatches=2)
+    _, found = gradients(model, task, batch, accumulate=2)
     model.zero_grad()
     parts = []
     for index, part in enumerate(batch.split(2)):
@@ -79,12 +89,12 @@ def test_two_captions_of_one_image_are_both_positives(data, tmp_path):
 def test_balance_gradient_doubles_with_its_weight(data, tmp_path, monkeypatch, router):
     model, task, batch = prepare(data, tmp_path, "caption", f"MOE.ROUTER {router}")
     monkeypatch.setattr(task, "loss", lambda *_: torch.zeros(()))
-    once, twice = (gradients(model, task, batch, balance=weight)[1] for weight in (0.01, 0.02))
+    once, twice = (gradients(model, task, batch, balance_loss=weight)[1] for weight in (0.01, 0.02))
     assert any(value.any() for name, value in once.items() if ".gates." in name or ".router." in name)
     assert_close(twice, {name: 2 * value for name, value in once.items()})
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize(
     ("vocabulary", "router"), [("tied", "attribute"), ("encoded", "attribute"), ("tied", "context")]
 )
@@ -95,19 +105,28 @@ def test_half_precision_with_large_logits_and_an_empty_caption(data, tmp_path, d
     with torch.no_grad():
         model.encoder.embeddings.text.words.mul_(1000)
     records = [Record("x", captions=("",)), Record("y", captions=("a red wall",))]
-    loss, _ = gradients(model, task, task.batch(records, torch.randn(2, 1, 3, 16, 16)), dtype=dtype)
+    loss, _ = gradients(model, task, task.batch(records, torch.randn(2, 1, 3, 16, 16)), precision=dtype)
     assert loss.isfinite() and loss > 1
 
 
 def test_each_task_adds_a_gradient_of_its_own_norm():
-    placed = parallelize(tiny.model())
-    a, b = (placed.parts[f"logit_scales.{name}"].value for name in ("caption", "retrieval"))
-    c = placed.parts["logit_scales.classification"].value
-    with normalized(placed, 1.0):
+    sharded = parallelize(tiny.model())
+    a, b = (sharded.parts[f"logit_scales.{name}"].value for name in ("caption", "retrieval"))
+    c = sharded.parts["logit_scales.classification"].value
+    with normalized(sharded, 1.0):
         (300 * a + 400 * c).backward()
-    with normalized(placed, 2.0):
+    with normalized(sharded, 2.0):
         (0.003 * a + 0.004 * b).backward()
     assert_close(torch.stack([a.grad, c.grad, b.grad]), torch.tensor([0.6 + 1.2, 0.8, 1.6]))
+
+
+def test_fused_adamw_still_divides_and_skips_on_the_device():
+    weight = torch.ones(3, requires_grad=True)
+    weight.grad, optimizer = torch.full((3,), 8.0), torch.optim.AdamW([weight], betas=(0.5, 0.5), fused=True)
+    fused_step(optimizer, torch.tensor(4.0), skip=torch.tensor(True))
+    assert weight.tolist() == [1, 1, 1] and optimizer.state[weight]["step"] == 0
+    fused_step(optimizer, torch.tensor(4.0), skip=torch.tensor(False))
+    assert optimizer.state[weight]["exp_avg"].tolist() == [1, 1, 1] and (weight < 1).all()
 
 
 def test_sampled_candidates_estimate_the_full_softmax():

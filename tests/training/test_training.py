@@ -15,8 +15,8 @@ from uniperceiver.data.records import Record
 from uniperceiver.data.sampling import Pool, plans
 from uniperceiver.data.splits import hold_out, share_of
 from uniperceiver.parallel import parallelize
-from uniperceiver.run.build import build_experiment
-from uniperceiver.training.solver import Schedule, Solver
+from uniperceiver.run.build import build
+from uniperceiver.training.solver import Solver, SolverConfig
 
 
 def weights(folder, name="model"):
@@ -214,8 +214,8 @@ def test_task_router_needs_a_route_for_an_unseen_task(data, tmp_path):
 
 
 def test_parameter_groups(data, tmp_path):
-    model = build_experiment(projects.configure(data, tmp_path, ["retrieval"]), None, training=True).model
-    solver = Solver(parallelize(model), Schedule(weight_decay=0.1, layer_decay=0.5, lr_factors={"gates": 10}))
+    model = build(projects.configure(data, tmp_path, ["retrieval"]))[0].model
+    solver = Solver(parallelize(model), SolverConfig(weight_decay=0.1, layer_decay=0.5, lr_factors={"gates": 10}))
     groups = [group for optimizer in solver.optimizers.values() for group in optimizer.param_groups]
     settings = {id(each): (group["scale"], group["weight_decay"]) for group in groups for each in group["params"]}
     expected = {
@@ -230,7 +230,7 @@ def test_parameter_groups(data, tmp_path):
 
 
 def test_learning_rate_warms_up_then_follows_a_cosine():
-    schedule = Schedule(max_iter=30, warmup_iters=10, base_lr=1.0, min_lr=0.2)
+    schedule = SolverConfig(max_iter=30, warmup_iters=10, base_lr=1.0, min_lr=0.2)
     assert [schedule.learning_rate(step) for step in (1, 10, 11, 21)] == pytest.approx([0.1, 1.0, 1.0, 0.6])
     assert 0.2 < schedule.learning_rate(30) < 0.21
 
@@ -255,20 +255,18 @@ def test_no_task_trains_on_what_is_held_out_for_another(data, tmp_path, caplog):
     data = shutil.copytree(data, tmp_path / "data")
     (data / "some.csv").write_text("file,caption\n" + "".join(f"classes/red/{n}.png,red\n" for n in range(8)))
     overrides = "TASKS.caption.DATA some.csv TASKS.caption.VAL_FRACTION 0.5"
-    jobs = build_experiment(
-        projects.configure(data, tmp_path, ["caption", "classification"], overrides), None, training=True
-    ).jobs
-    assert not {each.file for job in jobs for each in job.test} & {each.file for job in jobs for each in job.train}
+    tasks = build(projects.configure(data, tmp_path, ["caption", "classification"], overrides))[2]
+    assert not {each.file for entry in tasks for each in entry.test} & {
+        each.file for entry in tasks for each in entry.train
+    }
     assert "trained on too" not in caplog.text
-    build_experiment(
-        projects.configure(data, tmp_path, ["caption"], "TASKS.caption.VAL_DATA some.csv"), None, training=True
-    )
+    build(projects.configure(data, tmp_path, ["caption"], "TASKS.caption.VAL_DATA some.csv"))
     assert "6 of the 8 samples that caption is scored on are trained on too" in caplog.text
 
 
 def test_an_unreadable_file_is_never_held_out_and_a_set_of_them_stops_the_run(data, tmp_path):
     data = shutil.copytree(data, tmp_path / "data")
-    held = build_experiment(projects.configure(data, tmp_path, ["classification"]), None, training=True).jobs[0].test
+    held = build(projects.configure(data, tmp_path, ["classification"]))[2][0].test
     held[0].file.write_bytes(b"cut")
     assert run(data, tmp_path / "a", ["classification"])["classification"]["n"] == len(held) - 1
     for file in data.glob("classes/*/[0-5].png"):
@@ -305,14 +303,14 @@ def test_class_prompts_stay_with_their_classes(data, tmp_path):
     other = "TASKS.classification null TASKS.new.TYPE classification TASKS.new.DATA classes"
     other += " TASKS.new.LABELS [red,green,blue,x]"
     config = projects.configure(data, tmp_path, ["classification"], f"MODEL.WEIGHTS {tmp_path}/run {other}")
-    scored = build_experiment(config, config.MODEL.WEIGHTS, training=False).model
+    scored = build(config, training=False)[0].model
     assert scored.config.prompted_labels() == ("blue", "green", "red") and scored.fc_prompt.weight.any()
-    tuned = build_experiment(config, config.MODEL.WEIGHTS, training=True).model
+    tuned = build(config)[0].model
     assert len(tuned.config.prompted_labels()) == 4 and not tuned.fc_prompt.weight.any()
 
 
 def test_texts_that_will_be_cut_are_mentioned(data, tmp_path, caplog):
-    build_experiment(projects.configure(data, tmp_path, ["caption"], "TASKS.caption.MAX_LENGTH 4"), None, training=True)
+    build(projects.configure(data, tmp_path, ["caption"], "TASKS.caption.MAX_LENGTH 4"))
     assert "TASKS.caption.MAX_LENGTH cuts about 50% of its texts" in caplog.text
 
 

@@ -12,7 +12,7 @@ from uniperceiver.errors import InputError
 
 if TYPE_CHECKING:
     from uniperceiver.tasks import Task
-    from uniperceiver.tasks.task_data import Job
+    from uniperceiver.tasks.task_data import TaskData
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
     from uniperceiver.processing.media_files import find_media
     from uniperceiver.processing.processor import UniPerceiverProcessor
     from uniperceiver.report.history import is_run, model_of, read_history
-    from uniperceiver.report.inspection import stored_jobs, write_report
+    from uniperceiver.report.inspection import stored_tasks, write_report
     from uniperceiver.report.page import check_page_name
 
     source = Path(options.source).expanduser()
@@ -50,33 +50,39 @@ def run(options: argparse.Namespace) -> int:
         raise InputError("--data-root is for the held-out data of a run. Leave it out with a model or with files.")
     folder = storage.find_folder(options.source) if history is None else model_of(source)
     model = None if folder is None else UniPerceiver.from_pretrained(folder, device=pick_device(options.device))
-    jobs, notes, task_types = [], [], load_task_types(options.plugin)
+    tasks, notes, task_types = [], [], load_task_types(options.plugin)
     if folder is None or model is None:
         notes.append("The run holds no model yet, so there are no experts or predictions to show.")
     else:
         files = list(find_media(options.files))
-        jobs = stored_jobs(model.config, UniPerceiverProcessor.from_pretrained(folder), files, task_types)
+        tasks = stored_tasks(model.config, UniPerceiverProcessor.from_pretrained(folder), files, task_types)
     if history is None and not options.files:
         logger.info("For sample predictions, name some photos after the model, or inspect its run.")
     elif folder is not None and options.samples and not options.files:
         try:
             held_out = _held_out(source, folder, options.data_root, task_types)
-            jobs = list({job.name: job for job in (*jobs, *held_out)}.values())
+            tasks = list({data.name: data for data in (*tasks, *held_out)}.values())
         except InputError as error:
             notes.append(f"There are no sample predictions (--data-root may help). {error}")
     if history is not None and folder == source / "best":
         notes.append("The run has not finished. This is its best model so far.")
     for text in notes:
         logger.warning("%s", text)
-    write_report(out, options.source, model, history, jobs, samples=options.samples, notes=notes)
+    write_report(out, options.source, model, history, tasks, samples=options.samples, notes=notes)
     print(printable(str(out)))
     return 0
 
 
-def _held_out(run: Path, model: Path, data_root: str | None, task_types: Mapping[str, type["Task"]]) -> list["Job"]:
-    from uniperceiver.config import load_config
+def _held_out(
+    run: Path, model: Path, data_root: str | None, task_types: Mapping[str, type["Task"]]
+) -> list["TaskData"]:
+    from uniperceiver.config.load import load_config, with_keys
     from uniperceiver.report.history import RUN_CONFIG
-    from uniperceiver.run.build import draw_up
+    from uniperceiver.run.build_model import load_start
+    from uniperceiver.run.build_tasks import build_tasks
+    from uniperceiver.run.splits import read_splits
 
     config = load_config(run / RUN_CONFIG, ["OUTPUT_DIR", str(run), *(["DATA_ROOT", data_root] if data_root else [])])
-    return draw_up(config, str(model), training=False, task_types=task_types).experiment.jobs
+    config = with_keys(config, {"MODEL.WEIGHTS": str(model)})
+    splits = read_splits(config, task_types, training=False)
+    return build_tasks(config, load_start(config), splits, task_types, training=False)[2]

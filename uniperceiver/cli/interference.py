@@ -39,15 +39,15 @@ def run(options: argparse.Namespace) -> int:
         summary,
         write_interference,
     )
-    from uniperceiver.run.build import build_experiment
+    from uniperceiver.run.build import build
 
     config = load_config(*_config_arguments(options))
     out = options.out or Path(config.OUTPUT_DIR).expanduser() / "interference.html"
     check_names(out)
     weights = config.MODEL.WEIGHTS
-    model, _, jobs = build_experiment(config, weights, training=True, task_types=load_task_types(options.plugin))
+    sharded, _, tasks = build(config, task_types=load_task_types(options.plugin))
     result = measure_interference(
-        model, jobs, batches=options.batches, seed=config.SEED, microbatches=config.SOLVER.ACCUMULATE
+        sharded.model, tasks, batches=options.batches, seed=config.SEED, microbatches=config.SOLVER.ACCUMULATE
     )
     notes = cautions(result, trained=weights is not None)
     write_interference(out, result, weights or "the initial weights", notes)

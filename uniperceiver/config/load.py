@@ -4,6 +4,8 @@ import copy
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +27,9 @@ def load_config(file: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     """Read a config file, a shipped config by name, or a config of the original Uni-Perceiver."""
     path = find_config(str(file))
     (tree, repeats), changes = read_tree(path), read_overrides(overrides)
-    if original.is_published(tree):
+    if original.is_original(tree):
         tree, changes = original.translate(tree, changes)
-    elif repeats:  # Published configs have some, and there the last value counts.
+    elif repeats:  # The original's configs have some, and there the last value counts.
         raise InputError(repeats[0])
     for parts, node in changes:
         tree = merge(tree, nest(parts, node))
@@ -133,6 +135,15 @@ class _Dumper(yaml.SafeDumper):
 def dump_config(config: CfgNode) -> str:
     """YAML that `load_config` reads back to the same config."""
     return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+def with_keys(config: CfgNode, values: Mapping[str, Any]) -> CfgNode:
+    """A copy with other values for some dotted keys. They are not checked."""
+    changed = config.clone()
+    for name, value in values.items():
+        *sections, last = name.split(".")
+        reduce(getitem, sections, changed)[last] = value
+    return changed
 
 
 def changes_between(old: CfgNode, new: CfgNode) -> dict[str, tuple[Any, Any]]:

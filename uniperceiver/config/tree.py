@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from uniperceiver.errors import InputError, suggest
 from uniperceiver.textfiles import read_text
 
 MAX_BYTES, MAX_DEPTH, MAX_NODES, MAX_BASES = 8 << 20, 32, 500_000, 64
+_TOO_LARGE = f"more than {MAX_DEPTH} levels of nesting or {MAX_NODES} values, with anchors' aliases included."
+_PLAIN_TAGS = [f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "seq", "map")]
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Node:
     """The file and line, or `the command line`."""
     quoted: bool = False
     tag: str = ""
-    """An explicit YAML tag. It is kept as text and never acted on."""
+    """A YAML tag other than those of plain values. It is kept as text and never acted on."""
 
     @property
     def is_null(self) -> bool:
@@ -117,53 +120,36 @@ def nest(parts: Sequence[str], node: Node) -> Node:
 
 
 def parse(text: str, source: str, repeats: list[str], *, lines: bool = True) -> Node:
-    """Build the tree straight from the parser's events, so that depth and aliases are bounded before they cost."""
+    """`yaml.compose` builds no Python objects, so no tag is acted on, and leaves aliases for us to count."""
 
     def place(mark: Any) -> str:
         return f"{source}, line {mark.line + 1}" if lines and mark is not None else source
 
-    anchors: dict[str, tuple[Node, int]] = {}
-    count = 0
+    visited = count(1)
 
-    def build(event: yaml.Event, depth: int) -> Node:
-        nonlocal count
-        where, before = place(event.start_mark), count
-        if depth > MAX_DEPTH or count > MAX_NODES:
-            raise InputError(
-                f"{where}: more than {MAX_DEPTH} levels of nesting or {MAX_NODES} values, aliases included."
-            )
-        count += 1
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in anchors:
-                raise InputError(f"{where}: *{event.anchor} names no finished anchor. Quote text that starts with *.")
-            node, size = anchors[event.anchor]
-            count += size
-            return node
-        assert isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent)
-        if isinstance(event, yaml.ScalarEvent):
-            node = Node(event.value, where, quoted=bool(event.style), tag=event.tag or "")
-        else:
-            items = []
-            while not isinstance(inner := next(events), yaml.CollectionEndEvent):
-                items.append(build(inner, depth + 1))
-            node = Node(
-                items if isinstance(event, yaml.SequenceStartEvent) else _mapping(items, repeats),
-                where,
-                tag=event.tag or "",
-            )
-        if event.anchor:
-            anchors[event.anchor] = node, count - before
-        return node
+    def convert(node: yaml.Node, depth: int) -> Node:
+        where, tag = place(node.start_mark), node.tag if node.tag not in _PLAIN_TAGS else ""
+        if depth > MAX_DEPTH or next(visited) > MAX_NODES:
+            raise InputError(f"{where}: {_TOO_LARGE}")
+        if isinstance(node, yaml.ScalarNode):
+            return Node(node.value, where, quoted=bool(node.style), tag=tag)
+        if isinstance(node, yaml.SequenceNode):
+            return Node([convert(item, depth + 1) for item in node.value], where, tag=tag)
+        pairs = [(convert(key, depth + 1), convert(value, depth + 1)) for key, value in node.value]
+        return Node(_mapping(pairs, repeats), where, tag=tag)
 
     try:
-        events = yaml.parse(text, yaml.SafeLoader)
-        documents = [build(next(events), 0) for event in events if isinstance(event, yaml.DocumentStartEvent)]
+        documents = [convert(document, 0) for document in yaml.compose_all(text, yaml.BaseLoader)]
+    except RecursionError:
+        raise InputError(f"{source}: {_TOO_LARGE}") from None
     except InputError:
         raise
     except yaml.MarkedYAMLError as error:
         hint = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check the indentation and quotes."
         if "escape" in str(error.problem):
             hint = "Put a Windows path in single quotes, or use forward slashes."
+        if "alias" in str(error):
+            hint = "Quote text that starts with *."
         raise InputError(f"{place(error.problem_mark)}: not valid YAML: {error.problem}. {hint}") from error
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise InputError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from error
@@ -173,10 +159,10 @@ def parse(text: str, source: str, repeats: list[str], *, lines: bool = True) -> 
     return documents[0] if documents else Node("", source)
 
 
-def _mapping(items: list[Node], repeats: list[str]) -> dict[str, Node]:
+def _mapping(pairs: list[tuple[Node, Node]], repeats: list[str]) -> dict[str, Node]:
     inherited: dict[str, Node] = {}
     own: dict[str, Node] = {}
-    for key, node in zip(items[::2], items[1::2], strict=True):
+    for key, node in pairs:
         if not isinstance(key.value, str):
             raise InputError(f"{key.where}: a key must be plain text. Quote a value that starts with a brace.")
         if key.value == "<<" and not key.quoted:

@@ -98,8 +98,7 @@ class Key:
 
 
 def refuse_tag(name: str, node: Node) -> None:
-    harmless = ("", "!", *(f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "seq", "map")))
-    if node.tag not in harmless:
+    if node.tag:
         raise InputError(
             f"{node.where}: {name} has the YAML tag {node.tag}. Tags are never run; write the plain value."
         )

@@ -12,10 +12,11 @@ from uniperceiver.inference.contact_sheet import draw_captions
 from uniperceiver.metrics.report import format_scores
 from uniperceiver.model import UniPerceiver
 from uniperceiver.model.encoder import evaluating
-from uniperceiver.parallel import Placed
+from uniperceiver.parallel import ShardedModel
 from uniperceiver.parallel.mesh import on_first
 from uniperceiver.tasks import Caption, Evaluation, Task
-from uniperceiver.tasks.task_data import Job
+from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.tasks.visuals import ImageCache
 
 SHOWN = 12
 
@@ -27,52 +28,58 @@ def evaluate(model: UniPerceiver, task: Task, records: Sequence[Record]) -> Eval
         return task.evaluate(model, records)
 
 
-def evaluate_placed(placed: Placed, task: Task, records: Sequence[Record]) -> Evaluation:
+def evaluate_sharded(
+    sharded: ShardedModel, task: Task, records: Sequence[Record], cache: ImageCache | None = None
+) -> Evaluation:
     """All ranks call it, share out the batches, and get the same result."""
-    task.group = placed.mesh.data
-    with evaluating(placed.model):
-        return placed.call(lambda: task.evaluate(placed.model, records))
+    task = task.for_evaluation(sharded.mesh.data, cache or {})
+    with evaluating(sharded.model):
+        return sharded.call(task.evaluate, sharded.model, records)
 
 
-def check_files(jobs: Sequence[Job]) -> None:
+def check_files(tasks: Sequence[TaskData]) -> None:
     """Fail before a long run, rather than after it, if a file that will be scored is not there."""
-    for job in jobs:
-        missing = [record for record in (*job.val, *job.test) if record.file is not None and not record.file.is_file()]
+    for data in tasks:
+        missing = [
+            record for record in (*data.val, *data.test) if record.file is not None and not record.file.is_file()
+        ]
         if missing:
             raise InputError(
                 f"{missing[0].origin}: {missing[0].file} does not exist ({len(missing)} held-out records of the task "
-                f"{job.name} have no file). Fix or remove them, or set TASKS.{job.name}.MEDIA."
+                f"{data.name} have no file). Fix or remove them, or set TASKS.{data.name}.MEDIA."
             )
 
 
-def evaluate_jobs(placed: Placed, jobs: Sequence[Job], folder: Path) -> dict[str, dict[str, float]]:
+def evaluate_tasks(
+    sharded: ShardedModel, tasks: Sequence[TaskData], folder: Path, cache: ImageCache
+) -> dict[str, dict[str, float]]:
     """Write `eval.json` and `predictions/` into `folder`, with a picture of some captions for each caption task."""
     scores = {}
-    for job in (job for job in jobs if job.test):
-        result = evaluate_placed(placed, job.task, job.test)
-        scores[job.name] = result.metrics
-        on_first(placed.mesh.world, partial(_keep_predictions, job, result, folder / "predictions"))
-    on_first(placed.mesh.world, partial(write_json, folder / "eval.json", scores))
+    for data in (data for data in tasks if data.test):
+        result = evaluate_sharded(sharded, data.task, data.test, cache)
+        scores[data.name] = result.metrics
+        on_first(sharded.mesh.world, partial(_keep_predictions, data, result, folder / "predictions"))
+    on_first(sharded.mesh.world, partial(write_json, folder / "eval.json", scores))
     logger.info("Scores, saved in %s\n%s", folder / "eval.json", format_scores(scores))
     return scores
 
 
-def _keep_predictions(job: Job, result: Evaluation, folder: Path) -> None:
+def _keep_predictions(data: TaskData, result: Evaluation, folder: Path) -> None:
     if result.predictions:
-        write_json(folder / f"{job.name}.json", result.predictions)
-    if isinstance(job.task, Caption):
-        shown = list(zip(job.test, (entry["caption"] for entry in result.predictions), strict=True))
+        write_json(folder / f"{data.name}.json", result.predictions)
+    if isinstance(data.task, Caption):
+        shown = list(zip(data.test, (entry["caption"] for entry in result.predictions), strict=True))
         shown = shown[:: max(len(shown) // SHOWN, 1)][:SHOWN]
-        draw_captions(shown, folder / f"{job.name}.png")
+        draw_captions(shown, folder / f"{data.name}.png")
         lines = [f"  {record.file}\n    {caption}" for record, caption in shown[:3]]
-        logger.info("Captions of held-out files (%s shows more)\n%s", folder / f"{job.name}.png", "\n".join(lines))
+        logger.info("Captions of held-out files (%s shows more)\n%s", folder / f"{data.name}.png", "\n".join(lines))
 
 
 def report_changes(
-    jobs: Sequence[Job], before: Mapping[str, Mapping[str, float]], after: Mapping[str, Mapping[str, float]]
+    tasks: Sequence[TaskData], before: Mapping[str, Mapping[str, float]], after: Mapping[str, Mapping[str, float]]
 ) -> None:
     """Say how training moved the tasks that were scored before it."""
-    for job in (job for job in jobs if job.name in before and job.name in after):
-        metric = job.task.main_metric
-        old, new = before[job.name][metric], after[job.name][metric]
-        logger.info("%s, not trained: %s went from %.1f to %.1f (%+.1f).", job.name, metric, old, new, new - old)
+    for data in (data for data in tasks if data.name in before and data.name in after):
+        metric = data.task.main_metric
+        old, new = before[data.name][metric], after[data.name][metric]
+        logger.info("%s, not trained: %s went from %.1f to %.1f (%+.1f).", data.name, metric, old, new, new - old)

@@ -87,7 +87,7 @@ def run_grouped(experts: Sequence[MLP], rows: Tensor, counts: Tensor) -> Tensor:
 
     def project(name: str) -> Step:
         def run(x: Tensor) -> Tensor:
-            y = torch._grouped_mm(x.to(rows.dtype), stacked(f"{name}.weight", rows.dtype).mT, ends.int())
+            y = F.grouped_mm(x.to(rows.dtype), stacked(f"{name}.weight", rows.dtype).mT, offs=ends.int())
             return y if experts[0].get_submodule(name).bias is None else y + per_row(f"{name}.bias", y.dtype)
 
         return run

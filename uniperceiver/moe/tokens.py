@@ -182,10 +182,10 @@ class TokenMoE(nn.Module):
         """The rows per expert that all ranks of the group pad to, or 0 for no padding; and `Load.need`."""
         capacity = self.capacity if self.training else None
         if isinstance(capacity, DynamicPadding):
-            (need,) = comm.largest([int(count_tokens(ids, self.num_experts).sent.max())], self.group)
+            (need,) = comm.all_reduce_max([int(count_tokens(ids, self.num_experts).sent.max())], self.group)
             return max(capacity.size, need), need
         if capacity is None or capacity.across_ranks or self.group is None:
             return 0, 0
         # A bound from the shapes alone, with which the exchange never waits for the device.
         most = capacity.slots(torch.tensor(len(ids), device="cpu"), self.top_k, self.num_experts)
-        return comm.largest([int(most)], self.group)[0], 0
+        return comm.all_reduce_max([int(most)], self.group)[0], 0

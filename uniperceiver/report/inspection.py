@@ -17,9 +17,9 @@ from uniperceiver.report.page import Markup, note, table, tag, write_page
 from uniperceiver.report.samples import Sample, predict_samples, sample_section
 from uniperceiver.report.usage import counting, expert_usage
 from uniperceiver.tasks import TASK_TYPES, Task
-from uniperceiver.tasks.task_data import Job
+from uniperceiver.tasks.task_data import TaskData
 
-__all__ = ["stored_jobs", "write_report"]
+__all__ = ["stored_tasks", "write_report"]
 
 logger = logging.getLogger(__name__)
 
@@ -29,56 +29,56 @@ def write_report(
     title: str,
     model: UniPerceiver | None,
     history: History | None,
-    jobs: Sequence[Job] = (),
+    tasks: Sequence[TaskData] = (),
     *,
     samples: int = 8,
     notes: Sequence[str] = (),
 ) -> None:
-    """One page, with whatever is given. It shows each job's experts, and predicts `samples` of its `test` records."""
+    """One page, with whatever is given. It shows each task's experts, and predicts `samples` of its `test` records."""
     body = [note(text) for text in notes]
     if model is not None:
         facts = describe_model(model.config, sum(parameter.numel() for parameter in model.parameters()))
-        tasks = ", ".join(f"{card.name} ({card.kind}, {card.media})" for card in model.config.tasks)
-        body.append(table([*facts.items(), ("Tasks", tasks or "none")]))
+        listed = ", ".join(f"{card.name} ({card.kind}, {card.media})" for card in model.config.tasks)
+        body.append(table([*facts.items(), ("Tasks", listed or "none")]))
     if history is not None:
         body += [*score_section(history), *curve_section(history), *load_section(history)]
     if model is not None:
-        body += _model_sections(model, jobs, samples)
+        body += _model_sections(model, tasks, samples)
     if history is not None:
         body += [tag("h2", "Config"), tag("details", [tag("summary", "config.yaml"), tag("pre", history.config)])]
     write_page(path, title, body)
 
 
-def stored_jobs(
+def stored_tasks(
     config: ModelConfig,
     processor: UniPerceiverProcessor,
     files: Sequence[Path] = (),
     task_types: Mapping[str, type[Task]] = TASK_TYPES,
-) -> list[Job]:
-    """A job for each task that the model stores. Those that need nothing but a picture get `files` to predict on."""
+) -> list[TaskData]:
+    """Each task that the model stores. Those that need nothing but a picture get `files` to predict on."""
     for file in files:
         require_file(file)
-    records, jobs = [Record(str(file), file) for file in files], []
+    records, tasks = [Record(str(file), file) for file in files], []
     for card in (card for card in config.tasks if card.kind in task_types):
         suits = card.kind == "caption" or (card.kind == "classification" and card.labels)
-        jobs.append(Job(task_types[card.kind](card, config, processor), test=records if suits else ()))
-    if files and not any(job.test for job in jobs):
+        tasks.append(TaskData(task_types[card.kind](card, config, processor), test=records if suits else ()))
+    if files and not any(data.test for data in tasks):
         raise InputError("The model has no task that predicts from a picture alone, so leave the files out.")
-    return jobs
+    return tasks
 
 
-def _model_sections(model: UniPerceiver, jobs: Sequence[Job], count: int) -> Iterator[Markup]:
+def _model_sections(model: UniPerceiver, tasks: Sequence[TaskData], count: int) -> Iterator[Markup]:
     samples: dict[str, list[Sample]] = {}
     counts, problems = {}, []
-    for job in (job for job in jobs if job.test and count):
+    for data in (data for data in tasks if data.test and count):
         try:
-            with counting(model) as counts[job.name]:
-                predicted = predict_samples(model, job.task, evenly_spaced(job.test, count))
+            with counting(model) as counts[data.name]:
+                predicted = predict_samples(model, data.task, evenly_spaced(data.test, count))
         except InputError as error:  # One unreadable photo should not cost the whole report.
-            problems.append(f"No samples of {job.name}. {error}")
+            problems.append(f"No samples of {data.name}. {error}")
             logger.warning("%s", problems[-1])
             continue
-        samples |= {job.name: predicted} if predicted else {}
-    yield from expert_section(model.config, expert_usage(model, (job.task for job in jobs), counts))
+        samples |= {data.name: predicted} if predicted else {}
+    yield from expert_section(model.config, expert_usage(model, (data.task for data in tasks), counts))
     yield from sample_section(samples) if samples else ()
     yield from map(note, problems)

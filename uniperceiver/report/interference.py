@@ -19,9 +19,10 @@ from uniperceiver.data.sampling import Pool, plans
 from uniperceiver.errors import InputError
 from uniperceiver.model import UniPerceiver
 from uniperceiver.parallel import parallelize
-from uniperceiver.tasks.task_data import Job
+from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.training.loader import load_steps
-from uniperceiver.training.step import Recipe, add_gradients
+from uniperceiver.training.objective import Objective
+from uniperceiver.training.solver import SolverConfig
 
 __all__ = ["Estimate", "Interference", "estimate", "measure_interference"]
 
@@ -69,16 +70,16 @@ def estimate(gradients: Callable[[], Iterable[Mapping[int, Tensor]]]) -> dict[in
 
 
 def measure_interference(
-    model: UniPerceiver, jobs: Sequence[Job], *, batches: int, seed: int = 0, microbatches: int = 1
+    model: UniPerceiver, tasks: Sequence[TaskData], *, batches: int, seed: int = 0, microbatches: int = 1
 ) -> Interference:
-    """On the first training batches of each job, over the trainable weights of each block, with no dropout or noise.
+    """On the first training batches of each task, over the trainable weights of each block, with no dropout or noise.
 
     The model is left in evaluation mode.
     """
-    jobs = [job for job in jobs if job.train]
-    if len(jobs) < 2:
+    tasks = [data for data in tasks if data.train]
+    if len(tasks) < 2:
         raise InputError(
-            f"Interference needs at least two tasks with a WEIGHT above 0, and the config has {len(jobs)}."
+            f"Interference needs at least two tasks with a WEIGHT above 0, and the config has {len(tasks)}."
         )
     if batches < 2:
         raise InputError(f"Interference compares different batches, so it needs at least 2, not {batches}.")
@@ -86,35 +87,45 @@ def measure_interference(
     blocks = {layer: parameters for layer, parameters in blocks.items() if parameters}
     if not blocks:
         raise InputError("Every block is frozen, so tasks cannot conflict there. See MODEL.FREEZE and TRAIN_ONLY.")
-    pools = [Pool(job.name, len(job.train), job.batch_size, job.weight) for job in jobs]
-    stacked = {at: torch.zeros(len(jobs), sum(x.numel() for x in blocks[at]), device=model.device) for at in blocks}
+    pools = [Pool(data.name, len(data.train), data.batch_size, data.weight) for data in tasks]
+    stacked = {at: torch.zeros(len(tasks), sum(x.numel() for x in blocks[at]), device=model.device) for at in blocks}
     bad_files: dict[str, str] = {}
-    placed, recipe = parallelize(model.eval()), Recipe(microbatches)
+    sharded, config = parallelize(model.eval()), SolverConfig(accumulate=microbatches)
 
     def gradients() -> Iterator[dict[int, Tensor]]:
-        with closing(load_steps(jobs, plans(pools, 0, seed, 0, batches), seed, 0)) as steps:
+        with closing(load_steps(tasks, plans(pools, 0, seed, 0, batches), seed, 0)) as steps:
             for loaded in steps:
                 bad_files.update(loaded.unreadable.values())
-                for index, job in enumerate(jobs):
-                    if job.name not in loaded.batches:
+                for index, data in enumerate(tasks):
+                    if data.name not in loaded.batches:
                         raise InputError(
-                            f"No file in a batch of {job.name} is readable. Run `uniperceiver check-data`."
+                            f"No file in a batch of {data.name} is readable. Run `uniperceiver check-data`."
                         )
-                    batch, key = loaded.batches[job.name], (seed, loaded.plan.step)
+                    batch, key = loaded.batches[data.name], (seed, loaded.plan.step)
                     model.zero_grad()
-                    if not add_gradients(placed, job.task, batch, recipe, key=key).loss.isfinite():
-                        raise InputError(f"The loss of {job.name} is not finite with these weights.")
+                    if not _backward(Objective(sharded, data.task, batch, config, key=key)).isfinite():
+                        raise InputError(f"The loss of {data.name} is not finite with these weights.")
                     for layer, parameters in blocks.items():
                         stacked[layer][index] = _flat_gradient(parameters)
                     bar.update()
                 yield stacked
         model.zero_grad()
 
-    with tqdm(total=2 * batches * len(jobs), desc="Gradients", unit="batch", leave=False, disable=None) as bar:
+    with tqdm(total=2 * batches * len(tasks), desc="Gradients", unit="batch", leave=False, disable=None) as bar:
         layers = estimate(gradients)
     for reason in bad_files.values():
         logger.warning("Skipped a sample. %s", reason)
-    return Interference(tuple(job.name for job in jobs), batches, layers)
+    return Interference(tuple(data.name for data in tasks), batches, layers)
+
+
+def _backward(objective: Objective) -> Tensor:
+    """Add the gradient of the task's loss, and return that loss."""
+    for index, batch in enumerate(objective.microbatches):
+        with objective.scope(index):
+            loss = objective.loss(index, objective.model(batch.inputs, batch.targets, objective.noise_seed))
+        if loss.requires_grad:
+            loss.backward()
+    return objective.outcome().loss
 
 
 def _unit(rows: Tensor) -> Tensor:

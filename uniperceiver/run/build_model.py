@@ -1,38 +1,45 @@
 """From the model keys to a starting point, a `ModelConfig` and a model."""
 
 import logging
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from uniperceiver.checkpoint.adapt import adapt_weights
-from uniperceiver.checkpoint.original import published_image_format, published_tokenizer, read_published_weights
+from uniperceiver.checkpoint.original import original_image_format, original_tokenizer, read_original_weights
 from uniperceiver.checkpoint.pretrained import Pretrained
 from uniperceiver.checkpoint.towers import load_towers
 from uniperceiver.config.load import Config
 from uniperceiver.config.schema import KEYS
 from uniperceiver.errors import InputError, suggest
-from uniperceiver.model import ModelConfig, TaskCard, storage
+from uniperceiver.model import ModelConfig, TaskCard, UniPerceiver, storage
+from uniperceiver.model.initialization import initial_value
+from uniperceiver.parallel import Mesh, ShardedModel, parallelize
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.processing.tokenizer import TextTokenizer
+from uniperceiver.run.build_solver import build_recompute
+from uniperceiver.training.parameters import freeze
 
 _EVERY = {"all": 1, "every_other": 2, "every_fourth": 4}
+_ORIGINAL = ("original", "published")
+"""What `TOKENIZER.NAME` may call the original Uni-Perceiver's tokenizer."""
 
 logger = logging.getLogger(__name__)
 
 
-def is_published_file(weights: str | None) -> bool:
+def is_original_file(weights: str | None) -> bool:
     return weights is not None and (Path(weights).expanduser().is_file() or Path(weights).suffix in (".pth", ".pt"))
 
 
-def load_start(config: Config, weights: str | None) -> Pretrained:
-    """What the run starts from. A published file's tensors come later, since only the config can describe them."""
-    init = config.MODEL.INIT
-    if weights is not None and not is_published_file(weights):
+def load_start(config: Config) -> Pretrained:
+    """What the run starts from. An original checkpoint's tensors come later, when the config has described them."""
+    init, weights = config.MODEL.INIT, config.MODEL.WEIGHTS
+    if weights is not None and not is_original_file(weights):
         folder = storage.find_folder(weights)
         stored, processor = storage.read(folder), UniPerceiverProcessor.from_pretrained(folder)
         logger.info("Starting from %s%s.", folder, ", in place of MODEL.INIT" if init.IMAGE or init.TEXT else "")
@@ -41,19 +48,19 @@ def load_start(config: Config, weights: str | None) -> Pretrained:
         )
     if weights is None and (init.IMAGE or init.TEXT):
         return load_towers(image=init.IMAGE, text=init.TEXT, image_size=config.MODEL.IMAGE.SIZE)
-    if weights is not None or config.TOKENIZER.NAME == "published":
-        return Pretrained(image_format=published_image_format(ModelConfig.image.size))
+    if weights is not None or config.TOKENIZER.NAME in _ORIGINAL:
+        return Pretrained(image_format=original_image_format(ModelConfig.image.size))
     return Pretrained()
 
 
-def build_tokenizer(config: Config, start: Pretrained, weights: str | None, texts: Iterable[str]) -> TextTokenizer:
+def build_tokenizer(config: Config, start: Pretrained, texts: Iterable[str]) -> TextTokenizer:
     keys = config.TOKENIZER
     if start.tokenizer is not None:
-        if keys.NAME not in (None, "published"):
+        if keys.NAME not in (None, *_ORIGINAL):
             logger.warning("TOKENIZER.NAME is passed over: the starting model's word table needs its own tokenizer.")
         return start.tokenizer
-    if keys.NAME == "published" or (keys.NAME is None and is_published_file(weights)):
-        return published_tokenizer(None if keys.BPE is None else Path(keys.BPE))
+    if keys.NAME in _ORIGINAL or (keys.NAME is None and is_original_file(config.MODEL.WEIGHTS)):
+        return original_tokenizer(None if keys.BPE is None else Path(keys.BPE))
     if keys.NAME is not None:
         return TextTokenizer.named(keys.NAME)
     return TextTokenizer.train(texts, keys.VOCAB_SIZE, lowercase=keys.LOWERCASE)
@@ -148,16 +155,63 @@ def changed_keys(stored: ModelConfig, described: ModelConfig) -> list[str]:
     return [f"{name}: {old} -> {new}" for name, (old, new) in values.items() if old != new]
 
 
-def starting_weights(
-    config: Config, start: Pretrained, weights: str | None, described: ModelConfig, *, training: bool
+@dataclass(frozen=True)
+class StartingWeights:
+    """Gives each whole parameter by name: the starting point's, or else a newly initialised one."""
+
+    architecture: ModelConfig
+    shapes: Mapping[str, torch.Size]
+    tensors: Mapping[str, Tensor]
+    vocabularies: dict[str, Tensor]
+    seed: int
+
+    def __call__(self, name: str) -> Tensor:
+        if name in self.tensors:
+            return self.tensors[name]
+        return initial_value(self.architecture, name, self.shapes[name], self.seed)
+
+
+def build_model(
+    config: Config, start: Pretrained, architecture: ModelConfig, *, training: bool
+) -> tuple[UniPerceiver, StartingWeights]:
+    """The model on the meta device, with its frozen parameters marked, and the weights that will fill it."""
+    tensors = _inherited_tensors(config, start, architecture, training=training)
+    with torch.device("meta"):
+        model = UniPerceiver(architecture, tensors).eval()
+    freeze(model, config.MODEL.FREEZE, config.MODEL.TRAIN_ONLY)
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    unchanged = replace(architecture, tasks=(), temperatures=()) == replace(start.config, tasks=(), temperatures=())
+    return model, StartingWeights(architecture, shapes, tensors, start.vocabularies if unchanged else {}, config.SEED)
+
+
+def load_weights(config: Config, model: UniPerceiver, weights: StartingWeights, mesh: Mesh) -> ShardedModel:
+    """Make a model on the meta device into this rank's share of it."""
+    sharded = parallelize(model, mesh, recompute=build_recompute(config), weights=weights)
+    with torch.no_grad():
+        sharded.call(model.vocabularies.adopt, weights.vocabularies)
+    return sharded
+
+
+def base_folder(config: Config, names: Collection[str]) -> Path | None:
+    """The model folder, if any, that a result with these parameters refers to for those that it does not train."""
+    if not config.MODEL.TRAIN_ONLY or config.MODEL.WEIGHTS is None or is_original_file(config.MODEL.WEIGHTS):
+        return None
+    base = storage.find_folder(config.MODEL.WEIGHTS)
+    with torch.device("meta"):
+        inherited = UniPerceiver(storage.read_config(base)).state_dict()
+    return base if all(name in names for name in inherited) else None
+
+
+def _inherited_tensors(
+    config: Config, start: Pretrained, described: ModelConfig, *, training: bool
 ) -> dict[str, Tensor]:
     """The tensors that the model takes from its starting point. It initialises the rest."""
-    keys = config.MODEL
+    keys, weights = config.MODEL, config.MODEL.WEIGHTS
     if weights is None:
         _check_towers(start, described)
         tensors = start.weights
-    elif is_published_file(weights):
-        tensors = read_published_weights(
+    elif is_original_file(weights):
+        tensors = read_original_weights(
             Path(weights).expanduser(), described, add_visual_type=keys.ADD_VISUAL_TYPE, allow_new=training
         )
     else:

@@ -2,12 +2,15 @@
 
 import logging
 from dataclasses import fields
+from datetime import timedelta
+
+import torch
 
 from uniperceiver.config.load import Config
 from uniperceiver.errors import InputError
 from uniperceiver.model import ModelConfig
-from uniperceiver.parallel import Parallelism, Recompute
-from uniperceiver.training.solver import Schedule
+from uniperceiver.parallel import Mesh, Parallelism, Recompute
+from uniperceiver.training.solver import SolverConfig
 
 logger = logging.getLogger(__name__)
 
@@ -25,11 +28,15 @@ def build_parallelism(config: Config) -> Parallelism:
     )
 
 
+def build_mesh(config: Config, model: ModelConfig, device: torch.device) -> Mesh:
+    return Mesh(build_parallelism(config).for_model(model), device, timedelta(seconds=config.PARALLEL.TIMEOUT))
+
+
 def build_recompute(config: Config) -> Recompute:
     return Recompute(config.RECOMPUTE.BLOCKS, config.RECOMPUTE.ACTIVATIONS, config.RECOMPUTE.PER_RANK)
 
 
-def build_schedule(config: Config, model: ModelConfig, plan: Parallelism) -> Schedule:
+def build_solver_config(config: Config, model: ModelConfig, plan: Parallelism) -> SolverConfig:
     solver = config.SOLVER
     if len(solver.BETAS) != 2:
         raise InputError(f"SOLVER.BETAS takes two numbers, such as [0.9, 0.95], not {solver.BETAS}.")
@@ -39,7 +46,7 @@ def build_schedule(config: Config, model: ModelConfig, plan: Parallelism) -> Sch
         )
     if solver.NEGATIVES == "batch" and plan.pipeline > 1:
         raise InputError("A pipeline never has a whole batch's features at once, so SOLVER.NEGATIVES cannot be batch.")
-    values = {field.name: solver[field.name.upper()] for field in fields(Schedule) if field.name.upper() in solver}
+    values = {field.name: solver[field.name.upper()] for field in fields(SolverConfig) if field.name.upper() in solver}
     values |= {
         "betas": tuple(solver.BETAS),
         "lr_factors": dict(solver.LR_FACTORS),
@@ -53,4 +60,4 @@ def build_schedule(config: Config, model: ModelConfig, plan: Parallelism) -> Sch
             values["accumulate"],
         )
     balance = 0.01 * model.experts.by_token if config.MOE.BALANCE_LOSS is None else config.MOE.BALANCE_LOSS
-    return Schedule(**values, balance_loss=balance, z_loss=config.MOE.TOKEN.Z_LOSS)
+    return SolverConfig(**values, balance_loss=balance, z_loss=config.MOE.TOKEN.Z_LOSS)

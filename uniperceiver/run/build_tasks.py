@@ -1,14 +1,66 @@
-"""From a task's keys to its card and options."""
+"""From the tasks' keys and records to the tasks."""
 
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 
+from uniperceiver.checkpoint.pretrained import Pretrained
 from uniperceiver.config.load import Config
+from uniperceiver.data.records import Record
+from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.errors import InputError
 from uniperceiver.metrics.coco_toolkit import TOOLKIT_METRICS, check_toolkit
 from uniperceiver.model import Clips, Decoding, ModelConfig, TaskCard
 from uniperceiver.model.cards import Media
 from uniperceiver.processing.augment import Augment
-from uniperceiver.tasks import TaskOptions
+from uniperceiver.processing.processor import UniPerceiverProcessor
+from uniperceiver.run.build_model import build_tokenizer, describe_model
+from uniperceiver.run.label_sets import apply_label_set
+from uniperceiver.run.splits import Splits
+from uniperceiver.tasks import Task, TaskOptions
+from uniperceiver.tasks.base import media_of
+from uniperceiver.tasks.task_data import TaskData
+
+logger = logging.getLogger(__name__)
+
+
+def build_tasks(
+    config: Config,
+    start: Pretrained,
+    splits: Mapping[str, Splits],
+    task_types: Mapping[str, type[Task]],
+    *,
+    training: bool,
+) -> tuple[ModelConfig, UniPerceiverProcessor, list[TaskData]]:
+    """The tasks, with the architecture and the processor, which depend on their labels and texts."""
+    kinds = {name: task_types[keys.TYPE] for name, keys in config.TASKS.items()}
+    options = {name: build_options(name, keys) for name, keys in config.TASKS.items()}
+    cards, splits = [], dict(splits)
+    for name, keys in config.TASKS.items():
+        media = media_of([*splits[name].train, *splits[name].test])
+        stored = start.config.card(keys.TYPE, media, name if any(name == c.name for c in start.config.tasks) else None)
+        labels = tuple(keys.LABELS) or _find_labels(name, kinds[name], splits[name], options[name], stored)
+        cards.append(build_card(name, keys, media, labels, start.config, start.image_format.crop))
+        if keys.LABEL_SET:
+            labels, wording, splits[name] = apply_label_set(config, name, splits[name], start.tokenizer)
+            cards[-1] = replace(cards[-1], labels=labels, label_texts=wording)
+    texts = chain.from_iterable(kinds[card.name].texts(card, splits[card.name].train) for card in cards)
+    tokenizer = build_tokenizer(config, start, texts)
+    architecture = describe_model(config, start, cards, tokenizer, training=training)
+    processor = UniPerceiverProcessor(replace(start.image_format, size=architecture.image.size), tokenizer)
+
+    tasks = []
+    for name, keys in config.TASKS.items():
+        task = kinds[name](architecture.card(keys.TYPE, name=name), architecture, processor, options[name])
+        data = splits[name]
+        samples = task.samples(data.train)
+        if data.train and not samples:
+            raise InputError(f"TASKS.{name}: none of its {len(data.train)} training records can be used.")
+        _warn_of_cut_texts(task, samples)
+        val = evenly_spaced(data.val, keys.VAL_LIMIT) if config.SOLVER.EVAL_PERIOD else ()
+        tasks.append(TaskData(task, samples, val, data.test, keys.WEIGHT, keys.BATCH_SIZE, keys.LOSS_WEIGHT))
+    return architecture, processor, tasks
 
 
 def build_card(
@@ -72,3 +124,28 @@ def build_options(name: str, keys: Config) -> TaskOptions:
         eval_batch_size=keys.EVAL_BATCH_SIZE,
         extra_metrics=tuple(keys.EXTRA_METRICS),
     )
+
+
+def _find_labels(
+    name: str, kind: type[Task], splits: Splits, options: TaskOptions, stored: TaskCard
+) -> tuple[str, ...]:
+    """Classes are names, which give nothing away. The answers of the scored questions would."""
+    is_vqa, scored = kind.need == "question", [*splits.val, *splits.test]
+    if not splits.train and stored.labels and (is_vqa or stored.name == name):
+        return stored.labels
+    if is_vqa and splits.pool:
+        return kind.find_labels(splits.train or splits.pool, options)
+    if is_vqa:
+        logger.warning("%s chooses among the answers of the questions that it is scored on; LABELS sets others.", name)
+    return kind.find_labels([*splits.pool, *scored], options)
+
+
+def _warn_of_cut_texts(task: Task, samples: Sequence[Record]) -> None:
+    if task.need == "text":  # Passages are made to fit.
+        return
+    some, room = evenly_spaced(samples, 300), task.tokenizer.room(task.card.max_length)
+    texts = [text for each in some for text in (*each.captions, each.question, " ".join(each.texts)) if text]
+    cut = sum(len(task.tokenizer.encode(text)) > room for text in texts)
+    if cut > len(texts) / 20:
+        key = f"TASKS.{task.card.name}.MAX_LENGTH"
+        logger.warning("%s cuts about %d%% of its texts at %d tokens.", key, 100 * cut / len(texts), room)

@@ -1,4 +1,4 @@
-"""From a published checkpoint and its config to a model that needs neither."""
+"""From a checkpoint of the original and its config to a model that needs neither."""
 
 import os
 from collections.abc import Sequence
@@ -6,15 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from uniperceiver.checkpoint.original import (
-    published_image_format,
-    published_tokenizer,
-    read_published_weights,
+    original_image_format,
+    original_tokenizer,
+    read_original_weights,
     stored_temperatures,
 )
 from uniperceiver.checkpoint.pretrained import Pretrained
 from uniperceiver.config.load import Config, load_config
 from uniperceiver.config.original.tasks import KINDS
-from uniperceiver.config.original.translate import is_published
+from uniperceiver.config.original.translate import is_original
 from uniperceiver.config.tree import find_config, read_tree
 from uniperceiver.errors import InputError
 from uniperceiver.model import ModelConfig, TaskCard, UniPerceiver
@@ -25,7 +25,7 @@ from uniperceiver.run.build_model import describe_model
 from uniperceiver.run.build_tasks import build_card
 
 _USUAL = "usual_"
-# What the published configs set for each type of task, beyond the original's defaults.
+# What the original's configs set for each type of task, beyond its defaults.
 _USUAL_KEYS: dict[str, dict[str, float]] = {
     "caption": {
         "MODEL.MAX_SEQ_LEN": 30,
@@ -47,8 +47,8 @@ def convert(
     bpe: Path | None = None,
     add_visual_type: bool | None = None,
 ) -> tuple[UniPerceiver, UniPerceiverProcessor]:
-    """The model with the config's tasks and, for each kind that those lack, one with the usual published settings."""
-    if not is_published(read_tree(find_config(str(config_file)))[0]):
+    """The model with the config's tasks and, for each kind that those lack, one with the original's usual settings."""
+    if not is_original(read_tree(find_config(str(config_file)))[0]):
         raise InputError(f"{config_file} is not a config of the original Uni-Perceiver: it has no MODEL.BERT.")
     usual = [
         f"TASKS.{_USUAL}{name}.{key}={value}"
@@ -58,16 +58,16 @@ def convert(
     # Half-precision merging is a way to train, not a part of the model.
     config = load_config(config_file, [*usual, "SOLVER.FORCE_EXPERT_ADDING_FP16=False", *overrides])
     temperatures = stored_temperatures(checkpoint)
-    tokenizer = published_tokenizer(bpe or (Path(config.TOKENIZER.BPE) if config.TOKENIZER.BPE else None))
-    described = describe_published(config, tokenizer)
+    tokenizer = original_tokenizer(bpe or (Path(config.TOKENIZER.BPE) if config.TOKENIZER.BPE else None))
+    described = describe_original(config, tokenizer)
     needed = [card.temperature_name for card in described.tasks if not card.name.startswith(_USUAL)]
     described = replace(described, temperatures=tuple(dict.fromkeys([*temperatures, *needed])))
     add_visual_type = config.MODEL.ADD_VISUAL_TYPE if add_visual_type is None else add_visual_type
-    model = UniPerceiver(described, read_published_weights(checkpoint, described, add_visual_type=add_visual_type))
-    return model.eval(), UniPerceiverProcessor(published_image_format(described.image.size), tokenizer)
+    model = UniPerceiver(described, read_original_weights(checkpoint, described, add_visual_type=add_visual_type))
+    return model.eval(), UniPerceiverProcessor(original_image_format(described.image.size), tokenizer)
 
 
-def describe_published(config: Config, tokenizer: TextTokenizer) -> ModelConfig:
+def describe_original(config: Config, tokenizer: TextTokenizer) -> ModelConfig:
     """The architecture and tasks of a translated config, without reading any of its data."""
     cards: list[TaskCard] = []
     for name, keys in config.TASKS.items():

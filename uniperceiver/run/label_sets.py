@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from uniperceiver.checkpoint.original import published_tokenizer, read_label_set
+from uniperceiver.checkpoint.original import original_tokenizer, read_label_set
 from uniperceiver.config.load import Config, data_path
 from uniperceiver.data.read import read_label_names
 from uniperceiver.data.records import Record
@@ -34,7 +34,7 @@ def apply_label_set(config: Config, name: str, splits: Splits, tokenizer: TextTo
     if keys.LABELS:
         raise InputError(f"TASKS.{name} has both LABELS and a LABEL_SET. Set one of them to null.")
     if tokenizer is None or tokenizer.backend.token_to_id("<|spe|>") is None:
-        tokenizer = published_tokenizer(None if config.TOKENIZER.BPE is None else Path(config.TOKENIZER.BPE))
+        tokenizer = original_tokenizer(None if config.TOKENIZER.BPE is None else Path(config.TOKENIZER.BPE))
     try:
         texts = read_label_set(path, tokenizer)
     except InputError as error:

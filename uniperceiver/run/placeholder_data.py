@@ -18,18 +18,18 @@ ASSUMED = (
 )
 
 
-def with_stand_ins(config: Config, task_types: Mapping[str, type[Task]]) -> tuple[Config, dict[str, type[Task]]]:
+def with_placeholders(config: Config, task_types: Mapping[str, type[Task]]) -> tuple[Config, dict[str, type[Task]]]:
     """A config and task types that read nothing, and otherwise go through all that the real ones do."""
     config = config.clone()
     config.defrost()
     for name, keys in config.TASKS.items():
         keys.update(dict.fromkeys(("VAL_DATA", "TEST_DATA", "TRAIN_SPLIT", "VAL_SPLIT", "TEST_SPLIT", "LABEL_SET")))
         keys.DATA, keys.TRAIN_FRACTION = name, 1.0
-    return config, {name: _standing_in(kind, config) for name, kind in task_types.items()}
+    return config, {name: _without_data(kind, config) for name, kind in task_types.items()}
 
 
-def _standing_in(kind: type[Task], config: Config) -> type[Task]:
-    class StandIn(kind):  # type: ignore[valid-type, misc]
+def _without_data(kind: type[Task], config: Config) -> type[Task]:
+    class Placeholder(kind):  # type: ignore[valid-type, misc]
         @classmethod
         def read(cls, source: Source) -> list[Record]:
             return _records(config.TASKS[source.path.name], kind.need, config.PROMPT.CLASSES)
@@ -41,7 +41,7 @@ def _standing_in(kind: type[Task], config: Config) -> type[Task]:
             for letters in islice(product(string.ascii_lowercase, repeat=5), config.TOKENIZER.VOCAB_SIZE):
                 yield f" {''.join(letters)}" * 2
 
-    return StandIn
+    return Placeholder
 
 
 def _records(keys: Config, need: Need, prompted: int | None) -> list[Record]:
@@ -52,7 +52,7 @@ def _records(keys: Config, need: Need, prompted: int | None) -> list[Record]:
     def record(split: str, index: int, label: str) -> Record:
         has_file = need not in ("text", "labelled_text")
         return Record(
-            "a stand-in",
+            "a placeholder",
             Path(f"{split}{index}{suffix}") if has_file else None,
             captions=(text,) * keys.CAPTIONS_PER_IMAGE * (need == "captions"),
             label=label if need in ("label", "labelled_text") else None,

@@ -10,7 +10,7 @@ from uniperceiver.config.load import Config, data_path
 from uniperceiver.data.digits import write_digit_scenes
 from uniperceiver.data.records import Record, Source
 from uniperceiver.data.splits import content, hold_out, share_of
-from uniperceiver.errors import InputError
+from uniperceiver.errors import InputError, suggest
 from uniperceiver.processing.images import load_image
 from uniperceiver.processing.media_files import is_video
 from uniperceiver.processing.video import check_video
@@ -33,9 +33,15 @@ class Splits:
     """Whether `val` was picked from the pool here, rather than given by the data."""
 
 
-def read_splits(config: Config, kinds: Mapping[str, type[Task]], *, training: bool) -> dict[str, Splits]:
+def read_splits(config: Config, task_types: Mapping[str, type[Task]], *, training: bool) -> dict[str, Splits]:
     """Only what the run will use is read, so evaluating on a given split needs no training files."""
-    splits = {name: _read_task(config, name, kind, training) for name, kind in kinds.items()}
+    for name, keys in config.TASKS.items():
+        if keys.TYPE not in task_types:
+            raise InputError(
+                f"TASKS.{name}.TYPE cannot be {keys.TYPE!r}. {suggest(keys.TYPE, task_types)} "
+                "A task of your own needs --plugin."
+            )
+    splits = {name: _read_task(config, name, task_types[keys.TYPE], training) for name, keys in config.TASKS.items()}
     # What is held out for one task must not be learned through another.
     picked = {content(record) for each in splits.values() if each.picked for record in each.val}
     for name, each in splits.items():

@@ -4,36 +4,46 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 
 from uniperceiver import comm
-from uniperceiver.config.load import Config, dump_config
+from uniperceiver.config.load import Config, dump_config, with_keys
 from uniperceiver.errors import InputError
-from uniperceiver.files import atomic_folder, recover_folder
+from uniperceiver.files import recover_folder
 from uniperceiver.inference.devices import pick_device
-from uniperceiver.inference.evaluator import check_files, evaluate_jobs, report_changes
+from uniperceiver.inference.evaluator import check_files, evaluate_tasks, report_changes
 from uniperceiver.model import UniPerceiver, storage
 from uniperceiver.model.encoder import evaluating
-from uniperceiver.parallel import Mesh, Placed, joining_ranks
+from uniperceiver.parallel import ShardedModel, joining_ranks
 from uniperceiver.parallel.mesh import on_first
-from uniperceiver.report.card import TaskData, write_model_card
-from uniperceiver.run.build import Blueprint, Experiment, draw_up
-from uniperceiver.run.build_model import changed_keys, is_published_file
-from uniperceiver.run.build_solver import build_parallelism, build_recompute, build_schedule
+from uniperceiver.processing.processor import UniPerceiverProcessor
+from uniperceiver.report import card
+from uniperceiver.run.build import build
+from uniperceiver.run.build_model import (
+    StartingWeights,
+    base_folder,
+    build_model,
+    changed_keys,
+    load_start,
+    load_weights,
+)
+from uniperceiver.run.build_solver import build_mesh, build_parallelism, build_solver_config
+from uniperceiver.run.build_tasks import build_tasks
 from uniperceiver.run.folder import check_folder, has_run, write_config
-from uniperceiver.run.splits import write_builtin_data
+from uniperceiver.run.splits import read_splits, write_builtin_data
 from uniperceiver.tasks import TASK_TYPES, Caption, MaskedWords, Task
+from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.tasks.visuals import ImageCache
 from uniperceiver.training.guards import exclusive
 from uniperceiver.training.image_cache import cache_images, can_cache
+from uniperceiver.training.parameters import check_trainable
 from uniperceiver.training.precision import compute_dtype
+from uniperceiver.training.saving import ModelSaver
 from uniperceiver.training.trainer import Trainer
 
 Scores = dict[str, dict[str, float]]
@@ -61,8 +71,9 @@ def train(
             write_builtin_data(config)
 
         on_first(comm.world(), prepare)
-        run = _Run(config, folder, resume, task_types, device, timeout)
-        return run.evaluate() if eval_only else run.train()
+        if eval_only:
+            return _evaluate(config, folder, resume, task_types, device)
+        return _train(config, folder, resume, task_types, device)
 
 
 @contextmanager
@@ -76,162 +87,145 @@ def _first_rank_speaks() -> Iterator[None]:
         package.setLevel(level)
 
 
-@dataclass(frozen=True)
-class _Run:
-    config: Config
-    folder: Path
-    resume: bool
-    task_types: Mapping[str, type[Task]]
-    device: torch.device
-    timeout: timedelta
+def _train(
+    config: Config, folder: Path, resume: bool, task_types: Mapping[str, type[Task]], device: torch.device
+) -> Scores:
+    world = comm.world()
+    splits = read_splits(config, task_types, training=True)
+    start = load_start(config)
+    architecture, processor, tasks = build_tasks(config, start, splits, task_types, training=True)
+    model, weights = build_model(config, start, architecture, training=True)
+    check_trainable(model, tasks)
+    on_first(world, lambda: check_files(tasks))
+    solver = build_solver_config(config, architecture, build_parallelism(config))
+    identity = _identity(model, weights, processor, tasks)
+    sharded = load_weights(config, model, weights, build_mesh(config, architecture, device))
+    del splits, start, weights  # They would keep a second copy of the records and the weights.
 
-    def train(self) -> Scores:
-        config, folder, world = self.config, self.folder, comm.world()
-        blueprint = draw_up(config, config.MODEL.WEIGHTS, training=True, task_types=self.task_types)
-        experiment, identity = blueprint.experiment, _identity(blueprint)
-        model, jobs = experiment.model, experiment.jobs
-        experiment.check_trainable()
-        schedule = build_schedule(config, model.config, build_parallelism(config))
-        placed = self._place(blueprint)
-        del blueprint  # It holds the starting weights.
-        workers = config.DATALOADER.NUM_WORKERS
-        trainer = Trainer(
-            placed,
-            jobs,
-            schedule,
-            folder,
-            seed=config.SEED,
-            workers=min(8, os.cpu_count() or 1) * (self.device.type == "cuda") if workers is None else workers,
-            max_bad_files=config.DATALOADER.MAX_BAD_FILES,
-            save_best=lambda: self._save_model(placed, experiment, folder / "best"),
-            identity=identity,
-        )
-        _describe(placed, experiment, trainer.solver.dtype)
-        self._cache(placed, experiment)
-        watched, before = [job for job in jobs if not job.train], folder / "before" / "eval.json"
-        if watched and config.MODEL.WEIGHTS and not (self.resume and on_first(world, before.exists)):
-            evaluate_jobs(placed, watched, before.parent)
-        if self.resume:
-            trainer.resume()
-        if trainer.step < schedule.max_iter or not on_first(world, (folder / "config.yaml").exists):
-            on_first(world, lambda: write_config(config, folder))
-        trainer.train()
-        for job in jobs:
-            if model.config.vocabulary == "encoded" and isinstance(job.task, Caption | MaskedWords):
-                with evaluating(model):  # It is stored with the model, for a quick first prediction.
-                    placed.call(partial(model.vocabularies.get, job.task.card.route_name))
-        self._save_model(placed, experiment, folder / "model")
-        logger.info("Saved the model in %s.", folder / "model")
-        scores = evaluate_jobs(placed, jobs, folder)
-        on_first(world, lambda: self._write_card(placed, experiment, scores))
-        if before.exists():
-            report_changes(watched, json.loads(before.read_text(encoding="utf-8")), scores)
-        return scores
+    _describe(sharded, processor, tasks, compute_dtype(solver.precision, device))
+    cache, workers = _cache_images(config, sharded, tasks, folder), config.DATALOADER.NUM_WORKERS
+    saver = ModelSaver(sharded, processor, base_folder(config, sharded.shapes))
+    trainer = Trainer(
+        sharded,
+        tasks,
+        solver,
+        folder,
+        seed=config.SEED,
+        workers=min(8, os.cpu_count() or 1) * (device.type == "cuda") if workers is None else workers,
+        max_bad_files=config.DATALOADER.MAX_BAD_FILES,
+        cache=cache,
+        saver=saver,
+        identity=identity,
+    )
+    watched, before = [data for data in tasks if not data.train], folder / "before" / "eval.json"
+    if watched and config.MODEL.WEIGHTS and not (resume and on_first(world, before.exists)):
+        evaluate_tasks(sharded, watched, before.parent, cache)
+    if resume:
+        trainer.resume()
+    if trainer.step < solver.max_iter or not on_first(world, (folder / "config.yaml").exists):
+        on_first(world, lambda: write_config(config, folder))
+    trainer.train()
 
-    def evaluate(self) -> Scores:
-        config, folder, world = self.config, self.folder, comm.world()
-        own, weights, is_run = folder / "model", config.MODEL.WEIGHTS, on_first(world, lambda: has_run(folder))
-        if own.exists() and (self.resume or weights is None):
-            weights = str(own)
-        if weights is None and (is_run or not (config.MODEL.INIT.IMAGE or config.MODEL.INIT.TEXT)):
-            raise InputError(f"--eval-only needs MODEL.WEIGHTS, or a finished run in {folder}.")
-        blueprint = draw_up(config, weights, training=False, task_types=self.task_types)
-        experiment, placed = blueprint.experiment, self._place(blueprint)
-        del blueprint
-        self._cache(placed, experiment)
-        # A run's eval.json always describes that run's own model.
-        is_own = weights is not None and Path(weights).expanduser().resolve() in (own.resolve(), folder.resolve())
-        is_own = is_own and not changed_keys(storage.read_config(own), placed.model.config)
-        if not is_run:
-            on_first(world, lambda: write_config(config, folder))
-        return evaluate_jobs(placed, experiment.jobs, folder / "eval_only" if is_run and not is_own else folder)
-
-    def _write_card(self, placed: Placed, experiment: Experiment, scores: Scores) -> None:
-        config = self.config
-        sources = {
-            name: keys.DATA or config.DATA or keys.TEST_DATA or keys.VAL_DATA for name, keys in config.TASKS.items()
-        }
-        data = {job.name: TaskData(sources[job.name], len(job.train), len(job.test)) for job in experiment.jobs}
-        total = sum(shape.numel() for shape in placed.shapes.values())
-        write_model_card(
-            self.folder / "model",
-            placed.model.config,
-            parameters=total,
-            run_config=dump_config(config),
-            data=data,
-            scores=scores,
-        )
-
-    def _place(self, blueprint: Blueprint) -> Placed:
-        on_first(comm.world(), lambda: check_files(blueprint.experiment.jobs))
-        plan = build_parallelism(self.config).for_model(blueprint.experiment.model.config)
-        return blueprint.place(Mesh(plan, self.device, self.timeout), build_recompute(self.config))
-
-    def _cache(self, placed: Placed, experiment: Experiment) -> None:
-        mesh, plan, model = placed.mesh, placed.mesh.plan, placed.model
-        if not self.config.DATALOADER.CACHE_IMAGES or model.config.image.tower is None:
-            return
-        if max(plan.shard, plan.grid, plan.pipeline) > 1:
-            logger.info("No rank holds the whole image tower, so images are not cached.")
-        elif can_cache(model):
-            # A variable rather than a key, so that no config file can write outside its output folder.
-            place = Path(os.environ.get("UNIPERCEIVER_CACHE") or self.folder / "cache").expanduser()
-            cache_images(
-                model, experiment.jobs, place, compute_dtype(self.config.SOLVER.PRECISION, mesh.device), mesh.data
-            )
-
-    def _save_model(self, placed: Placed, experiment: Experiment, path: Path) -> None:
-        model, start, base = placed.model, self.config.MODEL.WEIGHTS, None
-        if self.config.MODEL.TRAIN_ONLY and start is not None and not is_published_file(start):
-            base = storage.find_folder(start)
-            with torch.device("meta"):
-                inherited = UniPerceiver(storage.read_config(base)).state_dict().keys()
-            base = base if inherited <= placed.shapes.keys() else None
-
-        def write() -> None:
-            with atomic_folder(path) as temporary:
-                storage.write(temporary, stored, base)
-                experiment.processor.save_pretrained(temporary)
-
-        with evaluating(model):
-            vocabularies = placed.call(model.vocabularies.current)
-        with TemporaryDirectory(prefix=".gathering", dir=self.folder, ignore_cleanup_errors=True) as scratch:
-            stored = storage.Stored(model.config, placed.gather(Path(scratch)), vocabularies)
-            on_first(placed.mesh.world, write)
+    for data in tasks:
+        if architecture.vocabulary == "encoded" and isinstance(data.task, Caption | MaskedWords):
+            with evaluating(model):  # It is stored with the model, for a quick first prediction.
+                sharded.call(model.vocabularies.get, data.task.card.route_name)
+    saver.save(folder / "model")
+    logger.info("Saved the model in %s.", folder / "model")
+    scores = evaluate_tasks(sharded, tasks, folder, cache)
+    on_first(world, lambda: _write_card(config, folder / "model", sharded, tasks, scores))
+    if before.exists():
+        report_changes(watched, json.loads(before.read_text(encoding="utf-8")), scores)
+    return scores
 
 
-def _identity(blueprint: Blueprint) -> str:
-    model, processor, jobs = blueprint.experiment
+def _evaluate(
+    config: Config, folder: Path, resume: bool, task_types: Mapping[str, type[Task]], device: torch.device
+) -> Scores:
+    world = comm.world()
+    own, weights, is_run = folder / "model", config.MODEL.WEIGHTS, on_first(world, lambda: has_run(folder))
+    if own.exists() and (resume or weights is None):
+        weights = str(own)
+    if weights is None and (is_run or not (config.MODEL.INIT.IMAGE or config.MODEL.INIT.TEXT)):
+        raise InputError(f"--eval-only needs MODEL.WEIGHTS, or a finished run in {folder}.")
+    scored = with_keys(config, {"MODEL.WEIGHTS": weights})
+    sharded, _, tasks = build(scored, training=False, task_types=task_types, device=device)
+    on_first(world, lambda: check_files(tasks))
+    cache = _cache_images(config, sharded, tasks, folder)
+    # A run's eval.json always describes that run's own model.
+    is_own = weights is not None and Path(weights).expanduser().resolve() in (own.resolve(), folder.resolve())
+    is_own = is_own and not changed_keys(storage.read_config(own), sharded.model.config)
+    if not is_run:
+        on_first(world, lambda: write_config(config, folder))
+    return evaluate_tasks(sharded, tasks, folder / "eval_only" if is_run and not is_own else folder, cache)
+
+
+def _write_card(config: Config, path: Path, sharded: ShardedModel, tasks: Sequence[TaskData], scores: Scores) -> None:
+    sources = {name: keys.DATA or config.DATA or keys.TEST_DATA or keys.VAL_DATA for name, keys in config.TASKS.items()}
+    card.write_model_card(
+        path,
+        sharded.model.config,
+        parameters=sum(shape.numel() for shape in sharded.shapes.values()),
+        run_config=dump_config(config),
+        data={data.name: card.TaskData(sources[data.name], len(data.train), len(data.test)) for data in tasks},
+        scores=scores,
+    )
+
+
+def _cache_images(config: Config, sharded: ShardedModel, tasks: Sequence[TaskData], folder: Path) -> ImageCache:
+    mesh, plan, model = sharded.mesh, sharded.mesh.plan, sharded.model
+    if not config.DATALOADER.CACHE_IMAGES or model.config.image.tower is None:
+        return {}
+    if max(plan.shard, plan.grid, plan.pipeline) > 1:
+        logger.info("No rank holds the whole image tower, so images are not cached.")
+        return {}
+    if not can_cache(model):
+        return {}
+    # A variable rather than a key, so that no config file can write outside its output folder.
+    place = Path(os.environ.get("UNIPERCEIVER_CACHE") or folder / "cache").expanduser()
+    return cache_images(model, tasks, place, compute_dtype(config.SOLVER.PRECISION, mesh.device), mesh.data)
+
+
+def _identity(
+    model: UniPerceiver, weights: StartingWeights, processor: UniPerceiverProcessor, tasks: Sequence[TaskData]
+) -> str:
+    """A digest of what a checkpoint assumes and does not store."""
     digest = hashlib.blake2b(processor.tokenizer.backend.to_str().encode(), digest_size=16)
-    digest.update(repr([job.task.card.labels for job in jobs if job.task.card.class_prompts]).encode())
+    digest.update(repr([data.task.card.labels for data in tasks if data.task.card.class_prompts]).encode())
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
-            digest.update(blueprint.weights(name).float().cpu().numpy().tobytes())
+            digest.update(weights(name).float().cpu().numpy().tobytes())
     return digest.hexdigest()
 
 
-def _describe(placed: Placed, experiment: Experiment, dtype: torch.dtype) -> None:
+def _describe(
+    sharded: ShardedModel, processor: UniPerceiverProcessor, tasks: Sequence[TaskData], dtype: torch.dtype
+) -> None:
     total, learning = (
-        sum(placed.shapes[name].numel() for name in names) for names in (placed.shapes, placed.trainable)
+        sum(sharded.shapes[name].numel() for name in names) for names in (sharded.shapes, sharded.trainable)
     )
-    mesh, precision = placed.mesh, str(dtype).removeprefix("torch.")
+    mesh, precision = sharded.mesh, str(dtype).removeprefix("torch.")
     logger.info(
         "Training %.2fM of %.2fM parameters on %s in %s, with %d tokens.",
         learning / 1e6,
         total / 1e6,
         mesh.device,
         precision,
-        len(experiment.processor.tokenizer),
+        len(processor.tokenizer),
     )
     if mesh.size > 1:
-        stored = sum(part.value.numel() for part in placed.parts.values()) / 1e6
+        stored = sum(part.value.numel() for part in sharded.parts.values()) / 1e6
         logger.info(
             "Of %d ranks, %d share out each batch. The first stores %.2fM parameters.",
             mesh.size,
             comm.size(mesh.data),
             stored,
         )
-    for job in experiment.jobs:
+    for data in tasks:
         logger.info(
-            "  %s (%s): %d training samples, %d to score", job.name, job.task.card.kind, len(job.train), len(job.test)
+            "  %s (%s): %d training samples, %d to score",
+            data.name,
+            data.task.card.kind,
+            len(data.train),
+            len(data.test),
         )

@@ -1,9 +1,10 @@
 """What every task is."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +22,7 @@ from uniperceiver.processing.augment import Augment
 from uniperceiver.processing.media_files import is_video
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.segments import Batch, Route, Segment
-from uniperceiver.tasks.visuals import Visual, VisualLoader
+from uniperceiver.tasks.visuals import ImageCache, Visual, VisualLoader
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -79,6 +80,12 @@ class Task(ABC):
         self.visuals = VisualLoader(processor.image_format, card, self.options.augment)
         self.group: comm.Group = None
         """The ranks that share out an evaluation."""
+
+    def for_evaluation(self, group: comm.Group, cache: ImageCache) -> Self:
+        """A copy whose `evaluate` shares out its batches over `group`, and reads the `cache` if that has its files."""
+        task = copy.copy(self)
+        task.group, task.visuals = group, cache.get(self.card.name, self.visuals)
+        return task
 
     @classmethod
     def read(cls, source: Source) -> list[Record]:

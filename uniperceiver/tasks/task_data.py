@@ -9,7 +9,7 @@ from uniperceiver.tasks import Task
 
 
 @dataclass(frozen=True)
-class Job:
+class TaskData:
     task: Task
     train: Sequence[Record] = ()
     """From `Task.samples`. With none, the task is only scored."""
@@ -22,7 +22,7 @@ class Job:
     loss_weight: float = 1.0
 
     def __post_init__(self) -> None:
-        # Every loader process gets the job.
+        # Every loader process gets a copy.
         for part in ("train", "val", "test"):
             if not isinstance(records := getattr(self, part), RecordTable):
                 object.__setattr__(self, part, RecordTable(records))

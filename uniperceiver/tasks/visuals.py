@@ -1,6 +1,6 @@
 """How a task gets at images and clips, and runs a model over their views."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -41,6 +41,10 @@ class VisualLoader:
         return load_views(source, self.format, self.card.clips, self.card.crop)
 
 
+ImageCache = Mapping[str, VisualLoader]
+"""By task name, a loader that gives what a frozen tower made of each file, in place of its pixels."""
+
+
 def concatenate(visuals: Sequence[Visual]) -> Visual:
     pixels = [each for each in visuals if isinstance(each, Tensor)]
     return torch.cat(pixels) if pixels else EncodedImage(*map(torch.cat, zip(*visuals, strict=True)))
@@ -64,7 +68,7 @@ def over_views(
     counts = [len(visual) if isinstance(visual, Tensor) else len(visual.pooled) for visual in visuals]
     results: dict[int, Tensor] = {}
     batches = list(by_frames.values())
-    for members in batches + batches[-1:] * (comm.largest([len(batches)], group)[0] - len(batches)):
+    for members in batches + batches[-1:] * (comm.all_reduce_max([len(batches)], group)[0] - len(batches)):
         owners = [index for index in members for _ in range(counts[index])]
         rows = run(concatenate([visuals[index] for index in members]), owners)
         results.update(zip(members, rows.split([counts[index] for index in members]), strict=True))

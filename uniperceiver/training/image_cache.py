@@ -23,8 +23,8 @@ from uniperceiver.processing.decoded import DecodedImages
 from uniperceiver.processing.images import ImageInput
 from uniperceiver.seeding import derive_seed
 from uniperceiver.segments import EncodedImage, Segment
-from uniperceiver.tasks.task_data import Job
-from uniperceiver.tasks.visuals import Visual, VisualLoader, concatenate
+from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.tasks.visuals import ImageCache, Visual, VisualLoader, concatenate
 from uniperceiver.training.parameters import select
 from uniperceiver.training.precision import autocast
 
@@ -85,27 +85,31 @@ def can_cache(model: UniPerceiver) -> bool:
 
 
 def cache_images(
-    model: UniPerceiver, jobs: Sequence[Job], folder: Path, dtype: torch.dtype, ranks: comm.Group = None
-) -> None:
-    """Encode the images of every job that shows them unchanged, and have its task read them from the cache."""
-    by_crop: dict[float, list[Job]] = {}
-    for job in (job for job in jobs if job.task.card.media != "text"):
-        options = job.task.options
-        if job.task.visuals.is_fixed and not (options.mixup or options.cutmix or options.random_frame_offset):
-            by_crop.setdefault(job.task.card.crop, []).append(job)
+    model: UniPerceiver, tasks: Sequence[TaskData], folder: Path, dtype: torch.dtype, ranks: comm.Group = None
+) -> ImageCache:
+    """Encode the images of every task that shows them unchanged."""
+    by_crop: dict[float, list[TaskData]] = {}
+    for data in (data for data in tasks if data.task.card.media != "text"):
+        options = data.task.options
+        if data.task.visuals.is_fixed and not (options.mixup or options.cutmix or options.random_frame_offset):
+            by_crop.setdefault(data.task.card.crop, []).append(data)
         else:
-            logger.info("The task %s has clips or augmentation, so the frozen tower runs in every step.", job.name)
+            logger.info("The task %s has clips or augmentation, so the frozen tower runs in every step.", data.name)
+    cache = {}
     for group in by_crop.values():
-        plain, with_memory = group[0].task.visuals, any(job.task.reads_image_with_text for job in group)
-        files = dict.fromkeys(each.file for job in group for each in chain(job.train, job.val, job.test) if each.file)
+        plain, with_memory = group[0].task.visuals, any(data.task.reads_image_with_text for data in group)
+        files = dict.fromkeys(
+            each.file for data in group for each in chain(data.train, data.val, data.test) if each.file
+        )
         place = folder / _fingerprint(model, plain, dtype, with_memory)
         if ranks is not None:  # Each encodes its share, and then finds the rest on the disk.
             own = list(files)[comm.rank(ranks) :: comm.size(ranks)]
             _fill(model, plain, own, place, dtype, with_memory)
             comm.barrier(ranks)
         entries = _Entries(place, _fill(model, plain, files, place, dtype, with_memory))
-        for job in group:
-            job.task.visuals = CachedLoader(job.task.visuals, entries, job.task.reads_image_with_text)
+        for data in group:
+            cache[data.name] = CachedLoader(data.task.visuals, entries, data.task.reads_image_with_text)
+    return cache
 
 
 def _fingerprint(model: UniPerceiver, loader: VisualLoader, dtype: torch.dtype, with_memory: bool) -> str:

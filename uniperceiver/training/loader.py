@@ -18,8 +18,8 @@ from uniperceiver.errors import InputError
 from uniperceiver.processing.decoded import DecodedImages
 from uniperceiver.seeding import reseed, seeded
 from uniperceiver.segments import Batch, EncodedImage, Whole, share_out
-from uniperceiver.tasks.task_data import Job
-from uniperceiver.tasks.visuals import Visual, concatenate
+from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.tasks.visuals import ImageCache, Visual, concatenate
 
 _DECODED_BYTES = 400_000_000
 """For each rank, however many loader processes it has."""
@@ -41,8 +41,12 @@ class _Steps(Dataset):
     So whatever a task draws at random, such as masks and candidates, does not depend on the number of ranks.
     """
 
-    def __init__(self, jobs: Mapping[str, Job], seed: int, rank: int, ranks: int, decoded: DecodedImages) -> None:
-        self.jobs, self.seed, self.rank, self.ranks, self.decoded = jobs, seed, rank, ranks, decoded
+    def __init__(
+        self, tasks: Mapping[str, TaskData], cache: ImageCache, seed: int, group: comm.Group, decoded: DecodedImages
+    ) -> None:
+        self.tasks, self.seed, self.decoded = tasks, seed, decoded
+        self.rank, self.ranks = comm.rank(group), comm.size(group)
+        self.visuals = {name: cache.get(name, data.task.visuals) for name, data in tasks.items()}
 
     def __getitem__(self, plan: Plan) -> Loaded | InputError:
         try:
@@ -54,44 +58,44 @@ class _Steps(Dataset):
         loaded = Loaded(plan, {}, dict(known))
         with seeded(self.seed):
             for name in plan.samples:
-                self._add(loaded, self.jobs[name])
+                self._add(loaded, self.tasks[name])
         return loaded
 
-    def _add(self, loaded: Loaded, job: Job) -> None:
+    def _add(self, loaded: Loaded, data: TaskData) -> None:
         records, key = (
-            [job.train[index] for index in loaded.plan.samples[job.name]],
-            (self.seed, job.name, loaded.plan.step),
+            [data.train[index] for index in loaded.plan.samples[data.name]],
+            (self.seed, data.name, loaded.plan.step),
         )
         views: dict[int, Visual | None] = {}
-        while slots := [slot for slot in range(len(records)) if (job.name, slot) not in loaded.unreadable]:
+        while slots := [slot for slot in range(len(records)) if (data.name, slot) not in loaded.unreadable]:
             shares = share_out(len(slots), self.ranks)
-            own, unit = shares[self.rank], job.task.mixed_rows
+            own, unit = shares[self.rank], data.task.mixed_rows
             # At least one row, to learn the shapes from, and all that are mixed with this rank's.
             read = slice(own.start // unit * unit, min(-(-max(own.stop, own.start + 1) // unit) * unit, len(slots)))
             if all(slot in views for slot in slots[read]):
                 break
             for slot in (slot for slot in slots[read] if slot not in views):
-                file, view_of = records[slot].file, job.task.visuals.training_view
+                file, view_of = records[slot].file, self.visuals[data.name].training_view
                 try:
                     views[slot] = None if file is None else view_of(file, (*key, slot), self.decoded)
                 except InputError as error:
-                    loaded.unreadable[job.name, slot] = str(file), f"{records[slot].origin}: {error}"
+                    loaded.unreadable[data.name, slot] = str(file), f"{records[slot].origin}: {error}"
         else:
             return
         visuals = [view for slot in slots[read] if (view := views[slot]) is not None]
         placed = _among_blanks(concatenate(visuals), read, len(slots)) if visuals else None
-        reseed(self.seed, "batch", job.name, loaded.plan.step)
-        whole = job.task.batch([records[slot] for slot in slots], placed)
-        batch = job.task.mix(whole[read], [(*key, "mix", row) for row in range(read.start, read.stop, unit)])
+        reseed(self.seed, "batch", data.name, loaded.plan.step)
+        whole = data.task.batch([records[slot] for slot in slots], placed)
+        batch = data.task.mix(whole[read], [(*key, "mix", row) for row in range(read.start, read.stop, unit)])
         if self.ranks > 1:
             rows = torch.arange(own.start, own.stop) - read.start  # Indexing by a tensor copies, and frees the rest.
             sizes = tuple(share.stop - share.start for share in shares)
             batch = replace(batch[rows], whole=Whole(sizes, whole.predictions, whole.labels))
-        loaded.batches[job.name] = batch
+        loaded.batches[data.name] = batch
 
 
 def _among_blanks(visual: Visual, rows: slice, count: int) -> Visual:
-    def spread(own: Tensor) -> Tensor:
+    def padded(own: Tensor) -> Tensor:
         if len(own) == count or not own.numel():
             return own if len(own) == count else own.new_empty(count, *own.shape[1:])
         # Unlike PyTorch's, NumPy's zeros take no memory until they are written to.
@@ -100,7 +104,7 @@ def _among_blanks(visual: Visual, rows: slice, count: int) -> Visual:
         whole[rows] = own
         return whole
 
-    return spread(visual) if isinstance(visual, Tensor) else EncodedImage(*map(spread, visual))
+    return padded(visual) if isinstance(visual, Tensor) else EncodedImage(*map(padded, visual))
 
 
 def _as_it_is(loaded: Any) -> Any:
@@ -114,11 +118,16 @@ def _leave_process_group(_: int) -> None:
 
 
 def load_steps(
-    jobs: Iterable[Job], plans: Iterable[Plan], seed: int, workers: int, group: comm.Group = None
+    tasks: Iterable[TaskData],
+    plans: Iterable[Plan],
+    seed: int,
+    workers: int,
+    group: comm.Group = None,
+    cache: ImageCache | None = None,
 ) -> Generator[Loaded, None, None]:
     """`group` is the ranks that share out each batch."""
     decoded = DecodedImages(_DECODED_BYTES // max(workers, 1))
-    steps = _Steps({job.name: job for job in jobs}, seed, comm.rank(group), comm.size(group), decoded)
+    steps = _Steps({data.name: data for data in tasks}, cache or {}, seed, group, decoded)
     loader = DataLoader(
         steps,
         batch_size=None,
@@ -132,7 +141,7 @@ def load_steps(
         if isinstance(loaded, InputError):
             raise loaded
         # A file that one rank cannot read moves the rows of all, so the step is loaded again without it.
-        while comm.largest([len(loaded.unreadable)], group)[0]:
+        while comm.all_reduce_max([len(loaded.unreadable)], group)[0]:
             known = comm.gather_results(loaded.unreadable, group)
             if all(each.keys() == known[0].keys() for each in known):
                 break

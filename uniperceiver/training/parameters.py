@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from uniperceiver.errors import InputError
 from uniperceiver.model import ModelConfig, UniPerceiver
+from uniperceiver.tasks.task_data import TaskData
 
 
 def select(config: ModelConfig, among: Iterable[str], pattern: str, key: str) -> set[str]:
@@ -30,6 +31,13 @@ def freeze(model: UniPerceiver, frozen: Sequence[str] = (), only: Sequence[str] 
     on = set().union(*(select(model.config, names, pattern, "MODEL.TRAIN_ONLY") for pattern in only))
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name not in off and (not only or name in on))
+
+
+def check_trainable(model: UniPerceiver, tasks: Sequence[TaskData]) -> None:
+    if not any(data.train for data in tasks):
+        raise InputError("Every task has WEIGHT 0, so there is nothing to train. --eval-only scores them.")
+    if not any(each.requires_grad for each in model.parameters()):
+        raise InputError("Every parameter is frozen, so there is nothing to train. Check MODEL.FREEZE.")
 
 
 def parameter_groups(

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -12,18 +12,17 @@ from torch import Tensor
 
 from uniperceiver import comm
 from uniperceiver.errors import InputError
-from uniperceiver.moe import DynamicPadding, TokenMoE, gates
-from uniperceiver.parallel import Placed
+from uniperceiver.moe import DynamicPadding, Load, TokenMoE, gates
+from uniperceiver.parallel import ShardedModel
 from uniperceiver.parallel.parts import Region
 from uniperceiver.segments import to_device
 from uniperceiver.training.parameters import parameter_groups
 from uniperceiver.training.precision import LossScale, Precision, compute_dtype
 from uniperceiver.training.resume import Parts
-from uniperceiver.training.step import Negatives
 
 
 @dataclass(frozen=True)
-class Schedule:
+class SolverConfig:
     """The `SOLVER` keys, typed. Periods are in steps, and 0 turns one off."""
 
     max_iter: int = 1000
@@ -38,7 +37,8 @@ class Schedule:
     eps: float = 1e-6
     clip_norm: float = 1.0
     accumulate: int = 1
-    negatives: Negatives = "batch"
+    negatives: Literal["batch", "microbatch"] = "batch"
+    """What retrieval's negatives and a token router's balance are taken over."""
     tasks_per_step: int = 1
     normalize_task_gradients: bool = False
     balance_loss: float = 0.0
@@ -58,35 +58,41 @@ class Schedule:
         return self.min_lr + (self.base_lr - self.min_lr) * (1 + math.cos(math.pi * progress)) / 2
 
 
+def fused_step(optimizer: Any, divisor: Tensor, skip: Tensor) -> None:
+    """A step of fused AdamW, whose kernel divides the gradients and skips the update with no read on the host."""
+    optimizer.grad_scale, optimizer.found_inf = divisor, skip.float()  # How `GradScaler` talks to it.
+    optimizer.step()
+
+
 class Solver:
     """Applies gradients to the trainable parts that this rank holds."""
 
-    def __init__(self, placed: Placed, schedule: Schedule) -> None:
-        self.placed, self.schedule, device = placed, schedule, placed.mesh.device
-        self.parameters = {name: placed.parts[name].value for name in placed.trainable if name in placed.parts}
-        self.dtype = compute_dtype(schedule.precision, device)
+    def __init__(self, sharded: ShardedModel, config: SolverConfig) -> None:
+        self.sharded, self.config, device = sharded, config, sharded.mesh.device
+        self.parameters = {name: sharded.parts[name].value for name in sharded.trainable if name in sharded.parts}
+        self.dtype = compute_dtype(config.precision, device)
         self.lamb_steps = 0
         """LAMB has one count for all parameters, where AdamW has one for each."""
         self.loss_scale = LossScale(self.dtype, device)
-        self.average = {name: value.detach().clone() for name, value in self.parameters.items() if schedule.ema_decay}
+        self.average = {name: value.detach().clone() for name, value in self.parameters.items() if config.ema_decay}
         self.paddings = {
             int(name.split(".")[2]): module.capacity
-            for name, module in placed.model.named_modules()
+            for name, module in sharded.model.named_modules()
             if isinstance(module, TokenMoE) and isinstance(module.capacity, DynamicPadding)
         }
         settings = parameter_groups(
-            placed.model.config, placed.shapes, schedule.weight_decay, schedule.layer_decay, schedule.lr_factors
+            sharded.model.config, sharded.shapes, config.weight_decay, config.layer_decay, config.lr_factors
         )
         # On a GPU, a merged expert that was not chosen has a gradient of zero rather than none. An optimizer of its
         # own can be told on the device to skip it, which keeps the update that of a CPU.
-        apart = not gates.decides_on_host(device) and not placed.model.config.experts.by_token
+        apart = not gates.decides_on_host(device) and not sharded.model.config.experts.by_token
         units: dict[str, list[str]] = {}
         for name in self.parameters:
             found = re.match(r".*\.experts\.\d+", name) if apart else None
             units.setdefault(re.sub(r"\.(qkv|out)\.", ".", found[0]) if found else "", []).append(name)
         self.optimizers = {unit: self._optimizer(names, settings) for unit, names in units.items()}
         self._optimizer_of = {name: self.optimizers[unit] for unit, names in units.items() for name in names}
-        places = {name: index for index, name in enumerate(placed.trainable)}
+        places = {name: index for index, name in enumerate(sharded.trainable)}
         self._members = {
             unit: to_device(torch.tensor([places[name] for name in names]), device)
             for unit, names in units.items()
@@ -98,44 +104,45 @@ class Solver:
         for name in names:
             members.setdefault(settings[name], []).append(self.parameters[name])
         groups = [{"params": some, "scale": scale, "weight_decay": decay} for (scale, decay), some in members.items()]
-        if self.schedule.optimizer == "lamb":
+        if self.config.optimizer == "lamb":
             from timm.optim import Lamb
 
-            return Lamb(groups, betas=self.schedule.betas, eps=self.schedule.eps, max_grad_norm=None)
-        return torch.optim.AdamW(groups, betas=self.schedule.betas, eps=self.schedule.eps, fused=True)
+            return Lamb(groups, betas=self.config.betas, eps=self.config.eps, max_grad_norm=None)
+        return torch.optim.AdamW(groups, betas=self.config.betas, eps=self.config.eps, fused=True)
 
-    def update(self, step: int) -> Tensor:
-        """Clip, step and clear the summed gradients. Returns their norm; if that is not finite, nothing has changed."""
-        schedule = self.schedule
-        gradients = [each.grad for each in self.parameters.values() if each.grad is not None]
-        if self.loss_scale.enabled and gradients:
-            torch._foreach_div_(gradients, self.loss_scale.value)
-        squares = self.placed.squared_gradient_norms()
-        norm = squares.sum().sqrt()
-        finite = norm.isfinite()
-        excess = ((norm + 1e-6) / schedule.clip_norm).clamp(min=1) if schedule.clip_norm else torch.ones_like(norm)
+    def update(self, step: int, squares: Tensor, divisor: Tensor) -> None:
+        """Step on the summed gradients over `divisor`, and clear them.
+
+        `squares` are their squared norms. If one is not finite, only the loss scale changes.
+        """
+        config, finite = self.config, squares.sum().isfinite()
         for unit, optimizer in self.optimizers.items():
             steps = finite & squares[self._members[unit]].any() if unit else finite
             for group in optimizer.param_groups:
-                group["lr"] = schedule.learning_rate(step) * group["scale"]
-            if schedule.optimizer == "adamw":  # The fused kernel divides the gradients and skips the step itself.
-                optimizer.grad_scale, optimizer.found_inf = excess, (~steps).float()
-                optimizer.step()
+                group["lr"] = config.learning_rate(step) * group["scale"]
+            if config.optimizer == "adamw":
+                fused_step(optimizer, divisor, skip=~steps)
             elif steps:
                 for group in optimizer.param_groups:
                     group["step"] = torch.tensor(float(self.lamb_steps))
                 for parameter in (each for group in optimizer.param_groups for each in group["params"]):
-                    parameter.grad = None if parameter.grad is None else parameter.grad.div_(excess)
+                    parameter.grad = None if parameter.grad is None else parameter.grad.div_(divisor)
                 optimizer.step()
-        self.lamb_steps += schedule.optimizer == "lamb" and bool(finite)
+        self.lamb_steps += config.optimizer == "lamb" and bool(finite)
         # The horizon grows with the run, or a short one would be dominated by the initial weights.
-        share = (1 - min(schedule.ema_decay, (1 + step) / (10 + step))) * finite.float()
+        share = (1 - min(config.ema_decay, (1 + step) / (10 + step))) * finite.float()
         for name, average in self.average.items():
             average.lerp_(self.parameters[name].detach(), share)
         self.loss_scale.update(finite)
         for parameter in self.parameters.values():
             parameter.grad = None
-        return norm
+
+    def update_paddings(self, loads: Sequence[Mapping[int, Load]]) -> None:
+        """Tell the token routers that pad their experts' rows what each task of a step needed."""
+        for layer, padding in self.paddings.items():
+            if needs := [each[layer].need for each in loads if layer in each]:
+                # One size for all ranks, since a checkpoint keeps one.
+                padding.step(*comm.all_reduce_max([max(needs)], self.sharded.mesh.data))
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -157,7 +164,7 @@ class Solver:
 
     def state(self) -> tuple[Parts, dict[str, Any]]:
         """What this rank saves, and plain values. A resumed run builds frozen weights as the first did."""
-        regions = {name: part.region for name in self.parameters if (part := self.placed.parts[name]).is_first}
+        regions = {name: part.region for name in self.parameters if (part := self.sharded.parts[name]).is_first}
         moments = {
             f"{name}:{kind}": (value, region if kind != "step" else Region.whole(()))
             for name, region in regions.items()
@@ -169,7 +176,7 @@ class Solver:
             "average": {name: (self.average[name], region) for name, region in regions.items() if self.average},
         }
         paddings = {str(layer): padding.state_dict() for layer, padding in self.paddings.items()}
-        world = self.placed.mesh.world
+        world = self.sharded.mesh.world
         return parts, {
             "scaler": self.loss_scale.state_dict(),
             "optimizer_steps": self.lamb_steps,
@@ -177,17 +184,17 @@ class Solver:
         }
 
     def restore(self, tensors: Mapping[str, Mapping[str, Tensor]], values: Mapping[str, Any]) -> None:
-        if different := sorted(set(self.placed.trainable) ^ set(tensors["weights"])):
+        if different := sorted(set(self.sharded.trainable) ^ set(tensors["weights"])):
             raise InputError(f"The checkpoint does not fit the model: only one of them trains {different[0]}.")
 
         def own(kind: str, key: str, name: str) -> Tensor:
-            whole, region = tensors[kind][key], self.placed.parts[name].region
+            whole, region = tensors[kind][key], self.sharded.parts[name].region
             if tuple(whole.shape) != region.shape and not key.endswith(":step"):
                 raise InputError(
                     f"The checkpoint does not fit the model: {key} has shape {list(whole.shape)}, but the model needs "
                     f"{list(region.shape)}."
                 )
-            return (whole if key.endswith(":step") else region.cut(whole)).to(self.placed.mesh.device, copy=True)
+            return (whole if key.endswith(":step") else region.cut(whole)).to(self.sharded.mesh.device, copy=True)
 
         for name in self.parameters:
             self._assign({name: own("weights", name, name)})

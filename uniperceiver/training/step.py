@@ -1,172 +1,78 @@
-"""The gradient of one task's batch, which is the same however many microbatches and ranks it is computed in."""
+"""One training step, the same under every layout of ranks."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from uniperceiver import comm
-from uniperceiver.model import Features
-from uniperceiver.moe import Load
-from uniperceiver.moe.products import full_precision
-from uniperceiver.parallel import Placed
-from uniperceiver.seeding import derive_seed, seeded
+from uniperceiver.parallel import ShardedModel
 from uniperceiver.segments import Batch
-from uniperceiver.tasks import Task
-from uniperceiver.training.precision import autocast
-
-Negatives = Literal["batch", "microbatch"]
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How a batch becomes a gradient."""
-
-    microbatches: int = 1
-    negatives: Negatives = "batch"
-    """What retrieval's negatives and a token router's balance are taken over."""
-    balance: float = 0.0
-    z_loss: float = 0.0
-    dtype: torch.dtype = torch.float32
+from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.training.objective import Objective, Outcome
+from uniperceiver.training.pipeline import Pipeline
+from uniperceiver.training.solver import Solver
 
 
-class Outcome(NamedTuple):
-    """This rank's shares, which add up over the ranks."""
+class StepResult(NamedTuple):
+    outcomes: dict[str, Outcome]
+    """By task."""
+    grad_norm: Tensor
+    """Before clipping. If it is not finite, the weights have not changed."""
+    loss_scale: Tensor
 
-    loss: Tensor
-    loads: dict[int, Load]
 
-
-def add_gradients(
-    placed: Placed,
-    task: Task,
-    batch: Batch,
-    recipe: Recipe = Recipe(),  # noqa: B008
+def train_step(
+    sharded: ShardedModel,
+    solver: Solver,
+    tasks: Mapping[str, TaskData],
+    batches: Mapping[str, Batch],
+    step: int,
     *,
-    key: tuple[object, ...],
-    factor: Tensor | float = 1.0,
-) -> Outcome:
-    """Add `factor` times the gradient of the loss to this rank's. `key` fixes the dropout and the routers' noise."""
-    objective = _Objective(placed, task, batch, recipe, key, factor)
-    objective.look_ahead()
-    placed.backward(objective)
-    return Outcome(objective.total, {layer: Load.total(loads) for layer, loads in objective.loads.items()})
+    seed: int = 0,
+    pipeline: Pipeline | None = None,
+) -> StepResult:
+    """Update the weights on this rank's rows of each task's batch. Nothing is read back from the device."""
+    config, loss_scale, outcomes = solver.config, solver.loss_scale.value, {}
 
+    def forward(objective: Objective, index: int) -> Tensor:
+        microbatch = objective.microbatches[index]
+        features = sharded.model(microbatch.inputs, microbatch.targets, objective.noise_seed)
+        return objective.loss(index, features) + objective.router_loss(index, features.loads, features.target_loads)
 
-class _Objective:
-    def __init__(
-        self, placed: Placed, task: Task, batch: Batch, recipe: Recipe, key: tuple[object, ...], factor: Tensor | float
-    ) -> None:
-        self.placed, self.model, self.mesh, self.task, self.recipe = placed, placed.model, placed.mesh, task, recipe
-        self.name, self.key, self.noise_seed, self.factor = task.card.name, key, derive_seed(*key), factor
-        self.batch = batch.to(self.mesh.device)
-        self.microbatches: Sequence[Batch] = self.batch.split(recipe.microbatches)
-        predictions = batch.predictions if batch.whole is None else batch.whole.predictions
-        self.shares = [part.predictions / max(predictions, 1) for part in self.microbatches]
-        self.is_joint = recipe.negatives == "batch"
-        self.routed = sum(map(self.model.config.has_experts, range(self.model.config.depth)))
-        self.total = torch.zeros((), device=self.mesh.device)
-        self.loads: dict[int, list[Load]] = {}
-        self.first_choices: dict[int, Tensor] = {}
-        self.feature_gradients: list[tuple[Tensor, ...]] = []
+    for name, batch in batches.items():
+        factor = tasks[name].loss_weight * loss_scale
+        with normalized(sharded, factor) if config.normalize_task_gradients else nullcontext():
+            objective = Objective(sharded, tasks[name].task, batch, config, key=(seed, step), factor=factor)
+            if pipeline is not None:
+                pipeline.forward_backward(objective)
+            else:
+                for index in range(len(objective.microbatches)):
+                    with objective.scope(index):
+                        loss = sharded.call(forward, objective, index)
+                    if loss.requires_grad:  # Not so where the task touches only frozen weights.
+                        loss.backward()
+        outcomes[name] = objective.outcome()
+    if not config.normalize_task_gradients:
+        sharded.sum_gradients()
 
-    @contextmanager
-    def scope(self, index: int, stage: int = 0) -> Iterator[None]:
-        place, device = self.mesh.at.data * len(self.microbatches) + index, self.mesh.device
-        with seeded(*self.key, self.name, place, *[stage][:stage], device=device), autocast(device, self.recipe.dtype):
-            yield
-
-    def look_ahead(self) -> None:
-        """Where a loss ties microbatches together, a first pass finds what each needs to know of the others.
-
-        That is a token router's counts, and the gradient of a retrieval loss with respect to each feature. The second
-        pass, with the same dropout, carries it into the weights in the memory of one microbatch.
-        """
-        recipe = self.recipe
-        counts = self.model.config.experts.by_token and bool(recipe.balance or recipe.z_loss)
-        if len(self.microbatches) == 1 or not self.is_joint or not (self.batch.paired or counts):
-            return
-        found: list[Features] = []
-        for index, part in enumerate(self.microbatches):
-            with torch.no_grad(), self.scope(index):
-                found.append(self.placed.call(partial(self.model, part.inputs, part.targets, self.noise_seed)))
-        loads = [self._counted(index, each.loads, each.target_loads) for index, each in enumerate(found)]
-        for layer in loads[0]:
-            self.first_choices[layer] = comm.all_reduce(sum(each[layer].first for each in loads), self.mesh.data)  # type: ignore[arg-type]
-        if self.batch.paired:
-            inputs = [each.inputs.requires_grad_() for each in found]
-            targets = [each.targets.requires_grad_() for each in found if each.targets is not None]
-            with autocast(self.mesh.device, recipe.dtype):
-                loss = self._note(
-                    self._paired_loss(found[0]._replace(inputs=torch.cat(inputs), targets=torch.cat(targets)))
-                )
-            loss.backward()
-            self.feature_gradients = [(a.grad, b.grad) for a, b in zip(inputs, targets, strict=True)]  # type: ignore[misc]
-
-    def loss(self, index: int, features: Features) -> Tensor:
-        part, share = self.microbatches[index], self.shares[index]
-        outputs = [each for each in (features.inputs, features.targets) if each is not None]
-        balance = self._note(share * self.recipe.balance * features.balance)
-        if self.feature_gradients:
-            pairs = zip(outputs, self.feature_gradients[index], strict=True)
-            return balance + sum((output.float() * gradient).sum() for output, gradient in pairs)
-        if part.paired and self.is_joint:
-            return balance + self._note(self._paired_loss(features))
-        if not share:  # With no rows it has no loss, but its backward pass must still meet those of other ranks.
-            return balance + 0 * sum(output.float().sum() for output in outputs)
-        return balance + self._note(share * self.task.loss(self.model, features, part))
-
-    def _paired_loss(self, features: Features) -> Tensor:
-        """This rank's share of the loss over the pairs of all ranks."""
-        group, whole = self.mesh.data, self.batch.whole
-        assert features.targets is not None
-        if whole is None:
-            return self.task.loss(self.model, features, self.batch)
-        inputs, targets = (comm.all_gather(each, group, whole.rows) for each in (features.inputs, features.targets))
-        gathered = features._replace(inputs=inputs, targets=targets)
-        return self.task.loss(self.model, gathered, replace(self.batch, labels=whole.labels)) / comm.size(group)
-
-    def penalty(self, index: int, loads: Mapping[int, Load], target_loads: Mapping[int, Load]) -> Tensor:
-        recipe, total = self.recipe, torch.zeros((), device=self.mesh.device)
-        for layer, load in self._counted(index, loads, target_loads).items():
-            self.loads.setdefault(layer, []).append(load.detach())
-            first, share = load.first, self.shares[index]
-            if self.is_joint:
-                first, share = (
-                    self.first_choices[layer] if self.first_choices else comm.all_reduce(first, self.mesh.data),
-                    1,
-                )
-            with full_precision(self.mesh.device):
-                losses = recipe.balance * load.balance_loss(first) + recipe.z_loss * load.z_loss(first)
-            total = total + share * losses / self.routed
-        return self._note(total)
-
-    def _counted(self, index: int, loads: Mapping[int, Load], target_loads: Mapping[int, Load]) -> dict[int, Load]:
-        """Targets that every microbatch encodes, such as class names, count once over all of them."""
-        share = self.shares[index] if self.is_joint and not self.batch.paired else 1.0
-        sides = loads, {layer: load.scaled(share) for layer, load in target_loads.items()}
-        layers = sorted({*loads, *target_loads})
-        return {layer: Load.total([side[layer] for side in sides if layer in side]) for layer in layers}
-
-    def _note(self, loss: Tensor) -> Tensor:
-        loss = loss / self.mesh.plan.grid  # Every rank of a tensor grid computes it.
-        self.total = self.total + loss.detach()
-        return loss * self.factor
+    squares = sharded.squared_gradient_norms()
+    norm = squares.sum().sqrt() / loss_scale
+    excess = ((norm + 1e-6) / config.clip_norm).clamp(min=1) if config.clip_norm else 1
+    solver.update(step, squares, divisor=excess * loss_scale)
+    solver.update_paddings([outcome.loads for outcome in outcomes.values()])
+    return StepResult(outcomes, norm, loss_scale)
 
 
 @contextmanager
-def normalized(placed: Placed, norm: Tensor | float) -> Iterator[None]:
+def normalized(sharded: ShardedModel, norm: Tensor | float) -> Iterator[None]:
     """Sum the gradient that the block adds over the ranks, and scale it to `norm`, so that tasks weigh alike."""
-    earlier = {part.value: part.value.grad for part in placed.parts.values()}
+    earlier = {part.value: part.value.grad for part in sharded.parts.values()}
     for parameter in earlier:
         parameter.grad = None
     yield
-    placed.sum_gradients()
-    scale = norm / placed.squared_gradient_norms().sum().sqrt().clamp(min=1e-12)
+    sharded.sum_gradients()
+    scale = norm / sharded.squared_gradient_norms().sum().sqrt().clamp(min=1e-12)
     for parameter, before in earlier.items():
         if parameter.grad is None:
             parameter.grad = before

@@ -12,7 +12,7 @@ from torch import Tensor
 from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.moe import Load
-from uniperceiver.training.step import Outcome
+from uniperceiver.training.step import StepResult
 
 MOST_SKIPPED_IN_A_ROW = 10
 MOST_UNREAD = 50
@@ -41,7 +41,8 @@ class Tally:
         self._unread: list[tuple[int, list[str], Tensor]] = []
         self._loads: dict[str, dict[int, Load]] = {}
 
-    def add(self, step: int, outcomes: Mapping[str, Outcome], norm: Tensor, loss_scale: Tensor) -> None:
+    def add(self, step: int, result: StepResult) -> None:
+        outcomes, norm, loss_scale = result
         losses = [comm.all_reduce(outcome.loss, self.group) for outcome in outcomes.values()]
         self._unread.append((step, list(outcomes), torch.stack([norm, loss_scale, *losses])))
         self._loads |= {name: outcome.loads for name, outcome in outcomes.items()}

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from dataclasses import asdict
 from pathlib import Path
@@ -13,54 +13,56 @@ from tqdm import tqdm
 from uniperceiver import comm
 from uniperceiver.data.sampling import Pool, plans
 from uniperceiver.errors import InputError
-from uniperceiver.inference.evaluator import evaluate_placed
+from uniperceiver.inference.evaluator import evaluate_sharded
 from uniperceiver.metrics.report import format_scores
-from uniperceiver.parallel import Placed
-from uniperceiver.tasks.task_data import Job
+from uniperceiver.parallel import ShardedModel
+from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.tasks.visuals import ImageCache
 from uniperceiver.training.guards import Interrupted, deferred_signals
 from uniperceiver.training.loader import Loaded, load_steps, watching_workers
 from uniperceiver.training.logs import MetricsLog
+from uniperceiver.training.pipeline import Pipeline
 from uniperceiver.training.precision import autocast
 from uniperceiver.training.resume import CheckpointWriter, load_checkpoint
-from uniperceiver.training.solver import Schedule, Solver
-from uniperceiver.training.step import Recipe, add_gradients, normalized
+from uniperceiver.training.saving import ModelSaver
+from uniperceiver.training.solver import Solver, SolverConfig
+from uniperceiver.training.step import train_step
 from uniperceiver.training.tally import Progress, Tally
 
 logger = logging.getLogger(__name__)
 
 
 class Trainer:
-    """Trains a model on jobs, on every rank under any layout, writing the log and the checkpoints into `folder`.
+    """Trains a model on tasks, on every rank under any layout, writing the log and the checkpoints into `folder`.
 
     Args:
-        save_best: called, with the averaged weights in the model, whenever validation has a new best.
+        saver: writes `best/` whenever validation has a new best.
         identity: stands for everything that a checkpoint assumes and does not store, such as the tokenizer.
     """
 
     def __init__(
         self,
-        placed: Placed,
-        jobs: Sequence[Job],
-        schedule: Schedule,
+        sharded: ShardedModel,
+        tasks: Sequence[TaskData],
+        config: SolverConfig,
         folder: Path,
         *,
         seed: int = 0,
         workers: int = 0,
         max_bad_files: int = 0,
-        save_best: Callable[[], None] | None = None,
+        cache: ImageCache | None = None,
+        saver: ModelSaver | None = None,
         identity: str = "",
     ) -> None:
-        self.placed, self.model, self.mesh = placed, placed.model, placed.mesh
-        self.jobs, self.schedule, self.folder = {job.name: job for job in jobs}, schedule, folder
+        self.sharded, self.model, self.mesh = sharded, sharded.model, sharded.mesh
+        self.tasks, self.config, self.folder = {data.name: data for data in tasks}, config, folder
         self.seed, self.workers, self.max_bad_files = seed, workers, max_bad_files
-        self.save_best, self.identity = save_best, identity
-        self.solver, self.step = Solver(placed, schedule), 0
-        self.tally = Tally({job.name: job.loss_weight for job in jobs}, self.mesh.world)
-        self.recipe = Recipe(
-            schedule.accumulate, schedule.negatives, schedule.balance_loss, schedule.z_loss, self.solver.dtype
-        )
+        self.cache, self.saver, self.identity = cache, saver, identity
+        self.solver, self.step = Solver(sharded, config), 0
+        self.tally = Tally({data.name: data.loss_weight for data in tasks}, self.mesh.world)
+        self.pipeline = Pipeline(sharded) if self.mesh.plan.pipeline > 1 else None
         own_group = comm.split_world(lambda _: 0, self.mesh.timeout)
-        self.writer = CheckpointWriter(folder / "checkpoints", own_group, background=schedule.checkpoint_in_background)
+        self.writer = CheckpointWriter(folder / "checkpoints", own_group, background=config.checkpoint_in_background)
 
     @property
     def progress(self) -> Progress:
@@ -76,7 +78,7 @@ class Trainer:
                 f"The tokenizer, labels or frozen weights are not those that {self.folder} was trained with, so its "
                 "data or starting model must have changed. Put them back, or start a new run from its weights."
             )
-        if checkpoint.step > self.schedule.max_iter:
+        if checkpoint.step > self.config.max_iter:
             raise InputError(f"{self.folder} is already at step {checkpoint.step}, beyond SOLVER.MAX_ITER.")
         self.solver.restore(checkpoint.tensors, checkpoint.values["solver"])
         self.step, self.tally.progress = checkpoint.step, Progress(**checkpoint.values["progress"])
@@ -84,17 +86,17 @@ class Trainer:
 
     def train(self) -> None:
         """Take the remaining steps. The model ends in evaluation mode, with the averaged weights if there are any."""
-        schedule, jobs = self.schedule, [job for job in self.jobs.values() if job.train]
-        pools = [Pool(job.name, len(job.train), job.batch_size, job.weight) for job in jobs]
-        remaining = plans(pools, schedule.tasks_per_step, self.seed, self.step, schedule.max_iter)
+        config, tasks = self.config, [data for data in self.tasks.values() if data.train]
+        pools = [Pool(data.name, len(data.train), data.batch_size, data.weight) for data in tasks]
+        remaining = plans(pools, config.tasks_per_step, self.seed, self.step, config.max_iter)
         began = time.monotonic() - self.progress.seconds
         self.model.train()
         is_first = self.mesh.rank == 0
         with (
             closing(MetricsLog(self.folder, self.step)) if is_first else nullcontext() as log,
-            closing(load_steps(jobs, remaining, self.seed, self.workers, self.mesh.data)) as steps,
+            closing(load_steps(tasks, remaining, self.seed, self.workers, self.mesh.data, self.cache)) as steps,
             tqdm(
-                total=schedule.max_iter,
+                total=config.max_iter,
                 initial=self.step,
                 unit="step",
                 smoothing=0.02,
@@ -109,15 +111,15 @@ class Trainer:
                 self.take_step(loaded)
                 self.progress.seconds = time.monotonic() - began
                 bar.update()
-                (signal,) = comm.largest([max(signals, default=0)], self.mesh.world)
+                (signal,) = comm.all_reduce_max([max(signals, default=0)], self.mesh.world)
                 try:
-                    scores = self._validate() if schedule.eval_period and self._due(schedule.eval_period) else {}
+                    scores = self._validate() if config.eval_period and self._due(config.eval_period) else {}
                 except InputError:  # A bad validation file must not cost the steps since the last checkpoint.
                     self._save(log)
                     raise
-                if scores or self._due(schedule.log_period):
+                if scores or self._due(config.log_period):
                     self._log(log, bar, scores)
-                if signal or self._due(schedule.checkpoint_period):
+                if signal or self._due(config.checkpoint_period):
                     self._save(log)
                 if signal:
                     raise Interrupted(f"Stopped and saved at step {self.step}. Add --resume to go on.", signal)
@@ -125,25 +127,14 @@ class Trainer:
         self.model.eval()
 
     def _due(self, period: int) -> bool:
-        return self.step == self.schedule.max_iter or (period > 0 and self.step % period == 0)
+        return self.step == self.config.max_iter or (period > 0 and self.step % period == 0)
 
     def take_step(self, loaded: Loaded) -> None:
-        """One update. It reads nothing back from the device."""
-        placed, solver, by_task = self.placed, self.solver, self.schedule.normalize_task_gradients
-        self.step, loss_scale, outcomes = loaded.plan.step, solver.loss_scale.value, {}
-        for name, batch in loaded.batches.items():
-            job = self.jobs[name]
-            factor = job.loss_weight * loss_scale
-            with normalized(placed, factor) if by_task else nullcontext():
-                outcomes[name] = add_gradients(
-                    placed, job.task, batch, self.recipe, key=(self.seed, self.step), factor=factor
-                )
-        if not by_task:
-            placed.sum_gradients()
-        for layer, padding in solver.paddings.items():
-            if needs := [outcome.loads[layer].need for outcome in outcomes.values() if layer in outcome.loads]:
-                padding.step(*comm.largest([max(needs)], placed.mesh.data))  # One size, since a checkpoint keeps one.
-        self.tally.add(self.step, outcomes, solver.update(self.step), loss_scale)
+        self.step = step = loaded.plan.step
+        result = train_step(
+            self.sharded, self.solver, self.tasks, loaded.batches, step, seed=self.seed, pipeline=self.pipeline
+        )
+        self.tally.add(step, result)
 
     def _note_bad_files(self, loaded: Loaded) -> None:
         for file, reason in loaded.unreadable.values():
@@ -159,34 +150,36 @@ class Trainer:
     def _mostly_bad(self) -> bool:
         """A small set can be all but unreadable and still stay under the limit."""
         bad, limit = set(self.progress.bad_files), 2 * self.max_bad_files
-        small = [job.train for job in self.jobs.values() if 0 < len(job.train) <= limit]
+        small = [data.train for data in self.tasks.values() if 0 < len(data.train) <= limit]
         return any(2 * sum(str(record.file) in bad for record in records) > len(records) for records in small)
 
     def _validate(self) -> dict[str, float]:
-        jobs = [job for job in self.jobs.values() if job.val]
+        tasks = [data for data in self.tasks.values() if data.val]
         with self.solver.averaged():
             with autocast(self.mesh.device, self.solver.dtype):
-                scores = {job.name: evaluate_placed(self.placed, job.task, job.val).metrics for job in jobs}
+                scores = {
+                    data.name: evaluate_sharded(self.sharded, data.task, data.val, self.cache).metrics for data in tasks
+                }
             logger.info("Validation at step %d\n%s", self.step, format_scores(scores))
-            judged = [scores[job.name][job.task.main_metric] for job in jobs if job.train]
+            judged = [scores[data.name][data.task.main_metric] for data in tasks if data.train]
             if judged and (self.progress.best_score is None or fmean(judged) > self.progress.best_score):
                 self.progress.best_score = fmean(judged)
-                if self.save_best is not None:
-                    self.save_best()
+                if self.saver is not None:
+                    self.saver.save(self.folder / "best")
         return {f"val/{name}/{metric}": value for name in scores for metric, value in scores[name].items()}
 
     def _log(self, log: MetricsLog | None, bar: tqdm, scores: dict[str, float]) -> None:
         self.tally.read()
-        stored = sum(part.value.numel() for part in self.placed.parts.values())
-        values = self.tally.last | {"lr": self.schedule.learning_rate(self.step), "local_parameters": stored}
+        stored = sum(part.value.numel() for part in self.sharded.parts.values())
+        values = self.tally.last | {"lr": self.config.learning_rate(self.step), "local_parameters": stored}
         values |= self.tally.summary() | scores
         if log is not None:
             log.write(self.step, values)
         if not bar.disable:
             bar.set_postfix_str(f"loss {values['loss']:.3f}", refresh=False)
             return
-        left = tqdm.format_interval(self.progress.seconds / self.step * (self.schedule.max_iter - self.step))
-        logger.info("step %d/%d  loss %.3f  %s left", self.step, self.schedule.max_iter, values["loss"], left)
+        left = tqdm.format_interval(self.progress.seconds / self.step * (self.config.max_iter - self.step))
+        logger.info("step %d/%d  loss %.3f  %s left", self.step, self.config.max_iter, values["loss"], left)
 
     def _save(self, log: MetricsLog | None) -> None:
         self.tally.read()

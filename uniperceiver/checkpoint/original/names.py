@@ -1,4 +1,4 @@
-"""What each of our parameters is called in the three published layouts."""
+"""What each of our parameters is called in the original's three layouts."""
 
 import re
 from typing import Literal
@@ -49,8 +49,8 @@ def temperature_name(key: str) -> str:
     return _TEMPERATURES.get(name, name)
 
 
-def published_name(name: str, config: ModelConfig, layout: Layout = "moe") -> str | None:
-    """The key of our parameter `name` in a published file, or None if the original has no such parameter."""
+def original_name(name: str, config: ModelConfig, layout: Layout = "moe") -> str | None:
+    """The key of our parameter `name` in an original checkpoint, or None if that has no such parameter."""
     head = "predictor." if layout == "deepspeed" else "loss_prepare."
     if name.startswith("logit_scales."):
         ours = name.removeprefix("logit_scales.")

@@ -1,4 +1,4 @@
-"""How the published models read text and pixels."""
+"""How the original models read text and pixels."""
 
 import gzip
 import re
@@ -22,12 +22,12 @@ _PUNCTUATION = r"[^\s\p{L}\p{N}]"
 _PIECES = rf"'(?:s|t|re|ve|m|ll|d)|\p{{L}}+|\p{{N}}|{_PUNCTUATION}+"
 
 
-def published_image_format(size: int) -> ImageFormat:
+def original_image_format(size: int) -> ImageFormat:
     """Images take ImageNet's statistics, and clips a mean and deviation of one half."""
     return ImageFormat(size=size, video_mean=(0.5, 0.5, 0.5), video_std=(0.5, 0.5, 0.5))
 
 
-def published_tokenizer(bpe: Path | None = None) -> TextTokenizer:
+def original_tokenizer(bpe: Path | None = None) -> TextTokenizer:
     """CLIP's BPE with three more markers. `bpe` is its merges file or a folder with it; by default the hub's copy."""
     path = _download() if bpe is None else _find(Path(bpe).expanduser())
     merges = _read_merges(path)
@@ -98,5 +98,5 @@ def _read_merges(path: Path) -> list[tuple[str, str]]:
     rows = [line.split() for line in lines["#version" in lines[0] :][:_MERGES]]
     merges = [(row[0], row[1]) for row in rows if len(row) == 2]
     if len(merges) < _MERGES:
-        raise InputError(f"{path} has {len(merges)} BPE merges, but the published models use {_MERGES}. {_ADVICE}")
+        raise InputError(f"{path} has {len(merges)} BPE merges, but the original models use {_MERGES}. {_ADVICE}")
     return merges

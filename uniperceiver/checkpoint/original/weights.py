@@ -1,4 +1,4 @@
-"""From a published checkpoint to our parameters."""
+"""From a checkpoint of the original to our parameters."""
 
 import logging
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from uniperceiver.checkpoint.original.names import (
     VISUAL_TYPE,
     Layout,
     idle_gates,
-    published_name,
+    original_name,
     temperature_name,
 )
 from uniperceiver.checkpoint.original.unpickling import load_checkpoint
@@ -28,7 +28,7 @@ _POSITIONS = "encoder.embeddings.text.positions"
 _PATCH_BIAS = "encoder.embeddings.image.patches.bias"
 
 
-def read_published_weights(
+def read_original_weights(
     path: Path, config: ModelConfig, *, add_visual_type: bool | None = None, allow_new: bool = False
 ) -> dict[str, Tensor]:
     """The fp32 weights of a dense, MoE, prompt-tuned or raw DeepSpeed file, under our names.
@@ -44,9 +44,9 @@ def read_published_weights(
     unused, problems = dict(stored), _untie(stored, config)
     weights, new = {}, []
     for name, like in expected.items():
-        key = published_name(name, config, layout)
+        key = original_name(name, config, layout)
         if key is None:
-            raise InputError(f"{path} cannot be loaded into this model: published models have nothing like {name}.")
+            raise InputError(f"{path} cannot be loaded into this model: the original has nothing like {name}.")
         unused.pop(key, None)
         value, shape = stored.get(key), _stored_shape(name, like.shape, layout)
         if value is None and allow_new and ("prompt" in name or name.startswith("logit_scales.")):
@@ -89,7 +89,7 @@ def read_published_weights(
 
 
 def stored_temperatures(path: Path) -> tuple[str, ...]:
-    """Our names for the temperatures in a published file."""
+    """Our names for the temperatures in an original checkpoint."""
     return tuple(
         temperature_name(key) for key in _tensors(load_checkpoint(path), path) if key.startswith(_TEMPERATURES)
     )

@@ -64,11 +64,11 @@ class OldKeys:
         return self.read(name, Key(str, [], ""))
 
     def require(self, name: str, value: bool | int | str) -> None:
-        """Refuse a value that no published model has and that would change the numbers."""
+        """Refuse a value that no original model has and that would change the numbers."""
         found = self.read(name, Key(type(value), value, ""))
         if str(found).lower() != str(value).lower():
             where = self.nodes[name].where
-            raise InputError(f"{where}: {self.shown}{name} is {found}, but only {value}, as published, can be read.")
+            raise InputError(f"{where}: {self.shown}{name} is {found}, but only {value}, the original's, can be read.")
 
     def accept(self, name: str, *values: str) -> None:
         """Count a key as translated if it asks for what happens here anyway."""

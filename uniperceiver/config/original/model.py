@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from uniperceiver.checkpoint.original import published_name
+from uniperceiver.checkpoint.original import original_name
 from uniperceiver.config.original.keys import OldKeys
 from uniperceiver.errors import InputError
 from uniperceiver.model import ExpertConfig, ModelConfig, PromptConfig, TowerConfig, UniPerceiver
 
 _SPE_AS_A_WORD = 36676
 _LOCATIONS = {"all": ("all", 1), "odd": ("every_other", 2), "four": ("every_fourth", 4)}
-_AS_PUBLISHED: dict[str, bool | int | str] = {
+_FIXED: dict[str, bool | int | str] = {
     "MODEL.VOCAB_SIZE": 49411,
     "MODEL.PRED_USE_NORM": True,
     "MODEL.LEARN_TEMP": True,
@@ -34,14 +34,14 @@ _AS_PUBLISHED: dict[str, bool | int | str] = {
 
 
 def model_keys(old: OldKeys) -> dict[str, Any]:
-    for name, value in _AS_PUBLISHED.items():
+    for name, value in _FIXED.items():
         old.require(name, value)
     width, depth = old.count("MODEL.BERT.HIDDEN_SIZE", 768, low=1), old.count("MODEL.BERT.NUM_HIDDEN_LAYERS", 12, low=1)
     marker_leads, projected = old.flag("MODEL.OLD_CHECKPONT", True), old.flag("MODEL.OUTPUT_PROJ")
     # A scale of 0 would mean that there is none.
     layer_scale = max(old.number("MODEL.LAYER_SCALE_INIT", 1e-3), 1e-12)
     keys = {
-        "TOKENIZER.NAME": "published",
+        "TOKENIZER.NAME": "original",
         "MODEL.WIDTH": width,
         "MODEL.DEPTH": depth,
         "MODEL.HEADS": old.count("MODEL.BERT.NUM_ATTENTION_HEADS", 12, low=1),
@@ -162,7 +162,7 @@ def _trained_parts(keys: dict[str, Any], prompts: PromptConfig, entries: list[st
     )
     with torch.device("meta"):
         names = list(UniPerceiver(config).state_dict())
-    theirs = {name: published_name(name, config, "moe" if config.experts.layers else "dense") or "" for name in names}
+    theirs = {name: original_name(name, config, "moe" if config.experts.layers else "dense") or "" for name in names}
     chosen = {name for name in names if any(entry in theirs[name] for entry in entries)}
 
     def shortened(name: str) -> str:

@@ -141,7 +141,7 @@ def _data_keys(old: OldKeys, kind: Kind) -> dict[str, Any]:
     elif kind.type == "masked_words" and folder:
         files = [own]  # With no name, the folder of text files itself.
 
-    # Nothing is ever held out of a published training set.
+    # Nothing is ever held out of the original's training sets.
     keys: dict[str, Any] = {"VAL_FRACTION": 0.0}
     parts = ["", "VAL_", "TEST_"] if any(scored) else [""]
     for index, part in enumerate(parts[: len(files)]):

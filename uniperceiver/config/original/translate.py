@@ -30,7 +30,7 @@ _RENAMED = {
 logger = logging.getLogger(__name__)
 
 
-def is_published(tree: Node) -> bool:
+def is_original(tree: Node) -> bool:
     """Whether a tree, already merged with its `_BASE_` files, is in the original's format."""
     model = tree.value.get("MODEL") if isinstance(tree.value, dict) else None
     return model is not None and isinstance(model.value, dict) and bool({"META_ARCHITECTURE", "BERT"} & {*model.value})
@@ -75,7 +75,7 @@ def _by_name(section: str, node: Node | None) -> dict[str, Nodes]:
     """The keys of each entry of a list, by its NAME."""
     if node is None or node.is_null:
         return {}
-    if isinstance(node.value, dict):  # Our own form of TASKS, in a file that takes the model from a published one.
+    if isinstance(node.value, dict):  # Our own form of TASKS, in a file that takes the model from an original one.
         return {name: dotted(entry) for name, entry in node.value.items() if not entry.is_null}
     entries: dict[str, Nodes] = {}
     for entry in node.value if isinstance(node.value, list) else [node]:

@@ -1,83 +1,35 @@
-"""Running the microbatches of a batch forwards and backwards: in turn, or through a pipeline."""
+"""Running the microbatches of a batch forwards and backwards through a pipeline of ranks."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uniperceiver import comm
-from uniperceiver.layers.block import Stream
-from uniperceiver.layers.choices import Choices
-from uniperceiver.model import Features, UniPerceiver
 from uniperceiver.model.encoder import Pass
-from uniperceiver.moe import Load
-from uniperceiver.parallel.mesh import Mesh
+from uniperceiver.parallel import ShardedModel
 from uniperceiver.segments import Batch
-
-Call = Callable[[Callable[[], Any]], Any]
-
-
-class Objective(Protocol):
-    """What is to be minimised. Each rank's gradient is that of the sum of its losses and penalties."""
-
-    name: str
-    microbatches: Sequence[Batch]
-    noise_seed: int
-
-    def scope(self, index: int, stage: int = 0) -> AbstractContextManager[None]:
-        """The randomness and the precision of one microbatch."""
-
-    def loss(self, index: int, features: Features) -> Tensor: ...
-
-    def penalty(self, index: int, loads: Mapping[int, Load], target_loads: Mapping[int, Load]) -> Tensor:
-        """The token routers' losses, which add up over layers."""
-
-
-def run_in_turn(model: UniPerceiver, call: Call, objective: Objective) -> None:
-    for index, batch in enumerate(objective.microbatches):
-
-        def total(index: int = index, batch: Batch = batch) -> Tensor:
-            features = model(batch.inputs, batch.targets, objective.noise_seed)
-            return objective.loss(index, features) + objective.penalty(index, features.loads, features.target_loads)
-
-        with objective.scope(index):
-            loss = call(total)
-        if loss.requires_grad:  # Not so where the task touches only frozen weights.
-            loss.backward()
+from uniperceiver.training.objective import Objective
 
 
 class Pipeline:
     """1F1B, interleaved where a rank has several stages.
 
-    Stages pass on one flat buffer: the penalties so far, the states of every span, and padding to a size that is
+    Stages pass on one flat buffer: the routers' losses so far, the states of every span, and padding to a size that is
     fixed for each task. It grows, with a new schedule, only when a batch does not fit.
     """
 
-    def __init__(self, model: UniPerceiver, mesh: Mesh) -> None:
+    def __init__(self, sharded: ShardedModel) -> None:
+        model, mesh = sharded.model, sharded.mesh
         self.model, self.mesh, self.group = model, mesh, mesh.group("data", "x", "y")
         self.stages = mesh.plan.stages(model.config.depth)
         self.schedules: dict[tuple[str, int], tuple[int, Any]] = {}
         self.objective: Objective | None = None
-        for stage, layers in enumerate(self.stages):
-            model.encoder.blocks[layers[-1]].register_forward_hook(self._relay(stage % mesh.plan.pipeline))
 
-    def _relay(self, owner: int) -> Callable[[nn.Module, Any, Any], None]:
-        """In evaluation all stages make every pass, and each gets the states from the one that computed them."""
-
-        def relay(block: nn.Module, _: Any, output: Any) -> None:
-            for index, states in enumerate(output[0]) if not block.training else ():
-                if states is not None:
-                    output[0][index] = states.detach().clone(memory_format=torch.contiguous_format)
-                    dist.broadcast(output[0][index], group=self.group, group_src=owner)
-
-        return relay
-
-    def __call__(self, objective: Objective) -> None:
+    def forward_backward(self, objective: Objective) -> None:
         count, device = len(objective.microbatches), self.mesh.device
         with torch.no_grad():
             needed = 1 + max(sum(x.numel() for x in _states(self._begin(each))) for each in objective.microbatches)
@@ -128,7 +80,9 @@ class Pipeline:
                 passes = self._begin(batch)
             passes = _with_states(passes, received[0, 1:]) if stage else passes
             passes = [encoder.advance(each, routing, layers=self.stages[stage]) for each in passes]
-            total = received[0, 0] + objective.penalty(index, passes[0].loads, passes[1].loads if passes[1:] else {})
+            total = received[0, 0] + objective.router_loss(
+                index, passes[0].loads, passes[1].loads if passes[1:] else {}
+            )
             if stage == len(self.stages) - 1:
                 return (total + objective.loss(index, self.model.features(passes, routing.balance))).view(1, 1)
         sent = torch.cat([total[None], *(x.flatten() for x in _states(passes))])
@@ -158,15 +112,3 @@ class _Stage(nn.Module):
 
     def forward(self, received: Tensor, index: Tensor) -> Tensor:
         return self.run(received, index)
-
-
-class Elsewhere(nn.Module):
-    """Stands in for a block of another stage, with outputs of the right shapes for the relay to fill."""
-
-    def merge(self, modality: str, choices: Choices) -> Choices:
-        return choices
-
-    def forward(
-        self, streams: list[Stream], prompt: str | None, cache: object, probes: int
-    ) -> tuple[list[Tensor | None], list[Load]]:
-        return [None if each.states is None or each.rows is None else each.states[:, each.rows] for each in streams], []

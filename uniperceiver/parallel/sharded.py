@@ -22,9 +22,9 @@ from uniperceiver.model.initialization import initial_value
 from uniperceiver.moe import FusedExperts, TokenMoE
 from uniperceiver.parallel.fsdp import Root, shard_block
 from uniperceiver.parallel.mesh import Mesh
-from uniperceiver.parallel.microbatches import Elsewhere, Objective, Pipeline, run_in_turn
 from uniperceiver.parallel.parts import Holding, Region, holding
 from uniperceiver.parallel.recompute import Recompute, apply_recompute
+from uniperceiver.parallel.stages import RemoteBlock, relay_between_stages
 from uniperceiver.parallel.tensor import split_branch
 from uniperceiver.segments import to_device
 
@@ -54,7 +54,7 @@ def parallelize(
     *,
     recompute: Recompute | None = None,
     weights: Callable[[str], Tensor] | None = None,
-) -> "Placed":
+) -> "ShardedModel":
     """Change `model`, in place, into this rank's share of it. All ranks must call this together.
 
     A model on the meta device is filled a block at a time, so that no rank ever holds the whole. `weights(name)` gives
@@ -84,7 +84,7 @@ def parallelize(
 
     for layer, mode in enumerate((recompute or Recompute()).modes(plan, config.depth)):
         if plan.stage_of(layer, config.depth) != mesh.at.stage:
-            encoder.blocks[layer] = Elsewhere().train(model.training)
+            encoder.blocks[layer] = RemoteBlock().train(model.training)
             continue
         block = encoder.blocks[layer]
         for module in list(block.modules()):
@@ -98,6 +98,8 @@ def parallelize(
             shard_block(block, mesh)
     fill(lambda name: not name.startswith("encoder.blocks."))
     encoder.group = mesh.data if max(plan.expert, plan.shard) > 1 else None
+    if plan.pipeline > 1:
+        relay_between_stages(encoder.blocks, mesh)
     root = Root(encoder, mesh) if plan.shard > 1 else None
 
     parts = {}
@@ -107,7 +109,7 @@ def parallelize(
         if hasattr(parameter, "to_local"):
             parameter = nn.Parameter(parameter.detach().to_local(), parameter.requires_grad)  # type: ignore[attr-defined]
         parts[name] = Part(parameter, held.stored, holders[held.same], held.shards)
-    return Placed(model, mesh, parts, shapes, learning, list(holders.values()), root)
+    return ShardedModel(model, mesh, parts, shapes, learning, list(holders.values()), root)
 
 
 def _check_experts_learn_alike(names: Iterable[str], learning: set[str]) -> None:
@@ -123,7 +125,7 @@ def _starts_with(prefix: str, name: str) -> bool:
     return name.startswith(prefix)
 
 
-class Placed:
+class ShardedModel:
     """A model as one rank holds it. Except for `parts`, what it offers must be called on all ranks together."""
 
     def __init__(
@@ -142,16 +144,12 @@ class Placed:
         self.shapes, self.trainable = shapes, trainable
         """Of every parameter of the whole model, and the names of those that learn."""
         self._sharded = {name: each for name, each in model.named_parameters() if each is not parts[name].value}
-        self.backward: Callable[[Objective], None] = (
-            Pipeline(model, mesh) if mesh.plan.pipeline > 1 else partial(run_in_turn, model, self.call)
-        )
-        """Add the gradient of an objective to this rank's."""
 
-    def call(self, work: Callable[[], Result]) -> Result:
-        """Run anything that uses the model, such as a forward pass and its loss, or a whole evaluation."""
+    def call(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """`work(*arguments)`, for anything that uses the model: a forward pass and its loss, or a whole evaluation."""
         if self._root is None:
-            return work()
-        result = self._root(work)
+            return work(*arguments)
+        result = self._root(partial(work, *arguments))
         if not torch.is_grad_enabled():
             self._root.reshard()
         return result
@@ -169,7 +167,7 @@ class Placed:
             return
         own = [name in self.parts and self.parts[name].value.grad is not None for name in self.trainable]
         by_holders: dict[comm.Group, list[Tensor]] = {group: [] for group in self._holders}
-        for name, used in zip(self.trainable, comm.largest(own, self.mesh.world), strict=True):
+        for name, used in zip(self.trainable, comm.all_reduce_max(own, self.mesh.world), strict=True):
             if used and (part := self.parts.get(name)) is not None:
                 part.value.grad = torch.zeros_like(part.value) if part.value.grad is None else part.value.grad
                 by_holders[part.holders].append(part.value.grad)
@@ -189,6 +187,7 @@ class Placed:
         }
         squares = torch.zeros(len(self.trainable), device=self.mesh.device)
         if counted:
+            # No public function gives many tensors' norms in one kernel.
             norms = torch.stack(torch._foreach_norm(list(counted.values())))
             squares.index_copy_(0, to_device(torch.tensor(list(counted)), self.mesh.device), norms.square())
         return comm.all_reduce(squares, self.mesh.world)
@@ -200,7 +199,7 @@ class Placed:
         """
         mesh, gathered = self.mesh, {}
         own = {name: part.value.grad if gradients else part.value for name, part in self.parts.items()}
-        present = comm.largest([own.get(name) is not None for name in self.shapes], mesh.world)
+        present = comm.all_reduce_max([own.get(name) is not None for name in self.shapes], mesh.world)
         for (name, shape), exists in zip(self.shapes.items(), present, strict=True):
             first, value = holding(name, shape, self.model.config, mesh.plan, 0, mesh.size).stored, own.get(name)
             if exists and (first is None or not first.is_whole):
