@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -37,3 +38,15 @@ def trained(data, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_shared_cache(monkeypatch):
     monkeypatch.delenv("UNIPERCEIVER_CACHE", raising=False)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Headless Chromium, which can reach only this machine."""
+    playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright, from the dev extra")
+    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
+    if (program := next(found, None)) is None:
+        pytest.skip("needs chromium or google-chrome on PATH")
+    with playwright.sync_playwright() as driver:
+        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        yield driver.chromium.launch(executable_path=program, args=[offline])

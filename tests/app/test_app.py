@@ -1,5 +1,6 @@
-"""The app as its command starts it, through HTTP and in a headless browser."""
+"""The app through HTTP and in a headless browser. The tests share one server, which runs in this process."""
 
+import base64
 import http.client
 import json
 import os
@@ -9,12 +10,14 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+import threading
+import time
+from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from uniperceiver import Predictor
 from uniperceiver.cli import main
 from uniperceiver.search import Searcher, update_index
 
@@ -24,22 +27,33 @@ pytestmark = pytest.mark.skipif(os.name == "nt", reason="uses POSIX signals and 
 MARKUP = "<img src=x onerror=document.title=1> **b** ${7*7} {{value}} &amp;"
 
 
-@contextmanager
-def running(folder, *arguments):
-    (folder / "tmp").mkdir()
-    # Settings meant for other Gradio apps must not open this one up.
-    environment = os.environ | {"TMPDIR": str(folder / "tmp"), "GRADIO_ALLOWED_PATHS": str(folder)}
-    command = [sys.executable, "-m", "uniperceiver", "app", *map(str, arguments), "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
-        try:
-            printed = ""
-            while not (address := re.search(r"Open http://(\S+)", printed)):
-                line = process.stderr.readline()
-                assert line, printed
-                printed += line
-            yield SimpleNamespace(address=address[1], process=process, folder=folder)
-        finally:
-            process.kill()
+class App:
+    """A server that can be stopped, and started again at the same address."""
+
+    def __init__(self, folder):
+        self.folder, self.port, self.searcher = folder, 0, Searcher.open(folder / "photos")
+        self.predictor = self.searcher.predictor
+
+    def start(self):
+        from uniperceiver.app.server import build_server, listen
+
+        self.stack = ExitStack()
+        listener = self.stack.enter_context(listen("127.0.0.1", self.port))
+        self.port = listener.getsockname()[1]
+        self.address = f"127.0.0.1:{self.port}"
+        built = build_server("127.0.0.1", self.predictor, self.searcher, name="walls", max_upload_mb=1)
+        self.server = self.stack.enter_context(built)
+        self.thread = threading.Thread(target=self.server.run, args=([listener],), daemon=True)
+        self.thread.start()
+        assert request(self, "/gradio_api/app_id")[0] == 200
+
+    def stop(self):
+        self.server.should_exit = True
+        self.thread.join(60)
+        self.stack.close()
+
+    def uploads(self):
+        return [path for path in Path(os.environ["GRADIO_TEMP_DIR"]).rglob("*") if path.is_file()]
 
 
 @pytest.fixture(scope="module")
@@ -49,19 +63,12 @@ def app(trained, data, tmp_path_factory):
     (photos / "red/0.png").rename(photos / f"{MARKUP}.png")
     shutil.copy(data / "red_test.mp4", photos)
     update_index(trained, photos)
-    with running(folder, trained, "--index", photos, "--max-upload", 1) as app:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRADIO_ALLOWED_PATHS", str(folder))  # Settings meant for other apps must not open this one up.
+        app = App(folder)
+        app.start()
         yield app
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright, from the dev extra")
-    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
-    if (program := next(found, None)) is None:
-        pytest.skip("needs chromium or google-chrome on PATH")
-    with playwright.sync_playwright() as driver:
-        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        yield driver.chromium.launch(executable_path=program, args=[offline])
+        app.stop()
 
 
 @pytest.fixture
@@ -69,6 +76,7 @@ def page(browser, app):
     page, requests = browser.new_page(), []
     page.on("request", lambda request: requests.append(request.url))
     page.goto(f"http://{app.address}")
+    expect(page.get_by_role("tablist")).to_have_count(1)
     yield page
     title = page.title()
     page.close()
@@ -76,17 +84,29 @@ def page(browser, app):
     assert [url for url in requests if not url.startswith((f"http://{app.address}/", "data:", "blob:"))] == []
 
 
-def shows(page, selector, text):
+def expect(locator):
     from playwright.sync_api import expect
 
-    expect(page.locator(selector)).to_contain_text(text, timeout=30_000)
+    expect.set_options(timeout=30_000)
+    return expect(locator)
 
 
-def drop(page, file):
-    if (clear := page.locator("#upload").get_by_label("Clear")).count():
-        clear.click()
-        page.locator("#preview :is(img, .up-problem)").wait_for(state="detached")
-    page.locator("#upload input[type=file]").set_input_files(file)
+def shows(page, selector, text):
+    expect(page.locator(selector)).to_contain_text(text)
+
+
+def drop(page, file, *, shown=True):
+    """As from a file manager, onto whatever the zone holds."""
+    zone = page.locator("#upload button:has(input[type=file])")
+    script = """([name, content]) => {
+        const transfer = new DataTransfer();
+        transfer.items.add(new File([Uint8Array.from(atob(content), each => each.charCodeAt(0))], name));
+        return transfer;
+    }"""
+    transfer = page.evaluate_handle(script, [file.name, base64.b64encode(file.read_bytes()).decode()])
+    zone.dispatch_event("drop", {"dataTransfer": transfer})
+    if shown:
+        shows(page, "#preview figcaption", file.name)
 
 
 def press(page, tab, button):
@@ -106,58 +126,135 @@ def upload(app, content):
     return request(app, "/gradio_api/upload", body, {"Content-Type": "multipart/form-data; boundary=x"})
 
 
-@pytest.mark.parametrize("name", ["classes/green/7.png", "blue_test.mp4"])
-def test_caption_classify_and_ask(page, trained, data, name):
-    file, predictor = data / name, Predictor.from_pretrained(trained)
+def test_caption_classify_and_ask_about_one_file_after_another(page, app, data):
+    predictor = app.predictor
+    for file, colour in ((data / "classes/green/7.png", "green"), (data / "blue_test.mp4", "blue")):
+        drop(page, file)
+        expect(page.locator(".up-text, .up-score")).to_have_count(0)
+        press(page, "Caption", "Write a caption")
+        shows(page, "#caption", predictor.caption(file)[0])
+        press(page, "Classify", "Score the labels")
+        shows(page, "#scores .up-score:first-child", f"{colour}{predictor.classify(file)[0][colour]:.1%}")
+        page.get_by_role("tab", name="Ask").click()
+        page.get_by_label("Question").fill("what colour is it?")
+        press(page, "Ask", "Answer")
+        shows(page, "#answer", colour)
+
+
+def test_every_label_is_scored_and_kept_whole(page, app, data):
+    file, labels = data / "classes/red/7.png", ["red, not green", MARKUP, *(f"wall {n}" for n in range(20))]
     drop(page, file)
-    page.locator("#preview img").wait_for()
-    press(page, "Caption", "Write a caption")
-    shows(page, "#caption", predictor.caption(file)[0])
+    page.get_by_role("tab", name="Classify").click()
+    for count, visible in ((12, 12), (22, 20)):
+        page.get_by_label("Labels").fill("\n\n".join(labels[:count]))
+        press(page, "Classify", "Score the labels")
+        expect(page.locator("#scores .up-score:visible")).to_have_count(visible)
+        expected = app.predictor.classify(file, labels[:count])[0]
+        assert page.locator("#scores .up-score span").all_text_contents() == sorted(
+            expected, key=lambda x: -expected[x]
+        )
+    page.get_by_text("2 more").click()
+    expect(page.locator("#scores .up-score:visible")).to_have_count(22)
+
+
+def test_a_trained_task_can_be_chosen(page, app, data, monkeypatch):
+    monkeypatch.setattr(app.predictor, "classify", lambda file, labels, task: [{f"as {task}": 1.0}])
+    drop(page, data / "classes/red/7.png")
+    page.get_by_role("tab", name="Classify").click()
+    page.get_by_label("Trained task").locator("visible=true").click()
+    page.get_by_role("option", name="video_classification").click()
     press(page, "Classify", "Score the labels")
-    best, share = max(predictor.classify(file)[0].items(), key=lambda item: item[1])
-    shows(page, "#scores .up-score:first-child", f"{best}{share:.1%}")
-    page.get_by_label("Labels").fill(f"red\n\n{MARKUP}")
-    press(page, "Classify", "Score the labels")
-    shows(page, "#scores", MARKUP)
+    shows(page, "#scores", "as video_classification")
     page.get_by_role("tab", name="Ask").click()
-    page.get_by_label("Question").fill("what colour is it?")
-    press(page, "Ask", "Answer")
-    shows(page, "#answer", predictor.answer(file, "what colour is it?")[0])
-    page.locator("#upload").get_by_label("Clear").click()
-    page.locator("#answer .up-text").wait_for(state="detached")
+    expect(page.get_by_label("Trained task").locator("visible=true")).to_have_count(0)  # There is only one.
 
 
-def test_search(page, app, data):
-    photos = app.folder / "photos"
-    searcher = Searcher.open(photos)
+def test_hits_say_where_they_are_and_go_with_their_example(page, app, data):
     page.get_by_role("tab", name="Search").click()
     page.get_by_label("What to look for").fill("a red wall")
     press(page, "Search", "Find by text")
-    shows(page, "#hits", f"{MARKUP}.png")
-    shows(page, "#hits", "red_test.mp4 (clip)")
+    for text in (f"In {app.folder / 'photos'}", f"{MARKUP}.png", "red_test.mp4 (clip)", "red/1.png"):
+        shows(page, "#hits", text)
     names = page.locator("#hits img").evaluate_all("images => images.map(each => each.naturalWidth && each.alt)")
-    assert names == [hit.file.name for hit in searcher.by_text("a red wall", 12)]
+    assert names == [hit.file.name for hit in app.searcher.by_text("a red wall", 12)]
+    for name in ("blue/2.png", "green/3.png"):
+        drop(page, data / "classes" / name)
+        expect(page.locator("#hits figure")).to_have_count(0)
+        press(page, "Search", "Find files like the upload")
+        shows(page, "#hits figure:first-child", f"1.000 {name}")
+
+
+def test_a_slow_model_shows_progress_and_never_the_caption_of_an_earlier_file(page, app, data, monkeypatch):
+    started, turns = threading.Event(), threading.Semaphore(0)
+
+    def slow(file, **_):
+        started.set()
+        assert turns.acquire(timeout=60)
+        return [f"about {file.name}"]
+
+    monkeypatch.setattr(app.predictor, "caption", slow)
+    drop(page, data / "classes/red/1.png")
+    watch = """result => new MutationObserver(() => window.seen += result.textContent)
+        .observe(result, {subtree: true, childList: true, characterData: true})"""
+    page.locator("#caption").evaluate(watch)
+    press(page, "Caption", "Write a caption")
+    shows(page, "#caption", re.compile(r"processing.*\ds", re.S))
+    assert started.wait(60)
     drop(page, data / "classes/blue/2.png")
-    page.locator("#preview img").wait_for()
-    press(page, "Search", "Find files like the upload")
-    shows(page, "#hits figure:first-child", "1.000 blue/2.png")
+    press(page, "Caption", "Write a caption")
+    turns.release(2)
+    shows(page, "#caption", "about 2.png")
+    assert "about 2.png" in (seen := page.evaluate("window.seen")) and "about 1.png" not in seen
 
 
 def test_mistakes_are_explained(page, tmp_path):
     press(page, "Caption", "Write a caption")
     shows(page, "#caption", "Drop in a photo or a clip first.")
     (tmp_path / f"{MARKUP}.jpg").write_text("not a picture")
-    drop(page, tmp_path / f"{MARKUP}.jpg")
+    page.locator("#upload input[type=file]").set_input_files(tmp_path / f"{MARKUP}.jpg")
     shows(page, "#preview", "is not an image")
     assert "uniperceiver-uploads" not in page.locator("#preview").inner_text()
     (tmp_path / f"{MARKUP}.png").write_bytes(bytes(3 << 20))
-    drop(page, tmp_path / f"{MARKUP}.png")
+    page.locator("#upload input[type=file]").set_input_files(tmp_path / f"{MARKUP}.png")
     shows(page, "body", "The file is over 1 MB")
     assert page.locator("img[src=x]").count() == 0
 
 
+def test_an_open_page_outlives_a_restart_and_its_upload_expires(page, app, data, monkeypatch):
+    red, blue = data / "classes/red/1.png", data / "classes/blue/2.png"
+
+    def caption(text):
+        press(page, "Caption", "Write a caption")
+        shows(page, "#caption", text)
+
+    drop(page, red)
+    caption("red")
+    app.stop()  # Unnoticed by the page.
+    app.start()
+    caption("Upload it again.")
+    drop(page, blue)
+    caption("blue")
+
+    app.stop()
+    press(page, "Caption", "Write a caption")
+    shows(page, "body", "Attempting reconnection")
+    with monkeypatch.context() as patch, page.expect_navigation():
+        patch.setattr("uniperceiver.app.page.UPLOAD_SECONDS", 1)
+        app.start()
+    try:
+        expect(page.locator(".up-text, #preview img")).to_have_count(0)
+        drop(page, red, shown=False)
+        page.locator("#preview :is(img, .up-problem)").wait_for()
+        deadline = time.monotonic() + 60
+        while app.uploads() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        caption("Upload it again.")
+    finally:
+        app.stop()
+        app.start()
+
+
 def test_it_is_private(app):
-    assert app.address.startswith("127.0.0.1:")
     status, config = request(app, "/config")
     assert status == 200 and json.loads(config)["analytics_enabled"] is False
     assert request(app, "/config", headers={"Host": "photos.invalid"})[0] == 403
@@ -168,13 +265,18 @@ def test_no_file_is_served_or_taken_unless_uploaded(app, data):
     private = shutil.copy(data / "classes/red/0.png", app.folder / "private.png")
     (uploaded,) = json.loads(upload(app, private.read_bytes())[1])
 
-    def use(path):
-        body = {"data": [{"path": str(path), "meta": {"_type": "gradio.FileData"}}], "fn_index": 0, "session_hash": "a"}
-        return request(app, "/gradio_api/queue/join", json.dumps(body), {"Content-Type": "application/json"})[0]
+    def use(file):
+        """Ask for its preview, which is the last of the page's calls."""
+        dependencies = json.loads(request(app, "/config")[1])["dependencies"]
+        index = max(each["id"] for each in dependencies if each["backend_fn"])
+        body = json.dumps({"data": [file], "fn_index": index, "session_hash": "a"})
+        status, text = request(app, "/gradio_api/queue/join", body, {"Content-Type": "application/json"})
+        return request(app, "/gradio_api/queue/data?session_hash=a")[1] if status == 200 else text
 
-    assert use(uploaded) == 200
+    assert b"data:image" in use(uploaded)
     for path in (private, f"{uploaded}/../../../../private.png", f"http://{app.address}/favicon.ico"):
-        assert use(path) == 403
+        assert b"Upload it again" in use(str(path))
+        assert use({"path": str(path), "meta": {"_type": "gradio.FileData"}}) == b"Only uploaded files can be used."
         for route in ("/gradio_api/file=", "/gradio_api/file/", "/static/", "/assets/"):
             assert request(app, f"{route}{path}")[0] in (403, 404)
 
@@ -187,14 +289,20 @@ def test_uploads_are_limited(app):
 
 
 @pytest.mark.slow
-def test_without_an_index_and_leaving_no_uploads(trained, tmp_path):
-    with running(tmp_path, trained) as app:
-        assert b"--index FOLDER" in request(app, "/config")[1]
-        (uploaded,) = json.loads(upload(app, b"something")[1])
-        assert os.path.exists(uploaded)
-        app.process.send_signal(signal.SIGTERM)
-        assert app.process.wait(60) == 0
-        assert not os.path.exists(uploaded)
+def test_the_command_without_an_index_and_leaving_no_uploads(trained):
+    command = [sys.executable, "-m", "uniperceiver", "app", trained, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            found = (re.search(r"Open http://(127.0.0.1:\d+)", line) for line in process.stderr)
+            app = SimpleNamespace(address=next(filter(None, found))[1])
+            assert b"--index FOLDER" in request(app, "/config")[1]
+            (uploaded,) = json.loads(upload(app, b"something")[1])
+            assert os.path.exists(uploaded)
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(60) == 0
+            assert not os.path.exists(uploaded)
+        finally:
+            process.kill()
 
 
 def test_mistakes_at_the_start(trained, capsys, monkeypatch):

@@ -5,22 +5,17 @@ Left alone, Gradio serves files from its caches, fetches addresses on a client's
 
 import ipaddress
 import json
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from uniperceiver.search.folders import is_inside
-
 _MEGABYTE = 1 << 20
 _FORM_BYTES = 4096
 """Room for the name and headers around an uploaded file."""
 _UPLOAD, _CALL = "/gradio_api/upload", "/gradio_api/queue/join"
-_PAGES = ("/", "/config", "/theme.css", "/favicon.ico", "/gradio_api/info")
+_PAGES = ("/", "/config", "/theme.css", "/favicon.ico", "/gradio_api/info", "/gradio_api/app_id")
 _STREAMS = ("/gradio_api/queue/data", "/gradio_api/upload_progress")
 _PREFIXES = ("/assets/", "/static/", "/svelte/", "/gradio_api/heartbeat/")
 # The browser may load nothing from anywhere else. Gradio's own scripts need the two exceptions.
@@ -37,8 +32,8 @@ def is_loopback(host: str) -> bool:
 class Guard:
     """ASGI middleware. With `local`, a request must also be addressed to this machine by a loopback name."""
 
-    def __init__(self, app: ASGIApp, uploads: Path, max_upload_mb: int, local: bool) -> None:
-        self.app, self.uploads, self.max_upload_mb, self.local = app, uploads, max_upload_mb, local
+    def __init__(self, app: ASGIApp, max_upload_mb: int, local: bool) -> None:
+        self.app, self.max_upload_mb, self.local = app, max_upload_mb, local
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -50,7 +45,7 @@ class Guard:
                 taken.append(await request.body())
             except ClientDisconnect:
                 return None
-            if not self._names_only_uploads(taken[0]):
+            if not _is_plain(taken[0]):
                 refusal = 403, "Only uploaded files can be used."
         if refusal is not None:
             return await PlainTextResponse(refusal[1], refusal[0])(scope, receive, send)
@@ -86,16 +81,12 @@ class Guard:
             return 413, f"The file is over {self.max_upload_mb} MB. Use a smaller one, or raise --max-upload."
         return (413, "The text is too long.") if path == _CALL and length > _MEGABYTE else None
 
-    def _names_only_uploads(self, body: bytes) -> bool:
-        try:
-            return all(Path(path).is_absolute() and is_inside(path, self.uploads) for path in _paths(json.loads(body)))
-        except (ValueError, TypeError, RecursionError):
-            return False
 
-
-def _paths(value: Any) -> Iterator[Any]:
-    """Gradio takes any object with a `path` for a file."""
-    if isinstance(value, dict) and "path" in value:
-        yield value["path"]
-    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _paths(child)
+def _is_plain(body: bytes) -> bool:
+    """Whether a call is JSON with no `path` in it. Gradio takes any object that has one for a file, and fetches it."""
+    keys: set[str] = set()
+    try:
+        json.loads(body, object_hook=keys.update)
+    except (ValueError, RecursionError):
+        return False
+    return "path" not in keys

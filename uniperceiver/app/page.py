@@ -1,12 +1,12 @@
 """What is on the page, and what its buttons do."""
 
-from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import gradio as gr
+from markupsafe import Markup
 
 from uniperceiver.app import markup
+from uniperceiver.app.upload import Upload
 from uniperceiver.errors import InputError
 from uniperceiver.inference.predictor import Predictor
 from uniperceiver.search import Searcher
@@ -17,120 +17,104 @@ UPLOAD_SECONDS = 3600
 """How long an upload is kept."""
 
 
-def build_page(predictor: Predictor, searcher: Searcher | None, name: str, max_upload_mb: int) -> gr.Blocks:
-    with gr.Blocks(title="uniperceiver", analytics_enabled=False, delete_cache=(600, UPLOAD_SECONDS)) as page:
-        gr.HTML(f"<h1>uniperceiver</h1><p>{markup.text(name)}</p>")
+def build_page(
+    predictor: Predictor, searcher: Searcher | None, name: str, uploads: Path, max_upload_mb: int
+) -> gr.Blocks:
+    expiry = (max(UPLOAD_SECONDS // 6, 1), UPLOAD_SECONDS)
+    with gr.Blocks(title="uniperceiver", analytics_enabled=False, delete_cache=expiry) as page:
+        gr.HTML(str(markup.heading(name)))
         with gr.Row():
             with gr.Column(scale=1):
-                upload = gr.File(label=f"Photo or clip, up to {max_upload_mb} MB", height=180, elem_id="upload")
-                preview = gr.HTML(elem_id="preview")
+                upload = Upload(uploads, max_upload_mb)
             with gr.Column(scale=2):
                 results = [tab(predictor, upload) for tab in (_caption_tab, _classify_tab, _ask_tab)]
-                _search_tab(searcher, upload)
-        # Results about the last file must not stand beside the next one.
-        upload.change(lambda: [""] * len(results), None, results, api_visibility="private", show_progress="hidden")
-        _connect([upload.change], lambda file: markup.preview(Path(file)) if file else "", [upload], preview)
+                upload.replaces([*results, _search_tab(searcher, upload)])
     return page
 
 
-def _caption_tab(predictor: Predictor, upload: gr.File) -> gr.HTML:
+def _caption_tab(predictor: Predictor, upload: Upload) -> gr.HTML:
+    def caption(file: Path, task: str | None) -> Markup:
+        return markup.sentence(predictor.caption(file, task=task or None)[0])
+
     with gr.Tab("Caption"):
-        _note_if_untrained(predictor, "caption", "write captions")
+        task = _task_choice(predictor, "caption", "write captions")
         button, result = gr.Button("Write a caption", variant="primary"), _result("caption")
-    _connect([button.click], lambda file: markup.sentence(predictor.caption(_given(file))[0]), [upload], result)
+        upload.connect([button.click], caption, [task], result)
     return result
 
 
-def _classify_tab(predictor: Predictor, upload: gr.File) -> gr.HTML:
-    trained = predictor.model.config.card("classification").labels
+def _classify_tab(predictor: Predictor, upload: Upload) -> gr.HTML:
+    config = predictor.model.config
 
-    def classify(file: str | None, lines: str | None) -> str:
+    def classify(file: Path, lines: str | None, task: str | None) -> Markup:
         labels = [line.strip() for line in (lines or "").splitlines() if line.strip()]
-        if not labels and not trained:
+        if not labels and not config.card("classification", name=task or None).labels:
             raise InputError("This model stores no class names, so type some labels.")
         if len(labels) > MAX_LABELS:
             raise InputError(f"There are {len(labels):,} labels, but the page takes at most {MAX_LABELS:,}.")
-        return markup.scores(predictor.classify(_given(file), labels or None)[0])
+        return markup.scores(predictor.classify(file, labels or None, task=task or None)[0])
 
     with gr.Tab("Classify"):
-        _note_if_untrained(predictor, "classification", "classify")
-        hint = "Leave empty for the classes that the model was trained on" if trained else "a dog\na cat"
-        labels = gr.Textbox(label="Labels, one on each line", placeholder=hint, lines=3)
+        task, trained = _task_choice(predictor, "classification", "classify"), config.card("classification").labels
+        hint = "Leave empty for the classes that the model was trained on" if trained else "a dog\na cat, asleep"
+        labels = gr.Textbox(label="Labels, one on each line", placeholder=hint, lines=3, max_lines=8)
         button, result = gr.Button("Score the labels", variant="primary"), _result("scores")
-    _connect([button.click], classify, [upload, labels], result)
+        upload.connect([button.click], classify, [labels, task], result)
     return result
 
 
-def _ask_tab(predictor: Predictor, upload: gr.File) -> gr.HTML:
-    def answer(file: str | None, question: str | None) -> str:
+def _ask_tab(predictor: Predictor, upload: Upload) -> gr.HTML:
+    def answer(file: Path, question: str | None, task: str | None) -> Markup:
         if not question or not question.strip():
             raise InputError("Type a question first.")
-        return markup.sentence(predictor.answer(_given(file), question)[0])
+        return markup.sentence(predictor.answer(file, question, task=task or None)[0])
 
     with gr.Tab("Ask"):
-        _note_if_untrained(predictor, "vqa", "answer questions")
+        task = _task_choice(predictor, "vqa", "answer questions")
         question = gr.Textbox(label="Question", max_lines=1)
         button, result = gr.Button("Answer", variant="primary"), _result("answer")
-    _connect([button.click, question.submit], answer, [upload, question], result)
+        upload.connect([button.click, question.submit], answer, [question, task], result)
     return result
 
 
-def _search_tab(searcher: Searcher | None, upload: gr.File) -> None:
-    with gr.Tab("Search"):
-        if searcher is None:
+def _search_tab(searcher: Searcher | None, upload: Upload) -> gr.HTML:
+    if searcher is None:
+        with gr.Tab("Search"):
             gr.Markdown(
                 "To search a folder, run `uniperceiver index MODEL FOLDER`, then start the app with `--index FOLDER`."
             )
-            return
+            return _result("hits")
+
+    def find(text: str | None) -> Markup:
+        return markup.hits(searcher.by_text(text or "", RESULTS), searcher.folder)
+
+    def find_like(file: Path) -> Markup:
+        return markup.hits(searcher.by_example(file, RESULTS), searcher.folder)
+
+    with gr.Tab("Search"):
         _note_if_untrained(searcher.predictor, "retrieval", "match pictures with texts")
         query = gr.Textbox(label="What to look for", placeholder=f"among {len(searcher):,} files", max_lines=1)
         with gr.Row():
             by_text, by_example = gr.Button("Find by text", variant="primary"), gr.Button("Find files like the upload")
         result = _result("hits")
-    _connect(
-        [by_text.click, query.submit],
-        lambda text: markup.hits(searcher.by_text(text or "", RESULTS), searcher.folder),
-        [query],
-        result,
-    )
-    _connect(
-        [by_example.click],
-        lambda file: markup.hits(searcher.by_example(_given(file), RESULTS), searcher.folder),
-        [upload],
-        result,
-    )
+        upload.connect([by_text.click, query.submit], find, [query], result, about_file=False)
+        upload.connect([by_example.click], find_like, [], result)
+    return result
 
 
 def _result(name: str) -> gr.HTML:
-    return gr.HTML(elem_id=name, min_height=60)
+    return gr.HTML(elem_id=name, min_height=80)
+
+
+def _task_choice(predictor: Predictor, kind: str, activity: str) -> gr.Dropdown:
+    """Shown where the model has several tasks of this kind. Its value is a task's name, or "" for the default."""
+    _note_if_untrained(predictor, kind, activity)
+    names = [card.name for card in predictor.model.config.tasks if card.kind == kind]
+    choices = [("The default for the file", ""), *((name, name) for name in names)]
+    return gr.Dropdown(choices, value="", label="Trained task", filterable=False, visible=len(names) > 1)
 
 
 def _note_if_untrained(predictor: Predictor, kind: str, activity: str) -> None:
     tasks = predictor.model.config.tasks
     if tasks and all(card.kind != kind for card in tasks):
         gr.Markdown(f"This model was not trained to {activity}, so the result is zero-shot.")
-
-
-def _given(file: str | None) -> Path:
-    if not file:
-        raise InputError("Drop in a photo or a clip first.")
-    return Path(file)
-
-
-def _connect(
-    triggers: Sequence[Any], action: Callable[..., str], inputs: Sequence[gr.File | gr.Textbox], result: gr.HTML
-) -> None:
-    """Show what `action` returns, or the user's mistake. Gradio's own error messages would be read as markup."""
-
-    def respond(*values: str | None) -> str:
-        try:
-            return action(*values)
-        except InputError as error:
-            message = str(error)
-            for component, value in zip(inputs, values, strict=True):
-                if value and isinstance(component, gr.File):  # Its place on the server means nothing to the user.
-                    message = message.replace(value, Path(value).name)
-            return markup.problem(message)
-
-    # One queue for all, as a model serves one call at a time.
-    gr.on(triggers, respond, inputs, result, api_visibility="private", concurrency_id="model", concurrency_limit=1)

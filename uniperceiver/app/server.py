@@ -38,11 +38,23 @@ def serve(
 ) -> None:
     """Run until interrupted. `name` is what the page calls the model."""
     host, port = listener.getsockname()[:2]
+    with build_server(host, predictor, searcher, name=name, max_upload_mb=max_upload_mb) as server:
+        if not is_loopback(host):
+            logger.warning("There is no login: whoever can reach this port can use the model and see indexed pictures.")
+        logger.info("Open http://%s:%d in a browser. Ctrl-C stops the app.", f"[{host}]" if ":" in host else host, port)
+        server.run([listener])
+
+
+@contextmanager
+def build_server(
+    host: str, predictor: Predictor, searcher: Searcher | None, *, name: str, max_upload_mb: int
+) -> Iterator[uvicorn.Server]:
+    """A server that is ready to run on a socket at `host`. What it was sent is deleted on leaving."""
     with _upload_folder() as uploads:
         # Mounted rather than launched, so that no GRADIO_* variable can open a tunnel or another port.
         app = gr.mount_gradio_app(
             FastAPI(openapi_url=None),
-            build_page(predictor, searcher, name, max_upload_mb),
+            build_page(predictor, searcher, name, uploads, max_upload_mb),
             "",
             css=STYLE,
             footer_links=[],
@@ -51,12 +63,8 @@ def serve(
             mcp_server=False,
             run_history=False,
         )
-        if not is_loopback(host):
-            logger.warning("There is no login: whoever can reach this port can use the model and see indexed pictures.")
-        logger.info("Open http://%s:%d in a browser. Ctrl-C stops the app.", f"[{host}]" if ":" in host else host, port)
-        guarded = Guard(app, uploads, max_upload_mb, local=is_loopback(host))
-        config = uvicorn.Config(guarded, log_level="warning", ws="none", timeout_graceful_shutdown=2)
-        uvicorn.Server(config).run([listener])
+        guarded = Guard(app, max_upload_mb, local=is_loopback(host))
+        yield uvicorn.Server(uvicorn.Config(guarded, log_level="warning", ws="none", timeout_graceful_shutdown=2))
 
 
 @contextmanager
