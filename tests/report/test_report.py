@@ -170,7 +170,25 @@ def test_moved_data_cost_only_the_samples(trained, data, tmp_path, capsys):
     moved = shutil.copytree(data, tmp_path / "moved")
     (moved / "blue_test.mp4").write_bytes(b"no video")
     page = inspect(tmp_path, run, "--data-root", moved)
-    assert "No samples of video_caption" in capsys.readouterr().err and "caption" in page.texts["h3"]
+    assert "1 of 3 samples of video_caption left out" in capsys.readouterr().err and "video_caption" in page.texts["h3"]
+
+
+def test_on_a_phone_with_one_unreadable_photo(trained, data, tmp_path, browser):
+    run = shutil.copytree(trained, tmp_path / ("a_long_name_" * 6), ignore=shutil.ignore_patterns("checkpoints"))
+    with open(run / "metrics.jsonl", "a") as log:
+        log.write(json.dumps({"step": 151, "val/caption/CIDEr": 480.0, "val/caption/BLEU-4": 31.0}) + "\n")
+    (tmp_path / "broken.jpg").write_text("no picture")
+    inspect(tmp_path, run, data / "classes/red/7.png", tmp_path / "broken.jpg", data / "classes/blue/7.png")
+    page = browser.new_page(viewport={"width": 390, "height": 800})
+    page.goto((tmp_path / "out.html").as_uri())
+    page.get_by_text("config.yaml").click()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert max(page.locator(".curves").evaluate_all("all => all.map(x => x.getBoundingClientRect().right)")) <= 390
+    assert page.locator("h3:text-is('caption') + .row .sample").count() == 2
+    assert "broken.jpg" in page.get_by_text("1 of 3 samples of caption left out").inner_text()
+    with_cider = page.locator("figure", has_text="CIDEr").text_content()
+    assert "480 at step 151" in with_cider and "BLEU" not in with_cider
+    assert "LOSS_WEIGHT" in page.get_by_text("The total loss is").inner_text()
 
 
 def test_mistakes_are_named(trained, tmp_path, capsys):

@@ -53,7 +53,8 @@ def line_chart(title: str, series: Mapping[str, Points]) -> Markup:
             shapes.append(tag("circle", hint, {"cx": x(step), "cy": y(value), "r": 2.5, "fill": colour}))
         if name:
             legend.append(tag("span", [tag("b", "╍ " if dashed else "━ ", {"style": f"color: {colour}"}), name]))
-    chart = tag("svg", shapes, {"width": width, "height": height, "role": "img", "aria-label": title})
+    size = {"width": width, "height": height, "viewBox": f"0 0 {width} {height}", "class": "curves"}
+    chart = tag("svg", shapes, {**size, "role": "img", "aria-label": title})
     return tag("figure", [tag("figcaption", title), chart, tag("div", legend, {"class": "legend"})])
 
 

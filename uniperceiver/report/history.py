@@ -14,6 +14,12 @@ from uniperceiver.report.facts import format_score
 from uniperceiver.report.page import Markup, row, table, tag
 
 RUN_CONFIG = "config.yaml"
+_OWN_AXIS = ("CIDEr", "perplexity")
+"""These are not percentages."""
+_TOTAL_LOSS = (
+    "The total loss is that of a single step: the sum over the tasks drawn for it, each times its LOSS_WEIGHT. It "
+    "jumps when steps draw different tasks. Judge progress by each task's own curve, which is a mean over steps."
+)
 
 
 @dataclass(frozen=True)
@@ -89,14 +95,16 @@ def curve_section(history: History) -> Iterator[Markup]:
         yield from (tag("h2", "Training loss, by step"), row(losses))
     if general := [line_chart(title, {"": series[key]}) for key, title in names.items() if key in series]:
         yield from (tag("h2", "Optimisation"), row(general))
+    if "loss" in series:
+        yield tag("p", _TOTAL_LOSS)
     counts = {"skipped_steps": "steps had no finite gradient and were skipped", "bad_files": "files were unreadable"}
     for key in (key for key in counts if key in series and series[key][-1][1]):
         yield tag("p", f"{series[key][-1][1]:,.0f} {counts[key]}.")
     charts = []
     for task, metrics in history.under("val").items():
-        # Perplexity has a scale of its own.
-        groups = ([name for name in metrics if name not in ("n", "perplexity")], list(metrics.keys() & {"perplexity"}))
-        charts += [line_chart(task, {name: metrics[name] for name in group}) for group in groups if group]
+        if percentages := {name: points for name, points in metrics.items() if name not in ("n", *_OWN_AXIS)}:
+            charts.append(line_chart(task, percentages))
+        charts += [line_chart(f"{task}: {name}", {"": metrics[name]}) for name in _OWN_AXIS if name in metrics]
     if series:
         yield tag("h2", "Validation scores, by step")
         yield row(charts) if charts else tag("p", "None were taken. SOLVER.EVAL_PERIOD turns them on.")

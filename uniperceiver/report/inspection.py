@@ -71,14 +71,24 @@ def _model_sections(model: UniPerceiver, tasks: Sequence[TaskData], count: int) 
     samples: dict[str, list[Sample]] = {}
     counts, problems = {}, []
     for data in (data for data in tasks if data.test and count):
-        try:
-            with counting(model) as counts[data.name]:
-                predicted = predict_samples(model, data.task, evenly_spaced(data.test, count))
-        except InputError as error:  # One unreadable photo should not cost the whole report.
-            problems.append(f"No samples of {data.name}. {error}")
+        chosen = evenly_spaced(data.test, count)
+        errors = [_read_error(data.task, record) for record in chosen]
+        readable = [record for record, error in zip(chosen, errors, strict=True) if error is None]
+        if left_out := [error for error in errors if error is not None]:
+            problems.append(f"{len(left_out)} of {len(chosen)} samples of {data.name} left out. {left_out[0]}")
             logger.warning("%s", problems[-1])
-            continue
+        with counting(model) as counts[data.name]:
+            predicted = predict_samples(model, data.task, readable) if readable else []
         samples |= {data.name: predicted} if predicted else {}
     yield from expert_section(model.config, expert_usage(model, (data.task for data in tasks), counts))
     yield from sample_section(samples) if samples else ()
     yield from map(note, problems)
+
+
+def _read_error(task: Task, record: Record) -> InputError | None:
+    try:
+        if record.file is not None:
+            task.visuals.views(record.file)
+    except InputError as error:
+        return error
+    return None

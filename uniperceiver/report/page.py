@@ -1,8 +1,9 @@
 """HTML pages that need no other file and run no script. Every string is escaped unless it is `Markup`."""
 
-import html
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+
+from markupsafe import Markup
 
 from uniperceiver.errors import InputError
 from uniperceiver.files import atomic_file
@@ -28,22 +29,22 @@ pre { background: #f5f7fa; padding: 12px; overflow-x: auto; }
 .sample img { width: 120px; height: 120px; object-fit: contain; object-position: top; flex: none; }
 .gate { max-width: 100%; }
 .faint { color: #5f6b7a; }
+.curves { max-width: 100%; height: auto; }
 .note { background: #fff6e0; padding: 8px 12px; }
+@media (max-width: 600px) {
+  body { padding: 8px 12px 32px; }
+  th, td { padding-right: 8px; }
+  th, td:first-child { white-space: normal; }
+  td:first-child:nth-last-child(2) { min-width: 8.5em; }
+  h1 { font-size: 20px; }
+}
 """
 
 
-class Markup(str):
-    """Text that is already HTML."""
-
-
-def join(parts: Iterable[str]) -> Markup:
-    return Markup("".join(part if isinstance(part, Markup) else html.escape(part) for part in parts))
-
-
 def tag(name: str, content: str | Iterable[str] = "", attributes: Mapping[str, object] | None = None) -> Markup:
-    written = "".join(f' {key}="{html.escape(str(value))}"' for key, value in (attributes or {}).items())
-    end = "" if name in ("img", "meta") else f"</{name}>"
-    return Markup(f"<{name}{written}>{join([content] if isinstance(content, str) else content)}{end}")
+    written = Markup().join(Markup(' {}="{}"').format(*each) for each in (attributes or {}).items())
+    inside = Markup().join([content] if isinstance(content, str) else content)
+    return Markup("<{0}{1}>" if name in ("img", "meta") else "<{0}{1}>{2}</{0}>").format(name, written, inside)
 
 
 def row(figures: Iterable[str]) -> Markup:
