@@ -98,7 +98,9 @@ def test_eval_on_new_labels_is_zero_shot(call, model, data, tmp_path):
     for colour in ("red", "blue"):
         shutil.copytree(data / "classes" / colour, tmp_path / f"a {colour} wall")
     (metrics,) = call("eval", model, "--task", "classification", "--data", tmp_path, "--as", "retrieval")
-    assert metrics == {"top1": 100, "top5": 100, "n": 16}
+    assert metrics == dict.fromkeys(
+        ["top1", "top5", "balanced_accuracy", "recall/a blue wall", "recall/a red wall"], 100
+    ) | {"n": 16}
 
 
 def test_a_bad_file_is_reported_and_the_rest_are_done(model, data, tmp_path, capsys):

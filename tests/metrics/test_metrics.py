@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from uniperceiver.errors import InputError
-from uniperceiver.metrics.classification import label_scores, top_k_accuracy
+from uniperceiver.metrics.classification import class_recalls, label_scores, top_k_accuracy
+from uniperceiver.metrics.report import format_metrics
 from uniperceiver.metrics.retrieval import recall_at_k
 from uniperceiver.metrics.vqa import normalize_answer, vqa_accuracy
 
@@ -17,9 +18,16 @@ def test_recall_with_several_captions_per_image():
     assert recall == {f"{way}_R@{k}": 100 for way in ("i2t", "t2i") for k in (1, 5, 10)} | {"t2i_R@1": 60}
 
 
+def test_a_perfect_model_scores_100_when_ten_images_share_a_caption():
+    features, texts = torch.eye(3).repeat_interleave(10, dim=0), [text for text in "abc" for _ in range(10)]
+    assert set(recall_at_k(features, features, torch.arange(30), texts=texts).values()) == {100}
+    assert recall_at_k(features, features, torch.arange(30))["t2i_R@1"] == 10
+
+
+@pytest.mark.parametrize("wordings", [None, 15])
 @pytest.mark.parametrize("at_once", [1, 150, 1 << 20])
 @pytest.mark.parametrize("chunk", [1, 7, 1000])
-def test_recall_equals_a_stable_sort(chunk, at_once, monkeypatch):
+def test_recall_equals_a_stable_sort(chunk, at_once, wordings, monkeypatch):
     monkeypatch.setattr("uniperceiver.metrics.retrieval._SCORES_AT_ONCE_ON_CPU", at_once)
     generator = torch.Generator().manual_seed(0)
     # Small whole numbers make many exact ties.
@@ -27,11 +35,15 @@ def test_recall_equals_a_stable_sort(chunk, at_once, monkeypatch):
     owners = torch.randint(20, (50,), generator=generator)
     scores, owned = images @ texts.T, torch.arange(20)[:, None] == owners
     assert not owned.any(1).all()
+    words = None
+    if wordings:
+        ids = torch.randint(wordings, (50,), generator=generator)
+        owned, words = owned.float() @ (ids[:, None] == ids).float() > 0, list(map(str, ids.tolist()))
     expected = {}
     for way, table, right in [("i2t", scores, owned), ("t2i", scores.T, owned.T)]:
         ordered = right.gather(1, table.argsort(dim=1, descending=True, stable=True))
         expected |= {f"{way}_R@{k}": 100 * ordered[:, :k].any(1).double().mean().item() for k in (1, 3, 10, 99)}
-    assert recall_at_k(images, texts, owners, (1, 3, 10, 99), chunk) == pytest.approx(expected)
+    assert recall_at_k(images, texts, owners, (1, 3, 10, 99), chunk, texts=words) == pytest.approx(expected)
 
 
 def test_collapsed_and_broken_features_earn_nothing():
@@ -95,6 +107,26 @@ def test_label_scores_equal_scikit_learns(classes, samples):
             "Matthews": 100 * metrics.matthews_corrcoef(labels, predicted),
         }
         assert label_scores(predicted, labels, classes) == pytest.approx(expected)
+
+
+def test_always_guessing_the_common_class_gets_a_balanced_accuracy_of_chance():
+    scores = class_recalls([0] * 20, [0] * 19 + [2], ["healthy", "unseen", "ill"])
+    assert scores == {"balanced_accuracy": 50, "recall/healthy": 100, "recall/ill": 0}
+    assert format_metrics(scores | {"n": 20}) == "balanced_accuracy 50.0  n 20  (lowest recall: ill 0.0, healthy 100.0)"
+
+
+def test_balanced_accuracy_equals_scikit_learns():
+    metrics, rng = pytest.importorskip("sklearn.metrics"), random.Random(0)
+    labels, predicted = rng.choices(range(4), [20, 5, 2, 1], k=200), rng.choices(range(4), k=200)
+    expected = [
+        metrics.balanced_accuracy_score(labels, predicted),
+        *metrics.recall_score(labels, predicted, average=None),
+    ]
+    assert list(class_recalls(predicted, labels, "abcd").values()) == pytest.approx([100 * x for x in expected])
+
+
+def test_vqa_normalises_even_where_all_annotators_agree():
+    assert vqa_accuracy(["Yes."], [["yes"] * 10]) == 100
 
 
 def test_two_unknown_classes_do_not_agree():

@@ -1,7 +1,12 @@
-"""COCO's caption tokenisation: the Penn Treebank conventions of CoreNLP 3.4.1, in lower case, less punctuation."""
+"""COCO's caption tokenisation: the Penn Treebank conventions of CoreNLP 3.4.1, in lower case, less punctuation.
+
+Other languages follow the same idea: their punctuation is dropped, and scripts without spaces count by character.
+"""
 
 import re
 import unicodedata
+
+import regex
 
 from uniperceiver.metrics.treebank import RULES, SPELLINGS, TWO_WORDS
 
@@ -21,10 +26,20 @@ _UNKNOWN = re.compile(
     "\u2150-\u2152\u215f-\u2182\u2185-\u218b\u2de0-\u2e2e\u2e30-\u2fff\u3003\u3004\u3007-\u3011\u3013-\u3030"
     "\u3036-\u303a\u303d-\u303f\u3099-\u309c\u30a0\ufe00-\ufe6f\uffe2-\uffe4\uffe8-\U0010ffff]"
 )
+_UNSPACED = regex.compile(
+    r"((?=[\p{L}\p{Nl}])[\p{Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\p{M}*)"
+)
+# Unicode calls these punctuation, but the toolkit counts them as tokens in English text.
+_SIGNS = "§¶†‡•‰′″"
 
 
 def tokenize(text: str) -> list[str]:
-    """The tokens that pycocoevalcap scores. Takes time in proportion to the length of `text`."""
+    """For English, the tokens that pycocoevalcap scores. Takes time in proportion to the length of `text`."""
+    parts = [text] if text.isascii() else _UNSPACED.split(text)
+    return [token for at, part in enumerate(parts) for token in ([part] if at % 2 else _words(part))]
+
+
+def _words(text: str) -> list[str]:
     text = _UNUSUAL.sub(_readable, text) + " "
     tokens: list[str] = []
     position = 0
@@ -54,11 +69,11 @@ def _longest(text: str, position: int) -> tuple[str, int]:
 
 
 def _readable(match: re.Match[str]) -> str:
-    """Line breaks become spaces. What CoreNLP cannot read, such as emoji, becomes NUL, which only ends a token."""
+    """Line breaks become spaces. Emoji and the punctuation of other scripts become NUL, which only ends a token."""
     character = match[0]
     if character.isspace():
         return " "
     if character == "\xad":  # a soft hyphen is invisible
         return ""
-    unreadable = _UNKNOWN.match(character) or unicodedata.category(character).startswith("C")
-    return "\0" if unreadable and character not in SPELLINGS else character
+    dropped = _UNKNOWN.match(character) or (unicodedata.category(character)[0] in "CP" and character not in _SIGNS)
+    return "\0" if dropped and character not in SPELLINGS else character

@@ -9,7 +9,7 @@ from torch import Tensor
 from uniperceiver.errors import InputError
 from uniperceiver.metrics.ranking import percent, rank_of
 
-__all__ = ["label_scores", "top_k_accuracy"]
+__all__ = ["class_recalls", "label_scores", "top_k_accuracy"]
 
 
 def top_k_accuracy(scores: Tensor, labels: Tensor) -> dict[str, float]:
@@ -48,6 +48,15 @@ def label_scores(predicted: Sequence[int], labels: Sequence[int], classes: int) 
     spread = math.prod(total**2 - sum(n**2 for n in counts.values()) for counts in (guessed, actual))
     matthews = covariance / math.sqrt(spread) if spread else 0.0
     return {"accuracy": 100 * right.total() / total, "F1": 100 * f1, "Matthews": 100 * matthews}
+
+
+def class_recalls(predicted: Sequence[int], labels: Sequence[int], names: Sequence[str]) -> dict[str, float]:
+    """`recall/<name>` of each class that occurs in `labels`, and their mean, `balanced_accuracy`."""
+    _check_classes([*predicted, *labels], len(names))
+    actual = Counter(int(label) for label in labels if label >= 0)
+    right = Counter(int(label) for guess, label in zip(predicted, labels, strict=True) if guess == label)
+    recalls = {f"recall/{names[label]}": 100 * right[label] / actual[label] for label in sorted(actual)}
+    return {"balanced_accuracy": sum(recalls.values()) / max(len(recalls), 1), **recalls}
 
 
 def _check_classes(numbers: Sequence[int], classes: int) -> None:

@@ -3,10 +3,18 @@
 from collections.abc import Mapping
 
 
+def headline(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Without the recall of each class, of which there may be thousands."""
+    return {name: value for name, value in metrics.items() if not name.startswith("recall/")}
+
+
 def format_metrics(metrics: Mapping[str, float]) -> str:
-    return "  ".join(
-        f"{name} {value}" if isinstance(value, int) else f"{name} {value:.1f}" for name, value in metrics.items()
-    )
+    """One line. Of the classes, it names the three with the lowest recall."""
+    main = headline(metrics)
+    parts = [f"{name} {value}" if isinstance(value, int) else f"{name} {value:.1f}" for name, value in main.items()]
+    if worst := sorted((value, name.removeprefix("recall/")) for name, value in metrics.items() if name not in main):
+        parts.append(f"(lowest recall: {', '.join(f'{name} {value:.1f}' for value, name in worst[:3])})")
+    return "  ".join(parts)
 
 
 def format_scores(scores: Mapping[str, Mapping[str, float]]) -> str:

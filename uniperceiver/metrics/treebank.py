@@ -1,6 +1,7 @@
 """The kinds of token in the Penn Treebank conventions, with the oddities that published caption scores depend on."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -62,12 +63,9 @@ def _capitalised(words: str) -> str:
 _NUMERALS = "²³¹¼-¾\u2070\u2074-\u2079\u2080-\u2089\u2150-\u2182\u2460-\u24ff\u2776-\u2793"
 _LETTER = rf"[^\W\d_{_NUMERALS}]"
 _ALNUM = rf"[^\W_{_NUMERALS}]"
-# Combining accents, and the vowel signs of Hebrew, Arabic, Indic scripts and Thai.
-_MARK = (
-    "[\u02c2-\u036f\u0483-\u0487\u0591-\u05bd\u05bf\u05c1\u05c2\u064b-\u065e\u0670\u0900-\u0903\u093c-\u094e"
-    "\u0981-\u0983\u09bc-\u09cd\u0a01-\u0a03\u0a3c-\u0a4d\u0a81-\u0a83\u0abc-\u0acd\u0b82\u0bbe-\u0bcd"
-    "\u0c01-\u0c03\u0c3e-\u0c56\u0d3e-\u0d48\u0e31-\u0e3a\u0e47-\u0e4e\u0eb1-\u0ebc\u0ec8-\u0ecd]"
-)
+# Accents and the vowel signs of any script belong to their word.
+_COMBINING = "".join(chr(code) for code in range(0x370, 0x10000) if unicodedata.category(chr(code))[0] == "M")
+_MARK = f"[\u02c2-\u036f{_COMBINING}]"
 _STEM = rf"(?:{_LETTER}|{_MARK})(?:{_ALNUM}|{_MARK})*+"
 _WORD = rf"{_STEM}(?:[.!?]{_STEM})*+"
 _APOSTROPHE = "(?:['’\x92]|&apos;)"

@@ -1,5 +1,6 @@
 """Captioning images and clips."""
 
+import logging
 import random
 from collections.abc import Sequence
 from itertools import chain
@@ -16,6 +17,8 @@ from uniperceiver.segments import Batch, Route
 from uniperceiver.tasks.base import Evaluation, Task
 from uniperceiver.tasks.candidates import vocabulary_routes, word_batch
 from uniperceiver.tasks.visuals import Visual, middle_view, over_views
+
+logger = logging.getLogger(__name__)
 
 
 class Caption(Task):
@@ -43,15 +46,26 @@ class Caption(Task):
     def predict(
         self, model: UniPerceiver, visuals: Sequence[Visual], generator: torch.Generator | None = None
     ) -> list[str]:
+        return [self.tokenizer.decode(ids).strip() for ids in self._generate(model, visuals, generator)]
+
+    def _generate(
+        self, model: UniPerceiver, visuals: Sequence[Visual], generator: torch.Generator | None = None
+    ) -> list[list[int]]:
         rows = over_views(
             [middle_view(visual) for visual in visuals],
             lambda views, _: cast(Tensor, model.generate(views.to(model.device), task=self.card, generator=generator)),
             self.group,
         )
-        return [self.tokenizer.decode(ids[0].tolist()).strip() for ids in rows]
+        return [ids[0].tolist() for ids in rows]
 
     def evaluate(self, model: UniPerceiver, records: Sequence[Record]) -> Evaluation:
-        written = list(chain(*self.map_batches(records, lambda some: self.predict(model, self.load(some)))))
+        rows = list(chain(*self.map_batches(records, lambda some: self._generate(model, self.load(some)))))
+        if unfinished := sum(self.config.text.end_id not in ids for ids in rows):
+            logger.warning(
+                "%d of the %d captions of %s hit the limit of %d tokens, which DECODE.MAX_TOKENS sets.",
+                *(unfinished, len(rows), self.card.name, self.card.decoding.max_tokens),
+            )
+        written = [self.tokenizer.decode(ids).strip() for ids in rows]
         references = [record.captions for record in records]
         metrics = caption_scores(written, references)
         if self.options.extra_metrics:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from uniperceiver.data.records import Record
-from uniperceiver.metrics.classification import top_k_accuracy
+from uniperceiver.metrics.classification import class_recalls, top_k_accuracy
 from uniperceiver.model import UniPerceiver
 from uniperceiver.processing.augment import mix_pairs
 from uniperceiver.seeding import seeded
@@ -77,8 +77,10 @@ class Classification(LabelledTask):
     def evaluate(self, model: UniPerceiver, records: Sequence[Record]) -> Evaluation:
         truth, labels = self.label_indices(records), self.encode_labels(model, self.card.labels)
         scores = torch.cat(self.map_batches(records, lambda some: self.predict(model, self.load(some), labels)))
+        names, best = self.card.labels, scores.argmax(dim=1).tolist()
         results = [
-            {"file": str(record.file), "label": self.card.labels[best]}
-            for record, best in zip(records, scores.argmax(dim=1).tolist(), strict=True)
+            {"file": str(record.file), "label": names[index], "reference": record.label}
+            for record, index in zip(records, best, strict=True)
         ]
-        return Evaluation({**top_k_accuracy(scores, truth), "n": len(records)}, results)
+        metrics = top_k_accuracy(scores, truth) | class_recalls(best, truth.tolist(), names)
+        return Evaluation({**metrics, "n": len(records)}, results)

@@ -1,5 +1,6 @@
 """Matching images or clips with texts."""
 
+import logging
 import random
 from collections.abc import Sequence
 
@@ -14,6 +15,8 @@ from uniperceiver.seeding import derive_seed
 from uniperceiver.segments import Batch, Route, Segment
 from uniperceiver.tasks.base import Evaluation, Task
 from uniperceiver.tasks.visuals import Visual, over_views
+
+logger = logging.getLogger(__name__)
 
 
 class Retrieval(Task):
@@ -48,6 +51,12 @@ class Retrieval(Task):
 
     def embed_texts(self, model: UniPerceiver, texts: Sequence[str]) -> Tensor:
         """Unit vectors [n, F]."""
+        room = self.tokenizer.room(self.card.max_length)
+        if cut := [text for text in texts if len(self.tokenizer.encode(text)) > room]:
+            logger.warning(
+                "This task reads %d tokens of a text, which cuts %d of %d short. One is read as %r.",
+                *(room, len(cut), len(texts), self.tokenizer.decode(self.tokenizer.encode(cut[0])[:room]).strip()),
+            )
         # Batching by length wastes the least on padding.
         order, route = sorted(range(len(texts)), key=lambda index: len(texts[index])), self.routes()[1]
         chunks = self.map_batches(
@@ -63,6 +72,7 @@ class Retrieval(Task):
     def evaluate(self, model: UniPerceiver, records: Sequence[Record]) -> Evaluation:
         images = torch.cat(self.map_batches(records, lambda some: self.embed_visuals(model, self.load(some)).cpu()))
         images = images.to(model.device)
-        texts = self.embed_texts(model, [text for record in records for text in record.captions])
+        texts = [text for record in records for text in record.captions]
         owners = torch.tensor([index for index, record in enumerate(records) for _ in record.captions])
-        return Evaluation({**recall_at_k(images, texts, owners.to(images.device)), "n": len(records)})
+        recalls = recall_at_k(images, self.embed_texts(model, texts), owners, texts=texts)
+        return Evaluation({**recalls, "n": len(records)})

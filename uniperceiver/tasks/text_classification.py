@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from uniperceiver.data.records import Record
-from uniperceiver.metrics.classification import label_scores
+from uniperceiver.metrics.classification import class_recalls, label_scores
 from uniperceiver.model import TaskCard, UniPerceiver
 from uniperceiver.segments import Batch, Route, Segment
 from uniperceiver.tasks.base import Evaluation
@@ -43,5 +43,9 @@ class TextClassification(LabelledTask):
         labels = self.encode_labels(model, names)
         scores = self.map_batches(records, lambda some: self.predict(model, [each.texts for each in some], labels))
         best = torch.cat(scores).argmax(dim=1).tolist()
-        results = [{"id": record.key, "label": names[index]} for record, index in zip(records, best, strict=True)]
-        return Evaluation({**label_scores(best, truth, len(names)), "n": len(records)}, results)
+        results = [
+            {"id": record.key, "label": names[index], "reference": record.label}
+            for record, index in zip(records, best, strict=True)
+        ]
+        metrics = label_scores(best, truth, len(names)) | class_recalls(best, truth, names)
+        return Evaluation({**metrics, "n": len(records)}, results)

@@ -1,5 +1,6 @@
 """Answering questions about images and clips, by choosing among the commonest training answers."""
 
+import logging
 import random
 from collections import Counter
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from uniperceiver.tasks.candidates import sample_candidates
 from uniperceiver.tasks.labelled import EncodedLabels, LabelledTask
 from uniperceiver.tasks.templates import fill_template, marked_texts
 from uniperceiver.tasks.visuals import Visual, over_views
+
+logger = logging.getLogger(__name__)
 
 
 class VQA(LabelledTask):
@@ -73,5 +76,11 @@ class VQA(LabelledTask):
         )
         answers = [self.card.labels[index] for some in best for index in some]
         results = [{"question_id": record.key, "answer": text} for record, text in zip(records, answers, strict=True)]
-        accuracy = vqa_accuracy(answers, [record.answers for record in records])
-        return Evaluation({"accuracy": accuracy, "n": len(records)}, results)
+        known = [(text, record.answers) for record, text in zip(records, answers, strict=True) if record.answers]
+        if len(known) < len(records):  # A challenge keeps its test answers, and scores a file of `results` itself.
+            logger.warning(
+                "%d of the %d questions of %s have no answers, so they get a prediction but no score.",
+                *(len(records) - len(known), len(records), self.card.name),
+            )
+        scores = {"accuracy": vqa_accuracy(*zip(*known, strict=True))} if known else {}
+        return Evaluation({**scores, "n": len(known) or len(records)}, results)
