@@ -145,7 +145,7 @@ def damage(seed, folder):
             records = read_records(Source(path, None, split, columns, rng.choice([None] * 5 + [path])), need)
             assert records
             for record in records:
-                assert record.texts or (record.file and (record.captions or record.label or record.answers))
+                assert record.texts or (record.file and (record.captions or record.label or record.question))
                 for text in (*record.captions, *record.answers, *record.texts):
                     assert text.encode() and text == text.strip()
     for read in (read_label_names, read_caption_results):

@@ -38,9 +38,38 @@ def test_unicode_is_recognised_with_or_without_a_mark(write, encoding, text):
     assert read_text(write("t.txt", text.replace("\n", "\r\n").encode(encoding))) == text
 
 
-def test_windows_1252_gets_a_notice_and_does_not_garble_utf8_lines(write, caplog):
-    assert read_text(write("t.txt", "é\n".encode() + "“é” €".encode("cp1252"))) == "é\n“é” €"
-    assert "line 2" in caplog.text and "Windows-1252" in caplog.text
+@pytest.mark.parametrize(
+    ("encoding", "named", "texts"),
+    [
+        ("gbk", "gb18030", ["一只猫躺在窗台上晒太阳", "三个学生在图书馆里看书", "猫"]),
+        ("big5", "big5", ["一隻貓躺在窗台上曬太陽", "三個學生在圖書館裡看書"]),
+        ("shift_jis", "cp932", ["猫が窓のそばで眠っている", "駅の前に赤いバスが止まっている"]),
+        ("cp949", "cp949", ["고양이가 창가에서 자고 있다", "학생들이 도서관에서 책을 읽는다"]),
+        ("cp1251", "cp1251", ["Кошка спит на окне", "Студенты читают в библиотеке"]),
+        ("cp1252", "cp1252", ["Un chat dort à côté de la fenêtre", "Crème brûlée for “5 €”"]),
+    ],
+)
+def test_other_encodings_are_read_with_a_notice(write, caplog, encoding, named, texts):
+    table = "image,caption\r\n" + "".join(f"{at}.jpg,{text}\r\n" for at, text in enumerate(texts))
+    path = write("d.csv", table.encode(encoding))
+    assert [record.captions[0] for record in read_records(Source(path, encoding=encoding))] == texts
+    assert not caplog.text
+    assert [record.captions[0] for record in read_records(Source(path))] == texts
+    assert f"read as {named}" in caplog.text and "--encoding" in caplog.text and "ENCODING" in caplog.text
+
+
+def test_a_named_encoding_is_used_for_all_that_is_not_unicode(write):
+    assert read_text(write("t.txt", "Ωμέγα".encode("cp737")), "cp737") == "Ωμέγα"
+    assert all(read_text(write("t.txt", "café".encode(each)), "gbk") == "café" for each in ("utf-8", "utf-16"))
+    for encoding, message in [("utf-8", "not utf-8"), ("klingon", "no text encoding"), ("zip", "no text encoding")]:
+        with pytest.raises(InputError, match=message):
+            read_text(write("t.txt", "café au lait".encode("cp1252")), encoding)
+
+
+@pytest.mark.parametrize("rest", ["Un thé à la crème\n", "一只猫躺在窗台上\n"])
+def test_a_row_pasted_from_windows_does_not_garble_utf8_lines(write, rest):
+    pasted = "A man with a piñata in a café"
+    assert read_text(write("t.txt", (rest * 50).encode() + pasted.encode("cp1252"))) == rest * 50 + pasted
 
 
 @pytest.mark.parametrize(
@@ -48,7 +77,7 @@ def test_windows_1252_gets_a_notice_and_does_not_garble_utf8_lines(write, caplog
     [
         (bytes(range(256)) * 4, "binary"),
         (bytes(100), "binary"),
-        (b"PK\x03\x04", "as CSV"),
+        (b"PK\x03\x04\x14\0\0\0", "zip.*as CSV"),
         ("image".encode("utf-16")[:-1], "cut off"),
         (b"a\n" * 900 + bytes(64), "line 901"),
         (b"a" * 2001, "2,000 bytes"),

@@ -21,9 +21,9 @@ from test_image_cache import tower
 from uniperceiver import InputError, Predictor
 from uniperceiver.cli.main import main
 from uniperceiver.data.check import check_data
+from uniperceiver.data.formats.webdataset import list_tar
 from uniperceiver.data.read import read_records
 from uniperceiver.data.records import Source
-from uniperceiver.data.tars import list_tar
 from uniperceiver.processing.images import load_image
 from uniperceiver.processing.video import read_frames, scan_video
 
@@ -206,8 +206,9 @@ def test_patterns_and_splits(tmp_path):
     (tmp_path / "a/train-09.tar").write_bytes(b"never opened")
     assert found("a", "val") == found("a/validation-00.tar", "val") == [(2, "val")]
     for name, message in {
-        "a/train-{09..999999999999}.tar": "train-000000000009.tar does not exist, though",
-        "a/test-*.tar": "matches no .tar file",
+        "a/train-{09..999999999999}.tar": "more than 1,000,000 shards",
+        "a/train-{09..11}.tar": "train-11.tar does not exist, though",
+        "a/test-*.tar": "matches no .tar or .parquet file",
         "a/none.tar": "does not exist",
         "https://example.com/{0..9}.tar": r"not fetched from URLs or pipes \(https:",
         "pipe:cat a.tar": "not fetched from URLs or pipes",

@@ -8,8 +8,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from uniperceiver.cli.data_source import add_source_arguments, source_of
 from uniperceiver.cli.output import printable
-from uniperceiver.errors import InputError
 
 if TYPE_CHECKING:
     from uniperceiver.data.check import Report
@@ -20,25 +20,16 @@ _SHOWN = 50
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, metavar="D", help="an annotation file, a folder of classes, or .tar shards")
-    parser.add_argument("--media", type=Path, metavar="DIR", help="the folder of the images or videos")
     parser.add_argument("--split", metavar="S", help="check only this split: its name, or a file that lists it")
-    parser.add_argument(
-        "--columns", nargs="+", default=[], metavar="FIELD=NAME", help="columns with unusual names: captions=Legende"
-    )
+    add_source_arguments(parser)
     parser.add_argument("--records", action="store_true", help="print each record as it was understood")
     parser.add_argument("--json", action="store_true", help="print one JSON object per line")
 
 
 def run(options: argparse.Namespace) -> int:
     from uniperceiver.data.check import check_data
-    from uniperceiver.data.records import Source
 
-    for pair in options.columns:
-        if "=" not in pair:
-            raise InputError(f"--columns takes FIELD=NAME, such as captions=Legende, not {pair!r}.")
-    report = check_data(
-        Source(options.data, options.media, options.split, dict(pair.split("=", 1) for pair in options.columns))
-    )
+    report = check_data(source_of(options))
     if options.records:
         for record in report.records:
             fields = _fields(record)

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from uniperceiver.cli.common import add_plugin_argument, add_predictor_arguments, load_predictor, load_task_types
+from uniperceiver.cli.data_source import add_source_arguments, source_of
 from uniperceiver.cli.output import emit_metrics
 from uniperceiver.errors import InputError
 
@@ -14,18 +15,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     open_choice = parser.get_default("task") is None  # tools/eval_caption.py has made it.
     parser.add_argument("--task", required=open_choice, help=kinds if open_choice else argparse.SUPPRESS)
     parser.add_argument("--data", type=Path, required=True, help="an annotation file, a folder of classes, or shards")
-    parser.add_argument("--media", type=Path, metavar="DIR", help="where the files that it names are")
     parser.add_argument("--split", help="by default test, else val, else everything")
-    parser.add_argument("--label-names", type=Path, metavar="FILE", help="class names for folder names or indices")
+    add_source_arguments(parser)
     parser.add_argument(
         "--extra-metrics", nargs="+", default=[], choices=["METEOR", "SPICE"], help="for captions; they need Java"
     )
-    parser.add_argument("--predictions", type=Path, metavar="FILE", help="save them; captions in COCO's results format")
+    parser.add_argument("--predictions", type=Path, metavar="FILE", help="save them; as COCO and VQA take results")
     add_plugin_argument(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    from uniperceiver.data.records import Source
     from uniperceiver.files import write_json
 
     if options.extra_metrics and options.task != "caption":
@@ -34,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
         raise InputError(f"--task {options.task} makes no --predictions to save.")
     result = load_predictor(options).evaluate(
         options.task,
-        Source(options.data, options.media, options.split, label_names=options.label_names),
+        source_of(options),
         task=options.trained_task,
         task_types=load_task_types(options.plugin),
         extra_metrics=options.extra_metrics,

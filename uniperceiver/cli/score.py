@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--predictions", type=Path, required=True, metavar="FILE", help="COCO results")
     parser.add_argument("--extra-metrics", nargs="+", default=[], choices=["METEOR", "SPICE"], help="they need Java")
     parser.add_argument("--tokenized", action="store_true", help="the references are tokenised: split them at spaces")
+    parser.add_argument("--encoding", metavar="E", help="of files that are not Unicode; by default it is detected")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -27,12 +28,13 @@ def run(options: argparse.Namespace) -> int:
     from uniperceiver.metrics.captions import caption_scores
     from uniperceiver.metrics.coco_toolkit import toolkit_scores
 
-    records = read_records(Source(options.references), "captions")
+    records = read_records(Source(options.references, encoding=options.encoding), "captions")
     # Where references have no ids, a prediction may name its image by the bare file name, if only one has it.
     names = Counter(record.file.name for record in records if record.file)
     known = {each.file.name: each.captions for each in records if each.file and names[each.file.name] == 1}
     known |= {str(record.key): record.captions for record in records}
-    predicted = {str(key): caption for key, caption in read_caption_results(options.predictions).items()}
+    results = read_caption_results(options.predictions, options.encoding)
+    predicted = {str(key): caption for key, caption in results.items()}
     if unknown := [key for key in predicted if key not in known]:
         raise InputError(
             f"{options.predictions}: image_id {unknown[0]} is not in {options.references} ({len(unknown)} of "

@@ -11,10 +11,9 @@ from typing import Literal
 
 from tqdm import tqdm
 
-from uniperceiver.data.entries import Reading, plain
-from uniperceiver.data.read import empty_field, make_records
-from uniperceiver.data.read_sources import read_source
-from uniperceiver.data.records import Need, Record, Source
+from uniperceiver.data.read import empty_fields, make_records, read_rows
+from uniperceiver.data.records import Need, Record, Source, dominant_class
+from uniperceiver.data.rows import Annotations, plain
 from uniperceiver.errors import InputError
 from uniperceiver.processing.images import load_image
 from uniperceiver.processing.media_files import is_video
@@ -59,14 +58,14 @@ class Report:
 
 def check_data(source: Source) -> Report:
     """Read a source and decode each of its files. A source that cannot be read at all raises InputError."""
-    reading = read_source(source, None)
-    records = make_records(reading)
+    annotations = read_rows(source, None)
+    records = make_records(annotations)
     origins: dict[Path, str] = {}
-    for entry in reading.entries:
-        if entry.file:
-            origins.setdefault(entry.file, entry.origin)
+    for row in annotations.rows:
+        if row.file:
+            origins.setdefault(row.file, row.origin)
     files = list(origins)
-    findings = list(_text_findings(reading))
+    findings = list(_text_findings(annotations))
     digests = {}
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool, tqdm(total=len(files), disable=None) as progress:
         for start in range(0, len(files), 256):  # In parts, so that Ctrl-C does not wait for every file.
@@ -77,10 +76,10 @@ def check_data(source: Source) -> Report:
                 else:
                     digests[file] = result
             progress.update(len(part))
-    findings += [*_repeats(records, reading.kind, digests), *_repeated_ids(records), *_class_findings(records)]
+    findings += [*_repeats(records, annotations.kind, digests), *_repeated_ids(records), *_class_findings(records)]
     problems = [finding for finding in findings if finding.kind not in ("copy", "class")]
     return Report(
-        reading.kind, records, problems, [finding for finding in findings if finding.kind in ("copy", "class")]
+        annotations.kind, records, problems, [finding for finding in findings if finding.kind in ("copy", "class")]
     )
 
 
@@ -102,16 +101,16 @@ def _inspect(file: Path, origin: str) -> bytes | Finding:
         return Finding("unreadable", origin, str(error))
 
 
-def _text_findings(reading: Reading) -> Iterator[Finding]:
-    for entry in reading.entries:
-        of = f" of {entry.file.name}" if entry.file else ""
-        if field := empty_field(entry, reading.kind):
-            yield Finding("empty", entry.origin, f"the {field}{of} is empty. Fill it in or remove it.")
-        short = (*entry.captions, *entry.answers, entry.question or "", entry.label or "")
-        for texts, limit in ((short, MAX_CAPTION_LENGTH), (entry.texts, MAX_PASSAGE_LENGTH)):
+def _text_findings(annotations: Annotations) -> Iterator[Finding]:
+    for row, field in zip(annotations.rows, empty_fields(annotations), strict=True):
+        of = f" of {row.file.name}" if row.file else ""
+        if field:
+            yield Finding("empty", row.origin, f"the {field}{of} is empty. Fill it in or remove it.")
+        short = (*row.captions, *row.answers, row.question or "", row.label or "")
+        for texts, limit in ((short, MAX_CAPTION_LENGTH), (row.texts, MAX_PASSAGE_LENGTH)):
             if (length := max(map(len, texts), default=0)) > limit:
                 message = f"a text{of} is too long: {length:,} characters, above {limit:,}. Shorten or split it."
-                yield Finding("too_long", entry.origin, message)
+                yield Finding("too_long", row.origin, message)
 
 
 def _repeats(records: list[Record], kind: Need, digests: dict[Path, bytes]) -> Iterator[Finding]:
@@ -152,6 +151,8 @@ def _repeated_ids(records: list[Record]) -> Iterator[Finding]:
 
 def _class_findings(records: list[Record]) -> Iterator[Finding]:
     firsts = {record.label: record for record in reversed(records) if record.label}
+    if share := dominant_class(records):
+        yield Finding("class", firsts[share[0]].origin, f"the class {share[0]!r} has {share[1]:.0%} of the records.")
     trained = {record.label for record in records if record.split == "train"}
     spellings: dict[str, str] = {}
     for label, record in sorted(firsts.items()):

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from uniperceiver.data.entries import MEDIA_KINDS, Entry, as_id, as_text, as_texts, is_media_name, plain
-from uniperceiver.data.read_splits import SPLITS, split_name
 from uniperceiver.data.records import Need
+from uniperceiver.data.rows import MEDIA_KINDS, Row, Unlabelled, as_id, as_text, as_texts, is_media_name, plain
+from uniperceiver.data.split_names import SPLITS, split_name
 from uniperceiver.errors import InputError, suggest
 
 # Plain forms, the most telling first.
@@ -21,7 +22,7 @@ _USUAL = {
     "captions": "caption sentence description raw text comment alttext alt desc cap txt reference annotation "
     "title prompt",
     "label": "goldlabel label class classname labelname category categoryname classlabel labels target isduplicate "
-    "sentiment quality classid labelid classindex categoryid species breed action tag",
+    "sentiment quality classid labelid classindex categoryid species breed action tag choice",
     "question": "question questiontext query prompt q questions",
     "answers": "answer multiplechoiceanswer answertext ans response a label",
     "texts": "sentence text review content passage document body tweet sentences",
@@ -53,6 +54,12 @@ _REQUIRED: dict[Need, tuple[str, ...]] = {
 }
 _FIELDS = ("file", "id", "captions", "label", "question", "answers", "texts", "split")
 _FIELD_SYNONYMS = {"image": "file", "video": "file", "caption": "captions", "answer": "answers", "text": "texts"}
+_UPLOAD = re.compile(r"/data/(?:upload/(?:\d+/)?[0-9a-f]{8}-|local-files/\?d=)(.+)")
+_TICKS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+
+
+class UnknownColumns(Unlabelled):
+    """A table lacks a column that the task needs, or gives it an unusual name."""
 
 
 @dataclass(frozen=True)
@@ -61,35 +68,56 @@ class Columns:
 
     kind: Need
     positions: Mapping[str, Sequence[int]]
+    classes: Sequence[str] = ()
+    """Where each class has a column of 0 and 1, their names."""
 
     @property
     def width(self) -> int:
         """How many cells a row must have. Of several captions or answers, only the first is needed."""
         return 1 + max(min(at) if name in ("captions", "answers") else max(at) for name, at in self.positions.items())
 
-    def entry(self, row: Sequence[Any], origin: str) -> Entry:
-        """Read a row, in which None stands for a cell or key that is absent."""
-        entry = Entry(origin)
+    def row(self, cells: Sequence[Any], origin: str) -> Row:
+        """None stands for a cell or key that is absent, and a `Path` for a file that is already found."""
+        row = Row(origin)
         for name, positions in self.positions.items():
-            values = [row[at] for at in positions if at < len(row)]
-            if len(values) > 1 and name != "texts":
+            values = [cells[at] for at in positions if at < len(cells)]
+            if name == "label" and self.classes:
+                values = [self._ticked(values, origin)]
+            elif len(values) > 1 and name != "texts":
                 values = [value for value in values if value is not None and value != ""]
             first = values[0] if values else None
             if name in ("captions", "answers", "texts"):
-                setattr(entry, name, tuple(text for value in values for text in as_texts(value, origin, name[:-1])))
+                setattr(row, name, tuple(text for value in values for text in as_texts(value, origin, name[:-1])))
             elif name == "file":
-                entry.name = as_text(first, origin, name)
-                if "#" in entry.name:  # Flickr's token files number the captions in the name.
-                    entry.name = re.sub(r"(\.\w+)#\d+\Z", r"\1", entry.name)
+                _name_file(row, first[0] if isinstance(first, list) and len(first) == 1 else first)
+            elif name == "times":  # Kinetics' clips are saved as the video's id, start and end.
+                row.alias = "_".join([row.name, *(str(second).zfill(6) for second in values)])
             elif name == "folder":
-                entry.folder = as_text(first, origin, name)
+                row.folder = as_text(first, origin, name)
             elif name == "id":
-                entry.id = as_id(first, origin)
+                row.id = as_id(first, origin)
             elif name in _REQUIRED[self.kind] or not isinstance(first, list | dict):
-                setattr(entry, name, as_text(first, origin, name) or None)
-        if self.kind in MEDIA_KINDS and not entry.name:
+                setattr(row, name, as_text(first, origin, name) or None)
+        if self.kind in MEDIA_KINDS and not row.name:
             raise InputError(f"{origin}: no file is named. Give every row its image or video, or remove the row.")
-        return entry
+        return row
+
+    def _ticked(self, cells: Sequence[Any], origin: str) -> list[str]:
+        ticks = [_TICKS.get(str(cell).lower()) for cell in cells]
+        if None in ticks:
+            raise InputError(f"{origin}: the column {self.classes[ticks.index(None)]!r} must hold 0 or 1.")
+        return [name for name, tick in zip(self.classes, ticks, strict=True) if tick and name != "Unlabeled"]
+
+
+def _name_file(row: Row, cell: Any) -> None:
+    if isinstance(cell, Path):
+        row.file, row.name = cell, cell.name
+        return
+    row.name = as_text(cell, row.origin, "file")
+    if "#" in row.name:  # Flickr's token files number the captions in the name.
+        row.name = re.sub(r"(\.\w+)#\d+\Z", r"\1", row.name)
+    elif upload := _UPLOAD.fullmatch(row.name):  # Label Studio names a file by where it serves it.
+        row.alias = upload[1]
 
 
 def choose_columns(
@@ -105,8 +133,10 @@ def choose_columns(
         return None
     taken = {at for positions in given.values() for at in positions}
     keys = ["" if at in taken else key for at, key in enumerate(keys)]
-    media = [at for at in range(len(keys)) if any(at < len(row) and is_media_name(row[at]) for row in sample)]
-    files = given.get("file") or _files(keys, [at for at in media if at not in taken])
+    cells = [[row[at] for row in sample if at < len(row)] for at in range(len(keys))]
+    media = [at for at, column in enumerate(cells) if any(map(_is_file, column))]
+    embedded = [at for at in media if any(isinstance(cell, Path) for cell in cells[at])]
+    files = given.get("file") or _files(keys, [at for at in embedded or media if at not in taken])
     found = {"file": files, "texts": _texts(keys)}
     free = ["" if at in files else key for at, key in enumerate(keys)]
     for name in ("captions", "label", "question", "answers", "split"):
@@ -114,12 +144,18 @@ def choose_columns(
     found["folder"] = [at for at in _named("folder", free) if at not in media]
     found["id"] = _named("id", keys)
     found |= given
+    found["times"] = [keys.index(key) for key in ("timestart", "timeend") if key in keys]
     # "fold", "set" and the like also name things that are not splits.
     if "split" not in given and (at := found["split"]) and "split" not in keys[at[0]]:
-        cells = " ".join(str(row[at[0]]) for row in sample if at[0] < len(row) and isinstance(row[at[0]], str))
+        words = " ".join(cell for cell in cells[at[0]] if isinstance(cell, str))
         if keys[at[0]] in ("dataset", "usage"):  # More often a source, such as "coco_train2017", or free text.
-            cells = cells if all(split_name(cell) in SPLITS for cell in cells.split()) else ""
-        found["split"] = at if re.search("train|val|dev|test", cells, re.IGNORECASE) else []
+            words = words if all(split_name(word) in SPLITS for word in words.split()) else ""
+        found["split"] = at if re.search("train|val|dev|test", words, re.IGNORECASE) else []
+    others = [at for at, key in enumerate(free) if key and at not in (*found["id"], *found["split"])]
+    is_one_hot = all(cells[at] and all(str(cell).lower() in _TICKS for cell in cells[at]) for at in others)
+    if is_one_hot and files and len(others) > 1 and not found["label"] and need in (None, "label"):
+        positions = {"file": files, "label": others, "id": found["id"], "split": found["split"]}
+        return Columns("label", {name: at for name, at in positions.items() if at}, [names[at] for at in others])
 
     def complete() -> Need | None:
         kinds = [need] if need else list(_REQUIRED)
@@ -137,19 +173,24 @@ def choose_columns(
         found["id"] = [keys.index(key) for key in ("questionid", "qid", "id") if key in keys][:1]
     elif kind not in MEDIA_KINDS and not found["id"]:
         found["id"] = [keys.index(key) for key in ("idx", "index") if key in keys][:1]
-    extras = ["id", "split", *(["folder"] if kind in MEDIA_KINDS else []), *(["label"] if kind == "captions" else [])]
+    extras = [
+        "id",
+        "split",
+        *(["folder", "times"] if kind in MEDIA_KINDS else []),
+        *(["label"] if kind == "captions" else []),
+    ]
     return Columns(kind, {name: found[name] for name in (*_REQUIRED[kind], *extras) if found[name]})
 
 
-def unknown_columns(where: str, names: Sequence[str], mapping: Mapping[str, str], need: Need | None) -> InputError:
+def unknown_columns(where: str, names: Sequence[str], mapping: Mapping[str, str], need: Need | None) -> UnknownColumns:
     """The error for a table in which `choose_columns` found nothing."""
     listed = ", ".join(repr(name[:40]) for name in names[:20]) + (", ..." if len(names) > 20 else "")
     keys = [plain(name) for name in names]
     for field, column in mapping.items():
         if _mapped(names, keys, {field: column}) is None:
-            return InputError(f"{where}: COLUMNS.{field} is {column!r}, but the columns are {listed}.")
+            return UnknownColumns(f"{where}: COLUMNS.{field} is {column!r}, but the columns are {listed}.")
     wanted = " and ".join(_REQUIRED[need]) if need else "file with captions, label, or question and answers; or texts"
-    return InputError(
+    return UnknownColumns(
         f"{where}: expected columns for {wanted}, but found {listed}. Rename them, or say which is which in COLUMNS."
     )
 
@@ -171,6 +212,10 @@ def _mapped(names: Sequence[str], keys: list[str], mapping: Mapping[str, str]) -
             return None
         given[field] = [names.index(name) if name in names else keys.index(plain(name)) for name in wanted]
     return given
+
+
+def _is_file(cell: Any) -> bool:
+    return _is_file(cell[0]) if isinstance(cell, list) and cell else isinstance(cell, Path) or is_media_name(cell)
 
 
 def _files(keys: list[str], media: list[int]) -> list[int]:

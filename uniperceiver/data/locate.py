@@ -7,14 +7,16 @@ put `test/1.jpg` in the stead of a missing `train/1.jpg`.
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from uniperceiver.data.entries import Entry, is_media_name, without_suffix
-from uniperceiver.data.read_splits import split_name, splits_in
+from uniperceiver.data.rows import Row, is_media_name, without_suffix
+from uniperceiver.data.split_names import split_name, splits_in
 from uniperceiver.errors import InputError
+from uniperceiver.processing.media_files import is_litter
 
 MEDIA_FOLDER = re.compile(
     r"image|(?<![a-z])imgs?\b|photo|picture|\bpics\b|video|clips|^media$|^data$|flicke?r.*dataset"
@@ -50,7 +52,7 @@ class _Listings:
 
     def subfolders(self, folder: str) -> list[str]:
         if folder not in self._subfolders:
-            names = sorted(name for name in self.names(folder) if not is_media_name(name) and name[0] != ".")
+            names = sorted(name for name in self.names(folder) if not is_media_name(name) and not is_litter(name))
             names = [name for name in names if not name.endswith((".txt", ".json", ".xml"))][: 10 * _MAX_SUBFOLDERS]
             self._subfolders[folder] = [name for name in names if os.path.isdir(os.path.join(folder, name))]
         return self._subfolders[folder]
@@ -86,8 +88,11 @@ class _Place:
     guessed: bool = False
     """Whether nothing but its contents speaks for this folder."""
 
-    def find(self, listings: _Listings, entry: Entry) -> str | None:
-        name = entry.name.replace("\\", "/")
+    def find(self, listings: _Listings, row: Row) -> str | None:
+        found = self._find(listings, row.name.replace("\\", "/"), row.label)
+        return found or (self._find(listings, row.alias, row.label) if row.alias else None)
+
+    def _find(self, listings: _Listings, name: str, label: str | None) -> str | None:
         if not self.keep and _ABSOLUTE.match(name):
             if self.root:
                 return None
@@ -96,24 +101,26 @@ class _Place:
         parts = _parts(name)[-self.keep :]
         if not parts or not self.root:
             return None
-        return listings.find(self.root, [entry.label or "", *parts] if self.by_label else parts)
+        return listings.find(self.root, [label or "", *parts] if self.by_label else parts)
 
 
 def _parts(name: str) -> list[str]:
     return [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
 
 
-def locate(entries: list[Entry], annotations: Path, media: Path | None) -> None:
-    """Set `file` in each entry that lacks it. A file that is nowhere gets the path at which it was expected."""
+def locate(rows: list[Row], annotations: Path, media: Path | None) -> None:
+    """Set `file` in each row that lacks it. A file that is nowhere gets the path at which it was expected."""
     if media is not None and not media.is_dir():
         raise InputError(f"{media} is not a folder. Give the folder that holds the images or videos.")
     listings = _Listings()
-    groups: dict[tuple[str, str | None], list[Entry]] = {}
-    for entry in entries:
-        if entry.file is None:
-            groups.setdefault((entry.folder, entry.split), []).append(entry)
+    groups: dict[tuple[str, str | None], list[Row]] = {}
+    owners = Counter(alias for alias, _ in {(row.alias, row.name) for row in rows if row.alias})
+    for row in rows:
+        if row.file is None:
+            row.alias = row.alias if owners.get(row.alias) == 1 else ""  # Two uploads of an `a.jpg` are two files.
+            groups.setdefault((row.folder, row.split), []).append(row)
     # Leading folders can be dropped, as from another machine's paths, only while the names stay distinct.
-    names = {tuple(_parts(entry.name)) for group in groups.values() for entry in group}
+    names = {tuple(_parts(row.name)) for group in groups.values() for row in group}
     depth = max(map(len, names), default=0)
     keeps = [0, *(keep for keep in (3, 2, 1) if keep < depth and len({name[-keep:] for name in names}) == len(names))]
     roots: dict[str | None, list[tuple[str, bool]]] = {}
@@ -125,7 +132,7 @@ def locate(entries: list[Entry], annotations: Path, media: Path | None) -> None:
         stated += [folder] if os.path.isabs(folder) and listings.names(folder) else []
         # Where a row says which folder it is in and that folder exists, no other will do.
         candidates = [(root, False) for root in stated] or roots[split]
-        labelled = (False, True) if any(entry.label for entry in group) else (False,)
+        labelled = (False, True) if any(row.label for row in group) else (False,)
         places = [
             _Place(root, keep, by_label, guessed)
             for keep in keeps
@@ -178,24 +185,24 @@ def _roots(listings: _Listings, annotations: Path, media: Path | None, split: st
         yield from ((os.path.join(above, name), True) for name in years)
 
 
-def _spread(entries: list[Entry]) -> list[Entry]:
-    return entries[:: max(len(entries) // _SAMPLE, 1)]
+def _spread(rows: list[Row]) -> list[Row]:
+    return rows[:: max(len(rows) // _SAMPLE, 1)]
 
 
-def _assign(listings: _Listings, entries: list[Entry], places: list[_Place], home: _Place, annotations: Path) -> None:
+def _assign(listings: _Listings, rows: list[Row], places: list[_Place], home: _Place, annotations: Path) -> None:
     """Take the place that holds the most, then others that hold only what is still missing."""
-    found: list[Entry] = []
-    missing = entries
+    found: list[Row] = []
+    missing = rows
     while missing:
         sample, best, most, rival = _spread(missing), None, 0, None
         for place in places:
             if most == len(sample) and best and not best.guessed:
                 break
-            hits = [hit for entry in sample if (hit := place.find(listings, entry))]
-            if not hits or len(hits) < most or any(_conflicts(listings, place, entry) for entry in _spread(found)):
+            hits = [hit for row in sample if (hit := place.find(listings, row))]
+            if not hits or len(hits) < most or any(_conflicts(listings, place, row) for row in _spread(found)):
                 continue
-            others = [entry for entry in sample if best and (mine := best.find(listings, entry)) and mine not in hits]
-            disagrees = any(place.find(listings, entry) for entry in others)
+            others = [row for row in sample if best and (mine := best.find(listings, row)) and mine not in hits]
+            disagrees = any(place.find(listings, row) for row in others)
             if best and disagrees and not best.guessed and splits_in(os.path.basename(best.root)) and place.guessed:
                 continue  # The split's own folder, however incomplete, outranks another with the same names.
             if len(hits) > most:
@@ -209,20 +216,20 @@ def _assign(listings: _Listings, entries: list[Entry], places: list[_Place], hom
                 f"{annotations}: its files are in both {best.root} and {rival.root}. Say which with MEDIA or --media."
             )
         home = home if found or not best.root else best
-        files: dict[tuple[str, str | None], Path | None] = {}
-        for entry in missing:
-            key = (entry.name, entry.label)
+        files: dict[tuple[str, str, str | None], Path | None] = {}
+        for row in missing:
+            key = (row.name, row.alias, row.label)
             if key not in files:
-                files[key] = Path(os.path.normpath(hit)) if (hit := best.find(listings, entry)) else None
-            entry.file = files[key]
-        found += [entry for entry in missing if entry.file]
-        missing = [entry for entry in missing if not entry.file]
-    for entry in missing:
-        name = unicodedata.normalize("NFC", entry.name).replace("\\", "/")
+                files[key] = Path(os.path.normpath(hit)) if (hit := best.find(listings, row)) else None
+            row.file = files[key]
+        found += [row for row in missing if row.file]
+        missing = [row for row in missing if not row.file]
+    for row in missing:
+        name = unicodedata.normalize("NFC", row.name).replace("\\", "/")
         parts = [name] if name.startswith("/") and not home.keep else _parts(name)[-home.keep :]
-        entry.file = Path(os.path.normpath(os.path.join(home.root, (entry.label or "") * home.by_label, *parts)))
+        row.file = Path(os.path.normpath(os.path.join(home.root, (row.label or "") * home.by_label, *parts)))
 
 
-def _conflicts(listings: _Listings, place: _Place, entry: Entry) -> bool:
-    hit = place.find(listings, entry)
-    return hit is not None and Path(os.path.normpath(hit)) != entry.file
+def _conflicts(listings: _Listings, place: _Place, row: Row) -> bool:
+    hit = place.find(listings, row)
+    return hit is not None and Path(os.path.normpath(hit)) != row.file

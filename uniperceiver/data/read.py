@@ -1,14 +1,15 @@
-"""The one way in for annotations, shared by training, evaluation and `check-data`."""
+"""The one way in for annotations: a format gives rows, and the steps here make records of them."""
 
 import logging
 from dataclasses import replace
-from pathlib import Path
 
-from uniperceiver.data.entries import Entry, Reading, as_id, as_text, by_plain_key
-from uniperceiver.data.jsonfiles import load_json
-from uniperceiver.data.read_labels import read_label_names
-from uniperceiver.data.read_sources import read_source
+from uniperceiver.data.class_names import name_labels, read_label_names
+from uniperceiver.data.formats.coco import read_caption_results
+from uniperceiver.data.locate import locate
 from uniperceiver.data.records import Need, Record, Source
+from uniperceiver.data.rows import MEDIA_KINDS, Annotations, Row
+from uniperceiver.data.sources import read_source
+from uniperceiver.data.split_names import select_split, without_unlabelled_tests
 from uniperceiver.errors import InputError
 
 __all__ = ["read_caption_results", "read_label_names", "read_records"]
@@ -22,81 +23,63 @@ def read_records(source: Source, need: Need | None = None) -> list[Record]:
     With no `need`, the kind is detected. Media files are located but not opened, and need not exist. Rows that lack
     the text that their kind needs are left out, with a notice.
     """
-    reading = read_source(source, need)
-    gaps = [(entry, gap) for entry in reading.entries if (gap := empty_field(entry, reading.kind))]
-    records = make_records(reading)
+    annotations = read_rows(source, need)
+    records = make_records(annotations)
+    gaps = [(row.origin, gap) for row, gap in zip(annotations.rows, empty_fields(annotations), strict=True) if gap]
     if not records:
-        cause = f" {gaps[0][0].origin}: the {gaps[0][1]} is empty." if gaps else ""
-        raise InputError(f"{source.path} has no complete records.{cause}")
+        raise InputError(f"{source.path} has no complete records. {gaps[0][0]}: the {gaps[0][1]} is empty.")
     if gaps:
-        logger.warning(
-            "%s: the %s is empty and is left out (%d in all; `uniperceiver check-data` lists them).",
-            gaps[0][0].origin,
-            gaps[0][1],
-            len(gaps),
-        )
+        message = "%s: the %s is empty and is left out (%d in all; `uniperceiver check-data` lists them)."
+        logger.warning(message, *gaps[0], len(gaps))
     return records
 
 
-def read_caption_results(path: Path) -> dict[str | int, str]:
-    """The caption of each image id in a COCO results file: a list of objects with `image_id` and `caption`."""
-    rows = load_json(path)
-    if isinstance(rows, dict):
-        keyed = by_plain_key(rows)
-        rows = [rows] if "imageid" in keyed else keyed.get("annotations")
-    if not isinstance(rows, list) or not rows:
-        raise InputError(f'{path}: expected a list such as [{{"image_id": 1, "caption": "A dog."}}].')
-    results: dict[str | int, str] = {}
-    seen = set()
-    for at, row in enumerate(rows, 1):
-        origin, keyed = f"{path}, entry {at}", by_plain_key(row) if isinstance(row, dict) else {}
-        image_id = as_id(keyed.get("imageid"), origin)
-        if image_id is None or keyed.get("caption") is None:
-            raise InputError(f"{origin}: expected an object with image_id and caption.")
-        if str(image_id) in seen:
-            raise InputError(f"{origin}: image_id {image_id} has a second caption. Give one for each image.")
-        seen.add(str(image_id))
-        results[image_id] = as_text(keyed["caption"], origin, "caption")
-    return results
+def read_rows(source: Source, need: Need | None) -> Annotations:
+    """The rows of the split asked for, with their files found and their labels named."""
+    annotations = read_source(source, need)
+    if not annotations.rows:
+        raise InputError(f"{source.path} has no records. Check that it is the right file, and complete.")
+    rows = without_unlabelled_tests(select_split(annotations.rows, source), annotations.kind)
+    if annotations.kind in MEDIA_KINDS:
+        locate(rows, source.path, source.media)
+    if annotations.kind in ("label", "labelled_text") and (names := source.label_names or annotations.class_file):
+        name_labels(rows, names, source.encoding, required=source.label_names is not None)
+    return replace(annotations, rows=rows)
 
 
-def empty_field(entry: Entry, kind: Need) -> str | None:
-    """The name of a text that this kind of entry needs and that is empty."""
-    if kind == "captions":
-        return None if entry.captions and all(entry.captions) else "caption"
-    if kind == "question":
-        return "question" if not entry.question else None if any(entry.answers) else "answer"
-    if kind != "label" and not (entry.texts and all(entry.texts)):
-        return "text"
-    return "label" if kind != "text" and not entry.label else None
+def empty_fields(annotations: Annotations) -> list[str | None]:
+    """For each row, the text that it lacks. Questions of which none has an answer are a test set, and lack nothing."""
+    kind, answered = annotations.kind, any(any(row.answers) for row in annotations.rows)
+
+    def gap(row: Row) -> str | None:
+        if kind == "captions":
+            return None if row.captions and all(row.captions) else "caption"
+        if kind == "question":
+            return "question" if not row.question else "answer" if answered and not any(row.answers) else None
+        if kind != "label" and not (row.texts and all(row.texts)):
+            return "text"
+        return "label" if kind != "text" and not row.label else None
+
+    return list(map(gap, annotations.rows))
 
 
-def make_records(reading: Reading) -> list[Record]:
+def make_records(annotations: Annotations) -> list[Record]:
     """Drop what is empty, and group the captions of each file."""
-    if reading.kind != "captions":
-        return [_record(entry) for entry in reading.entries if not empty_field(entry, reading.kind)]
-    groups: dict[tuple[object, str | None], list[Entry]] = {}
-    for entry in reading.entries:
-        groups.setdefault((entry.id if reading.by_id else entry.file, entry.split), []).append(entry)
+    if annotations.kind != "captions":
+        complete = (row for row, gap in zip(annotations.rows, empty_fields(annotations), strict=True) if not gap)
+        return [_record(row, row.id, row.captions) for row in complete]
+    groups: dict[tuple[object, str | None], list[Row]] = {}
+    for row in annotations.rows:
+        groups.setdefault((row.id if annotations.by_id else row.file, row.split), []).append(row)
     # Ids that change within a file number the rows or the captions, and do not identify the file.
-    has_ids = all(len({entry.id for entry in group} - {None}) <= 1 for group in groups.values())
-    records = []
-    for group in groups.values():
-        if captions := tuple(caption for entry in group for caption in entry.captions if caption):
-            file_id = next((entry.id for entry in group if entry.id is not None and has_ids), None)
-            records.append(_record(replace(group[0], id=file_id, captions=captions)))
-    return records
+    has_ids = all(len({row.id for row in group} - {None}) <= 1 for group in groups.values())
+    return [
+        _record(group[0], next((row.id for row in group if row.id is not None and has_ids), None), captions)
+        for group in groups.values()
+        if (captions := tuple(caption for row in group for caption in row.captions if caption))
+    ]
 
 
-def _record(entry: Entry) -> Record:
-    return Record(
-        origin=entry.origin,
-        file=entry.file,
-        id=entry.id,
-        captions=entry.captions,
-        label=entry.label,
-        question=entry.question,
-        answers=tuple(filter(None, entry.answers)),
-        texts=entry.texts,
-        split=entry.split,
-    )
+def _record(row: Row, id: str | int | None, captions: tuple[str, ...]) -> Record:
+    answers = tuple(filter(None, row.answers))
+    return Record(row.origin, row.file, id, captions, row.label, row.question, answers, row.texts, row.split)

@@ -1,6 +1,7 @@
 """What the readers understand from an annotation file."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -24,6 +25,8 @@ class Source:
     """For a field of `Record`, the column or key that holds it, where the usual names do not fit."""
     label_names: Path | None = None
     """A file that gives class names for folder names or indices."""
+    encoding: str | None = None
+    """Of those text files that are not Unicode. By default it is detected."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,3 +53,13 @@ class Record:
         if self.id is not None:
             return self.id
         return self.origin if self.file is None else "/".join(self.file.parts[-2:])
+
+
+def dominant_class(records: Iterable[Record]) -> tuple[str, float] | None:
+    """The commonest label and its share, if that is at least half, and four times the mean of the other labels."""
+    counts = Counter(record.label for record in records if record.label)
+    if len(counts) < 2 or counts.total() < 20:
+        return None
+    ((label, count),) = counts.most_common(1)
+    others = counts.total() - count
+    return (label, count / counts.total()) if count >= max(others, 4 * others / (len(counts) - 1)) else None

@@ -1,5 +1,6 @@
 """Which tasks and samples each step gets. It depends on the seed and the step alone, so resuming needs no state."""
 
+import math
 import random
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,6 +15,16 @@ class Pool(NamedTuple):
     size: int
     batch_size: int
     weight: float
+    classes: Sequence[torch.Tensor] = ()
+    """For balanced sampling, the indices of each class's samples."""
+
+    def order(self, draw: torch.Generator) -> torch.Tensor:
+        """The `size` indices of an epoch. Balancing repeats small classes, and takes a new part of large ones."""
+        if not self.classes:
+            return torch.randperm(self.size, generator=draw)
+        turns = torch.arange(math.ceil(self.size / len(self.classes)))
+        even = torch.cat([own[torch.randperm(len(own), generator=draw)][turns % len(own)] for own in self.classes])
+        return even[torch.randperm(len(even), generator=draw)[: self.size]]
 
 
 class Plan(NamedTuple):
@@ -42,7 +53,7 @@ def plans(pools: Sequence[Pool], per_step: int, seed: int, done: int, last: int)
         while len(indices) < pool.batch_size:
             epoch, at = divmod(start + len(indices), pool.size)
             if pool.name not in orders or orders[pool.name][0] != epoch:
-                orders[pool.name] = epoch, torch.randperm(pool.size, generator=generator(seed, pool.name, epoch))
+                orders[pool.name] = epoch, pool.order(generator(seed, pool.name, epoch))
             indices += orders[pool.name][1][at : at + pool.batch_size - len(indices)].tolist()
         return indices
 

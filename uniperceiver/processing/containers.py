@@ -11,7 +11,7 @@ from av.stream import Disposition
 
 from uniperceiver.errors import InputError
 from uniperceiver.processing.media_files import open_media
-from uniperceiver.processing.members import Member
+from uniperceiver.processing.members import Extent, Member
 
 __all__ = ["CONTAINERS", "MAX_FRAME_PIXELS", "open_video"]
 
@@ -32,6 +32,7 @@ def open_video(path: str | os.PathLike[str]) -> Iterator[tuple[InputContainer, a
                 raise InputError(f"{path} is cut off: copy or download it again.")
         with av.open(
             _address(path),
+            "r",
             options=limits,
             container_options={"format_whitelist": CONTAINERS, "protocol_whitelist": protocols},
             metadata_errors="ignore",
@@ -46,9 +47,11 @@ def open_video(path: str | os.PathLike[str]) -> Iterator[tuple[InputContainer, a
         ) from error
 
 
-def _address(path: str | os.PathLike[str]) -> str:
+def _address(path: str | os.PathLike[str]) -> str | BinaryIO:
     """The `file:` keeps a name with a colon in it from being taken for an address."""
     if isinstance(path, Member) and path.extent:
+        if not isinstance(path.extent, Extent):
+            return path.open("rb")
         offset, size = path.extent
         return f"subfile,,start,{offset},end,{offset + size},,:file:{path.shard}"
     return f"file:{os.path.abspath(path)}"

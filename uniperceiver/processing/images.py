@@ -1,9 +1,11 @@
 """Decoding images as a viewer shows them, and preparing them for the model."""
 
 import os
+from contextlib import suppress
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+import pi_heif
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from uniperceiver.errors import InputError
@@ -18,18 +20,26 @@ ImageInput = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
 
 MAX_PIXELS = 175_000_000
 """Larger images are refused from their header, before any decoding."""
-FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000", "ICO", "PCX", "PSD", "QOI", "TGA")
+FORMATS = (
+    "JPEG",
+    "PNG",
+    "GIF",
+    "BMP",
+    "PPM",
+    "WEBP",
+    "TIFF",
+    "AVIF",
+    "JPEG2000",
+    "ICO",
+    "PCX",
+    "PSD",
+    "QOI",
+    "TGA",
+    "HEIF",
+)
 """What is decoded, whatever the file is called. EPS is left out because Pillow runs Ghostscript on it."""
 
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+pi_heif.register_heif_opener()
 
 
 def load_image(source: ImageInput, at_least: int | None = None) -> Image.Image:
@@ -72,14 +82,12 @@ def _check_size(image: Image.Image, name: object) -> None:
 
 def _as_shown(image: Image.Image, copy: bool = False) -> Image.Image:
     image.load()
-    try:
-        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Viewers show a picture whose metadata is damaged.
-        turn = None
+    with suppress(Exception):  # Viewers show a picture whose metadata is damaged.
+        if copy and ExifTags.Base.Orientation in image.getexif():
+            image = image.copy()
+        ImageOps.exif_transpose(image, in_place=True)
     shown = to_srgb(image)
-    if turn is not None:
-        shown = shown.transpose(turn)
-    elif shown is image and (copy or image.format not in (None, "JPEG", "PNG")):
+    if shown is image and (copy or image.format not in (None, "JPEG", "PNG")):
         shown = image.copy()  # Other formats' classes keep their decoder and further frames alive.
     shown.info = {}  # Or loading the result would turn and convert it a second time.
     return shown

@@ -6,21 +6,30 @@ from pathlib import Path
 from typing import BinaryIO
 
 from uniperceiver.errors import InputError
-from uniperceiver.processing.members import Member
+from uniperceiver.processing.members import Extent, Member
 
-__all__ = ["IMAGE_SUFFIXES", "VIDEO_SUFFIXES", "find_media", "is_video", "open_media", "require_file"]
+__all__ = ["IMAGE_SUFFIXES", "VIDEO_SUFFIXES", "find_media", "is_litter", "is_video", "open_media", "require_file"]
 
-# HEIC cannot be decoded. It is listed so that a folder of phone photos is reported rather than passed over.
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".gif", ".webp", ".avif", ".bmp", ".tif", ".tiff"}
-    | {".jp2", ".j2k", ".pbm", ".pgm", ".ppm", ".pnm", ".ico", ".pcx", ".psd", ".qoi", ".tga", ".heic", ".heif"}
+    | {".jp2", ".j2k", ".pbm", ".pgm", ".ppm", ".pnm", ".ico", ".pcx", ".psd", ".qoi", ".tga", ".heic", ".heif", ".hif"}
 )
 VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".3gp", ".3g2", ".mkv", ".webm", ".avi", ".wmv", ".asf", ".flv", ".f4v", ".ogv"}
     | {".mpg", ".mpeg", ".vob", ".ts", ".mts", ".m2ts", ".mxf", ".y4m", ".h264", ".h265", ".hevc"}
 )
 _PICTURE_BRANDS = (b"avif", b"avis", b"heic", b"heix", b"mif1", b"msf1")
-SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+# What archivers, Windows, Linux and file servers (Synology, QNAP, NetApp, Netatalk) put among a user's folders.
+_LITTER = frozenset(
+    {"__macosx", "__pycache__", "$recycle.bin", "system volume information", "found.000", "lost+found", "#recycle"}
+    | {"#snapshot", "@eadir", "@tmp", "@sharebin", "@recycle", "@recently-snapshot", "~snapshot"}
+    | {"network trash folder", "temporary items"}
+)
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file or folder is hidden, is Office's lock file, or was made by a drive or a server."""
+    return name.startswith((".", "~$")) or name.lower() in _LITTER
 
 
 def is_video(path: str | os.PathLike[str]) -> bool:
@@ -49,7 +58,7 @@ def require_file(path: str | os.PathLike[str]) -> None:
         require_file(path.shard)
         if path.extent is None:
             raise InputError(f"{path} is not in its shard: add it, or remove the sample.")
-        if not path.extent.size:
+        if isinstance(path.extent, Extent) and not path.extent.size:
             raise InputError(f"{path} is empty: replace or remove it.")
         return
     if not os.path.isfile(path):
@@ -91,7 +100,7 @@ def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"{folder} cannot be listed ({error.strerror}): check its permissions.") from error
     for name in names:
-        if name.startswith(".") or name in SYSTEM_FOLDERS:
+        if is_litter(name):
             continue
         path = folder / name
         if os.path.isdir(path):

@@ -1,12 +1,13 @@
-"""A file inside a tar, opened where it lies."""
+"""A file inside a tar or a Parquet file, opened where it lies."""
 
 import errno
 import io
 import os
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-__all__ = ["Extent", "Member", "member"]
+__all__ = ["Cell", "Extent", "Member", "member"]
 
 if TYPE_CHECKING:
     _Path = Path
@@ -21,6 +22,16 @@ class Extent(NamedTuple):
     size: int
 
 
+class Cell(NamedTuple):
+    """Where the bytes of a file are in a Parquet file."""
+
+    column: str
+    group: int
+    row: int
+    item: int | None
+    """Its place, where the cell holds a list."""
+
+
 class Member(_Path):
     """The path `shard.tar/name`, for which `is_file` and `open("rb")` work, though `os` knows of no such file.
 
@@ -29,7 +40,7 @@ class Member(_Path):
 
     # `parent`, `with_suffix` and the like return this class too, with no shard, and then it is a path like any other.
     shard: str = ""
-    extent: Extent | None = None
+    extent: Extent | Cell | None = None
     """None for a part that its sample lacks."""
 
     def is_file(self, **options: Any) -> bool:
@@ -42,6 +53,11 @@ class Member(_Path):
             raise io.UnsupportedOperation(f"{self} is in a shard, and opens only with the mode 'rb'.")
         if self.extent is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
+        if isinstance(self.extent, Cell):
+            column, group, row, item = self.extent
+            value = _column(self.shard, os.stat(self.shard).st_mtime_ns, column, group)[row].as_py()
+            value = value if item is None else value[item]
+            return io.BytesIO(value["bytes"] if isinstance(value, dict) else value)
         return io.BufferedReader(_Window(io.FileIO(self.shard), self.extent))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -50,11 +66,24 @@ class Member(_Path):
         return member, (self.shard, str(self)[len(self.shard) + 1 :], self.extent and tuple(self.extent))
 
 
-def member(shard: str, name: str, extent: tuple[int, int] | None) -> Member:
-    """The file `name` of the tar at the absolute path `shard`."""
+def member(shard: str, name: str, extent: tuple[Any, ...] | None) -> Member:
+    """The file `name` of the tar or Parquet file at the absolute path `shard`."""
     path = Member(f"{shard}/{name}")
-    path.shard, path.extent = shard, None if extent is None else Extent(*extent)
+    path.shard, path.extent = shard, None if extent is None else (Extent if len(extent) == 2 else Cell)(*extent)
     return path
+
+
+@lru_cache(maxsize=4)
+def _column(shard: str, modified: int, column: str, group: int) -> Any:
+    """Parquet is decoded a row group at a time, so the last few are kept for the rows that follow."""
+    import pyarrow.parquet
+
+    try:
+        # Without threads, since loader processes are forked.
+        with pyarrow.parquet.ParquetFile(shard, pre_buffer=False) as file:
+            return file.read_row_group(group, [column], use_threads=False).column(0)
+    except pyarrow.ArrowException as error:
+        raise OSError(errno.EIO, str(error)) from error
 
 
 class _Window(io.RawIOBase):

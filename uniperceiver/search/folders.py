@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from uniperceiver.errors import InputError
-from uniperceiver.processing.media_files import IMAGE_SUFFIXES, SYSTEM_FOLDERS, VIDEO_SUFFIXES, is_video, require_file
+from uniperceiver.processing.media_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_litter, is_video, require_file
 from uniperceiver.search.index import Stamp
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def list_media(folder: Path) -> Listing:
             listing.closed.append(prefix)
             continue
         for entry in entries:
-            if entry.name.startswith(".") or entry.name in SYSTEM_FOLDERS:
+            if is_litter(entry.name):
                 continue
             suffix = os.path.splitext(entry.name)[1].lower()
             is_media, is_folder = suffix in IMAGE_SUFFIXES or suffix in VIDEO_SUFFIXES, os.path.isdir(entry)

@@ -4,11 +4,10 @@ import logging
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
-from uniperceiver.data.delimited import split_rows
-from uniperceiver.data.entries import Entry, as_text, by_plain_key, plain
-from uniperceiver.data.jsonfiles import is_json, parse_json
+from uniperceiver.data.formats.csv import split_rows
+from uniperceiver.data.formats.json_text import is_json, json_value
+from uniperceiver.data.rows import Row, as_text, by_plain_key, plain
 from uniperceiver.errors import InputError
 from uniperceiver.textfiles import numbered_lines, read_text
 
@@ -21,9 +20,9 @@ _HEADING = re.compile("(class|label|category|display)?(id|index|idx|key|name|)|f
 _Pairs = list[tuple[str, str, str]]  # Origin, key, name.
 
 
-def read_label_names(path: Path) -> dict[str, str]:
+def read_label_names(path: Path, encoding: str | None = None) -> dict[str, str]:
     """Class names by their keys (folder names or indices), in class order. A plain list has the keys "0", "1", ..."""
-    text = read_text(path)
+    text = read_text(path, encoding)
     pairs = _from_json(path, text) if is_json(path, text) else _from_lines(path, text)
     if not pairs:
         raise InputError(f"{path} has no class names. Write one to a line.")
@@ -40,17 +39,11 @@ def read_label_names(path: Path) -> dict[str, str]:
     return names
 
 
-def find_class_file(folder: Path) -> Path | None:
-    """The `classes.txt` in a folder or in the one above it."""
-    files = (folder / "classes.txt", folder.resolve().parent / "classes.txt")
-    return next((file for file in files if file.is_file()), None)
-
-
-def name_labels(entries: list[Entry], path: Path, *, required: bool) -> None:
+def name_labels(rows: list[Row], path: Path, encoding: str | None, *, required: bool) -> None:
     """Replace labels by their names. A file that was merely lying nearby is used only if it names them all."""
-    names = read_label_names(path)
+    names = read_label_names(path, encoding)
     known = {_loose(name): name for name in names.values()} | {name: name for name in names.values()}
-    labels = {entry.label: entry.origin for entry in reversed(entries) if entry.label is not None}
+    labels = {row.label: row.origin for row in reversed(rows) if row.label is not None}
     indices = {str(int(key)): name for key, name in names.items() if _INDEX.fullmatch(key)}
     indices = indices or {str(at): name for at, name in enumerate(names.values())}
     # Classes may be called "1" to "9". When every label is a name, none of them is an index.
@@ -68,9 +61,9 @@ def name_labels(entries: list[Entry], path: Path, *, required: bool) -> None:
         chosen[label] = name
     if shared := [name for name, count in Counter(names.values()).items() if count > 1]:
         logger.warning("%s gives several classes the same name, so they count as one: %s.", path, ", ".join(shared[:5]))
-    for entry in entries:
-        if entry.label is not None:
-            entry.label = chosen[entry.label]
+    for row in rows:
+        if row.label is not None:
+            row.label = chosen[row.label]
 
 
 def _loose(name: str) -> str:
@@ -111,8 +104,7 @@ def _from_lines(path: Path, text: str) -> _Pairs:
 
 
 def _from_json(path: Path, text: str) -> _Pairs:
-    values = [value for _, value in parse_json(path, text)]
-    value: Any = values[0] if len(values) == 1 else values
+    value = json_value(path, text)
     if isinstance(value, dict):
         keyed = by_plain_key(value)
         wrappers = ("id2label", "categories", "classes", "labels", "names")

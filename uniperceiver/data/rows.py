@@ -1,4 +1,4 @@
-"""One row of an annotation file, before its file is found and its rows are grouped; and how values become text."""
+"""What every format gives: rows, whose files are yet to be found and whose captions are yet to be grouped."""
 
 import re
 import unicodedata
@@ -23,7 +23,7 @@ _TEXT_KEYS = ("raw", "caption", "answer", "sentence", "text", "label", "path", "
 
 
 @dataclass(slots=True)
-class Entry:
+class Row:
     """The fields of a `Record` for one row. Texts are trimmed, and empty ones are still there."""
 
     origin: str
@@ -39,18 +39,24 @@ class Entry:
     answers: tuple[str, ...] = ()
     texts: tuple[str, ...] = ()
     split: str | None = None
+    alias: str = ""
+    """Another name that the file may have on disk."""
 
 
 @dataclass(frozen=True)
-class Reading:
-    """The entries of a source, and what kind of record they make."""
+class Annotations:
+    """The rows of a source, and what kind of record they make."""
 
     kind: Need
-    entries: list[Entry]
+    rows: list[Row]
     by_id: bool = False
     """Whether ids, rather than files, say which captions belong together."""
     class_file: Path | None = None
     """A file of class names that the layout itself provides."""
+
+
+class Unlabelled(InputError):
+    """A folder or table that does not say what the task needs, as test sets often do not."""
 
 
 @lru_cache(maxsize=4096)
@@ -89,8 +95,8 @@ def as_text(value: Any, origin: str, what: str) -> str:
         value = value if value.isascii() or what == "file" else _SURROGATE.sub("\ufffd", value)
         return value.replace("\0", "").strip()
     if isinstance(value, list | dict):
-        found = "a list" if isinstance(value, list) else "an object"
-        raise InputError(f"{origin}: the {what} is {found}. Give one text.")
+        found = f"a list of {len(value)}" if isinstance(value, list) else "an object"
+        raise InputError(f"{origin}: the {what} is {found}. A {'file' if what == 'label' else 'row'} has one {what}.")
     return "" if value is None else str(value).lower()
 
 
@@ -107,6 +113,22 @@ def as_texts(value: Any, origin: str, what: str) -> tuple[str, ...]:
 def as_id(value: Any, origin: str) -> str | int | None:
     """An id in the type that it had."""
     return value if type(value) is int else as_text(value, origin, "id") or None
+
+
+def file_and_text(pairs: Sequence[tuple[str, Any, Any]], need: Need | None) -> Annotations:
+    """From an origin, a file and a caption or label for each row."""
+    kind, rows = need or captions_or_labels([value for _, _, value in pairs]), []
+    if kind not in ("captions", "label"):
+        raise InputError(f"{pairs[0][0]}: gives a file a caption or a label, but this task needs a {kind}.")
+    for origin, name, value in pairs:
+        rows.append(row := Row(origin, as_text(name, origin, "file")))
+        if not row.name:
+            raise InputError(f"{origin}: no file is named. Name the image or video, or remove the entry.")
+        if kind == "captions":
+            row.captions = as_texts(value, origin, "caption")
+        else:
+            row.label = as_text(value, origin, "label") or None
+    return Annotations(kind, rows)
 
 
 def captions_or_labels(values: Sequence[Any]) -> Need:

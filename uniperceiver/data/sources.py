@@ -1,0 +1,172 @@
+"""Which format a path has, and how the files of a folder make up one data set."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from uniperceiver.data.columns import UnknownColumns
+from uniperceiver.data.formats import csv, folders, json, lists, parquet, webdataset, workbook
+from uniperceiver.data.formats.folders import contents
+from uniperceiver.data.formats.json_text import JSON_SUFFIXES, is_json
+from uniperceiver.data.locate import MEDIA_FOLDER, locate
+from uniperceiver.data.records import Need, Source
+from uniperceiver.data.rows import MEDIA_KINDS, Annotations, Row, Unlabelled, is_media_name
+from uniperceiver.data.shards import find_shards
+from uniperceiver.data.split_names import SPLITS, split_name, splits_in
+from uniperceiver.errors import InputError
+from uniperceiver.textfiles import read_text
+
+logger = logging.getLogger(__name__)
+
+_BINARY = {".parquet": parquet.read, ".xlsx": workbook.read, ".xlsm": workbook.read}
+_TABLES = (".csv", ".tsv", *JSON_SUFFIXES)
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_SPLIT_FOLDER = re.compile(r"(?:seg_)?([a-z]+?)[ _-]?(?:\d{4}|set|data|images)?")
+_NOT_ANNOTATIONS = re.compile(r"(readme|licen[cs]e|classes|notes).*\.txt|(dataset_infos?|\d+_stats)\.json", re.I)
+
+
+def read_source(source: Source, need: Need | None) -> Annotations:
+    """The rows of a file, a folder or a set of shards."""
+    if shards := find_shards(source.path):
+        is_parquet = all(shard.suffix.lower() == ".parquet" for shard in shards)
+        return _join(source, shards, need) if is_parquet else webdataset.read(source, shards, need)
+    annotations = _read_folder(source, need) if source.path.is_dir() else _read_file(source, need)
+    if need not in (None, annotations.kind):
+        raise InputError(f"{source.path} has records of the kind {annotations.kind!r}, but this task needs {need!r}.")
+    return annotations
+
+
+def _read_file(source: Source, need: Need | None) -> Annotations:
+    path, suffix = source.path, source.path.suffix.lower()
+    if is_media_name(path.name):
+        raise InputError(f"{path} is an image or a video. Give an annotation file, or a folder of class folders.")
+    if suffix in _BINARY and path.exists():
+        return _BINARY[suffix](source, need)
+    text = read_text(path, source.encoding)
+    if not text.strip():
+        raise InputError(f"{path} is empty.")
+    if need != "text" and text.startswith("```"):  # Pasted from a chat or a README. The lines keep their numbers.
+        text = re.sub(r"\A```\w*", "", text.rstrip().removesuffix("```"))
+    if is_json(path, text):
+        return json.read(source, text, need)
+    if need == "text" and suffix not in _TABLES and not source.columns:
+        return lists.read_plain_text(path, text)
+    annotations = csv.read(source, text, need) or (None if source.columns else lists.read(source, text, need))
+    if annotations is None:
+        raise csv.unrecognised(source, text, need)
+    return annotations
+
+
+def _read_folder(source: Source, need: Need | None) -> Annotations:
+    root = source.path
+    inner, files = contents(root)
+    files = [file for file in files if not _NOT_ANNOTATIONS.fullmatch(file.name)]
+    if folders.is_img2dataset(inner):
+        return folders.read_img2dataset(source, need)
+    tables, splits, labels = _tables(files), _split_folders(source, inner), need in (None, "label")
+    if metadata := [file for file in tables if file.stem.lower() == "metadata"]:
+        tables = metadata
+    is_coco = (root / "annotations").is_dir()
+    named = [folder for folder in inner if not MEDIA_FOLDER.search(folder.name.lower())]
+
+    # Subfolders say more than a stray table beside them.
+    if inner and not (metadata or splits or is_coco) and (len(named) > 1 or not tables):
+        below = {folder: folders.files_below(folder) for folder in inner}
+        if not tables and (described := _read_metadata(source, below, need)):
+            return described
+        if labels and len(inner) > 1 and (classes := folders.read_classes(root, below)).rows:
+            return classes
+    if labels and not metadata and any(len(contents(folder)[0]) > 1 for folder in splits):
+        return _join(source, splits, need)
+
+    if need == "text" and not tables:
+        texts = [file for file in files if file.suffix.lower() in (".txt", ".tokens", ".raw")]
+        return _join(source, {file: min(splits_in(file.stem), default=None) for file in texts}, need)
+    if by_split := {file: min(splits_in(file.stem)) for file in tables if len(splits_in(file.stem)) == 1}:
+        return _join(source, by_split, need)
+    if len(tables) == 1 or (tables and all(file.suffix.lower() == ".parquet" for file in tables)):
+        return _join(source, dict.fromkeys(tables), need)
+    if splits and not is_coco:
+        return _join(source, splits, need)
+    if tables:
+        raise InputError(f"{root} has several annotation files: {', '.join(f.name for f in tables[:10])}. Give one.")
+    if is_coco:
+        raise InputError(f"{root} has a folder of annotations. Give one of the files in {root / 'annotations'}.")
+
+    if need in (None, "captions") and (captions := folders.read_sidecars(source)).rows:
+        return captions
+    if len(texts := [file for file in files if file.suffix.lower() == ".txt"]) == 1:
+        return _join(source, {texts[0]: None}, need)
+    if len(inner) == 1 and not inner[0].is_symlink():  # An unpacked archive, `images/` around classes, or `data/`.
+        within, loose = contents(inner[0])
+        if within or find_shards(inner[0]) or any(file.suffix.lower() == ".parquet" for file in loose):
+            return read_source(replace(source, path=inner[0]), need)
+    if labels and (classes := folders.read_classes(root, {each: folders.files_below(each) for each in inner})).rows:
+        return classes
+    layout = "an annotation file" + ", or a folder with a folder per class" * labels
+    raise Unlabelled(f"{root} is a folder with no annotations. Give {layout}.")
+
+
+def _read_metadata(source: Source, below: Mapping[Path, list[Path]], need: Need | None) -> Annotations | None:
+    """Hugging Face's layout, in which each folder of media has a metadata file. None unless most have."""
+    found = {folder: [file for file in files if file.name in _METADATA] for folder, files in below.items()}
+    bare = [folder.name for folder in below if not found[folder] and any(is_media_name(f.name) for f in below[folder])]
+    if sum(map(bool, found.values())) < max(len(bare), 1):
+        return None
+    try:
+        annotations = _join(source, {file: None for files in found.values() for file in files}, need)
+    except UnknownColumns:
+        return None
+    if bare:
+        logger.warning("%s: these folders have no metadata file and are left out: %s.", source.path, ", ".join(bare))
+    return annotations
+
+
+def _tables(files: list[Path]) -> list[Path]:
+    """The annotation files of a folder. A workbook often lies beside the CSV or the captions that were made of it."""
+    tables = [file for file in files if file.suffix.lower() in _TABLES]
+    tables += [file for file in files if file.name.lower() == "captions.txt" or file.name.endswith(".token.txt")]
+    if any(file.name.endswith("_questions.json") for file in tables):  # Either half of a VQA set brings the other.
+        tables = [file for file in tables if not file.name.endswith("_annotations.json")]
+    if tables or folders.sidecars(files):
+        return tables
+    return [file for file in files if file.suffix.lower() in _BINARY]
+
+
+def _split_folders(source: Source, inner: list[Path]) -> dict[Path, str]:
+    names = {folder: _SPLIT_FOLDER.fullmatch(folder.name.casefold()) for folder in inner}
+    splits = {folder: split for folder, name in names.items() if name and (split := split_name(name[1])) in SPLITS}
+    # One folder called "test" among many is a class. Beside "train" it is a split.
+    if "train" not in splits.values() and len(splits) < len(inner):
+        splits = {}
+    elif len(splits) == 1 < len(inner):
+        within, files = contents(min(splits))
+        if not within and not any(file.suffix.lower() in (".txt", ".tar", *_TABLES, *_BINARY) for file in files):
+            splits = {}  # Trains, among other vehicles.
+    if source.split and (own := source.path / source.split) in inner and contents(own)[0]:
+        splits[own] = split_name(source.split)
+    return splits
+
+
+def _join(source: Source, parts: Mapping[Path, str | None], need: Need | None) -> Annotations:
+    """Join files or folders, each of which may be a split. The first decides the kind, so training data leads."""
+    wanted = {part: split for part, split in parts.items() if source.split and split == split_name(source.split)}
+    rows: list[Row] = []
+    class_file, by_id = None, False
+    for part, split in sorted((wanted or parts).items(), key=lambda item: item[1] != "train"):
+        try:
+            found = read_source(replace(source, path=part, split=None), need)
+        except Unlabelled as error:
+            if not rows or (isinstance(error, UnknownColumns) and not str(split).startswith("test")):
+                raise
+            logger.warning("The %s split is unlabelled, so it is left out. %s", split, error)
+            continue
+        need, class_file, by_id = found.kind, class_file or found.class_file, found.by_id
+        for row in found.rows:
+            row.split = row.split or split
+        if need in MEDIA_KINDS:
+            locate(found.rows, part, source.media)
+        rows += found.rows
+    return Annotations(need or "text", rows, by_id, class_file)
