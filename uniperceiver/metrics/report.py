@@ -1,9 +1,12 @@
 """Scores as text."""
 
 from collections.abc import Mapping
+from typing import TypeVar
+
+Value = TypeVar("Value")
 
 
-def headline(metrics: Mapping[str, float]) -> dict[str, float]:
+def headline(metrics: Mapping[str, Value]) -> dict[str, Value]:
     """Without the recall of each class, of which there may be thousands."""
     return {name: value for name, value in metrics.items() if not name.startswith("recall/")}
 

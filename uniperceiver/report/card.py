@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from uniperceiver.files import atomic_file
+from uniperceiver.metrics.report import headline
 from uniperceiver.model import ModelConfig, TaskCard
 from uniperceiver.report.facts import describe_model, format_score
 
@@ -62,6 +63,7 @@ def write_model_card(
     The card is meant to be uploaded, so a path that reaches outside the project keeps only its last name.
     """
     data = {name: each._replace(source=_shortened(each.source)) for name, each in data.items()}
+    scores = {name: headline(each) for name, each in scores.items()}
     # The tasks of this run say more about the model than those that it inherited.
     cards = sorted(config.tasks, key=lambda card: not (card.name in data and data[card.name].train))
     front = yaml.safe_dump(_front_matter(cards, data, scores), sort_keys=False, allow_unicode=True)

@@ -3,13 +3,15 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from uniperceiver.errors import InputError
+from uniperceiver.metrics.report import headline
 from uniperceiver.model import storage
 from uniperceiver.report.charts import Points, line_chart
+from uniperceiver.report.confusion import Confusion, read_confusion
 from uniperceiver.report.facts import format_score
 from uniperceiver.report.page import Markup, row, table, tag
 
@@ -29,6 +31,7 @@ class History:
     scores: Mapping[str, Mapping[str, float]]
     config: str
     """The run's YAML."""
+    confusions: Mapping[str, Confusion] = field(default_factory=dict)
 
     def under(self, prefix: str) -> dict[str, dict[str, Points]]:
         """The series called `prefix/task/rest`, by task and rest."""
@@ -55,7 +58,10 @@ def read_history(run: Path) -> History:
         step = line.pop("step")
         for name in (name for name in line if _is_number(line[name])):
             series.setdefault(name, []).append((step, line[name]))
-    return History(series, _scores(run / "eval.json"), (run / RUN_CONFIG).read_text(encoding="utf-8", errors="replace"))
+    scores, config = _scores(run / "eval.json"), (run / RUN_CONFIG).read_text(encoding="utf-8", errors="replace")
+    classifiers = [task for task in scores if "balanced_accuracy" in scores[task]]
+    confusions = {task: read_confusion(run / "predictions" / f"{task}.json") for task in classifiers}
+    return History(series, scores, config, confusions)
 
 
 def _is_number(value: object) -> bool:
@@ -84,7 +90,7 @@ def score_section(history: History) -> Iterator[Markup]:
     if history.scores:
         yield tag("h2", "Final scores")
         yield table(
-            (task, " · ".join(f"{name}\xa0{format_score(value)}" for name, value in metrics.items()))
+            (task, " · ".join(f"{name}\xa0{format_score(value)}" for name, value in headline(metrics).items()))
             for task, metrics in history.scores.items()
         )
 
@@ -102,7 +108,7 @@ def curve_section(history: History) -> Iterator[Markup]:
         yield tag("p", f"{series[key][-1][1]:,.0f} {counts[key]}.")
     charts = []
     for task, metrics in history.under("val").items():
-        if percentages := {name: points for name, points in metrics.items() if name not in ("n", *_OWN_AXIS)}:
+        if percentages := {name: points for name, points in headline(metrics).items() if name not in ("n", *_OWN_AXIS)}:
             charts.append(line_chart(task, percentages))
         charts += [line_chart(f"{task}: {name}", {"": metrics[name]}) for name in _OWN_AXIS if name in metrics]
     if series:

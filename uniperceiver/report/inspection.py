@@ -10,6 +10,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.model import ModelConfig, UniPerceiver
 from uniperceiver.processing.media_files import require_file
 from uniperceiver.processing.processor import UniPerceiverProcessor
+from uniperceiver.report.confusion import confusion_section
 from uniperceiver.report.experts import expert_section, load_section
 from uniperceiver.report.facts import describe_model
 from uniperceiver.report.history import History, curve_section, score_section
@@ -41,7 +42,8 @@ def write_report(
         listed = ", ".join(f"{card.name} ({card.kind}, {card.media})" for card in model.config.tasks)
         body.append(table([*facts.items(), ("Tasks", listed or "none")]))
     if history is not None:
-        body += [*score_section(history), *curve_section(history), *load_section(history)]
+        body += [*score_section(history), *confusion_section(history.confusions)]
+        body += [*curve_section(history), *load_section(history)]
     if model is not None:
         body += _model_sections(model, tasks, samples)
     if history is not None:
