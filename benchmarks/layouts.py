@@ -59,8 +59,8 @@ def written() -> int:
 def measure(config: CfgNode) -> dict[str, int]:
     """On every rank."""
     sharded, _, tasks = build(config, device=torch.device("cpu"))
-    model, plan = sharded.model, sharded.mesh.plan
-    trainer = Trainer(sharded, tasks, build_solver_config(config, model.config, plan), Path(config.OUTPUT_DIR))
+    model = sharded.model
+    trainer = Trainer(sharded, tasks, build_solver_config(config, model.config, tasks), Path(config.OUTPUT_DIR))
     # A long run ends up with moments for every expert, not only for those that its first steps choose.
     for part in sharded.parts.values():
         part.value.grad = torch.zeros_like(part.value)

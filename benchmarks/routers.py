@@ -34,7 +34,7 @@ def workloads(run: Path, data_root: str) -> tuple[int, Callable[[], object], Cal
     overrides = ["DATA_ROOT", data_root, "SOLVER.BASE_LR", "1e-6", "MODEL.WEIGHTS", str(run), "MODEL.DEVICE", "cpu"]
     config = load_config(run / "config.yaml", overrides)
     sharded, _, tasks = build(config)
-    trainer = Trainer(sharded, tasks, build_solver_config(config, sharded.model.config, sharded.mesh.plan), run)
+    trainer = Trainer(sharded, tasks, build_solver_config(config, sharded.model.config, tasks), run)
     sharded.model.train()
     pools = [Pool(entry.name, len(entry.train), entry.batch_size, entry.weight) for entry in tasks]
     steps, model = cycle(list(load_steps(tasks, plans(pools, 0, 0, 0, STEPS), 0, 0))), build(config)[0].model

@@ -15,7 +15,7 @@ from uniperceiver import InputError
 from uniperceiver.config import load_config
 from uniperceiver.config.load import dump_config, flatten
 from uniperceiver.config.schema import KEYS, TASK_KEYS
-from uniperceiver.config.tree import shipped_configs
+from uniperceiver.files import shipped_configs
 
 PIECES = [
     *"[]{}:,-?&*!|>'\"%@`#\\\t\n\r \0\x85\u2028\ufeffé猫.~",

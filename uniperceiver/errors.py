@@ -11,6 +11,8 @@ EXTRAS = {
     "demo": ["scikit-learn"],
     "coco": ["pycocoevalcap"],
     "onnx": ["onnx", "onnxruntime>=1.32", "onnxscript>=0.7"],
+    "parquet": ["pyarrow>=27"],
+    "xlsx": ["openpyxl>=3.1"],
     "app": ["gradio>=6.24"],
 }
 

@@ -18,6 +18,13 @@ class NewerFormatError(InputError):
     """A file from a later release, which must not be mistaken for a damaged one."""
 
 
+def shipped_configs() -> dict[str, Path]:
+    """The configs that come with the package, by names such as `demo` and `models/tiny`."""
+    package = Path(__file__).parent
+    root = package / "shipped_configs" if (package / "shipped_configs").is_dir() else package.parent / "configs"
+    return {path.relative_to(root).with_suffix("").as_posix(): path for path in sorted(root.rglob("*.yaml"))}
+
+
 def _flush(path: Path) -> None:
     if path.is_dir() and os.name == "nt":  # Windows cannot open a folder.
         return
@@ -29,13 +36,25 @@ def _flush(path: Path) -> None:
 
 
 @contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Name `path` in an error that names no file, as that of a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None and error.filename is None:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a temporary path that takes the place of `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.partial")
     try:
-        yield temporary
-        _flush(temporary)
+        with writing_to(path):
+            yield temporary
+            _flush(temporary)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
@@ -45,6 +64,7 @@ def atomic_file(path: Path) -> Iterator[Path]:
 def atomic_folder(path: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yield an empty temporary folder that takes the place of `path` if the block succeeds.
 
+    Whatever else `path` held, such as a user's licence, stays in it.
     `durable` waits for the disk first, so that a power cut cannot leave it with empty files.
     """
     temporary, previous = path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.previous")
@@ -52,9 +72,10 @@ def atomic_folder(path: Path, *, durable: bool = True) -> Iterator[Path]:
     shutil.rmtree(temporary, ignore_errors=True)
     temporary.mkdir(parents=True)
     try:
-        yield temporary
-        for written in [*temporary.rglob("*"), temporary] if durable else []:
-            _flush(written)
+        with writing_to(path):
+            yield temporary
+            for written in [*temporary.rglob("*"), temporary] if durable else []:
+                _flush(written)
         if path.exists():
             path.rename(previous)
         temporary.rename(path)
@@ -73,17 +94,35 @@ def vacant_folder(path: str | os.PathLike[str]) -> Path:
 
 
 def recover_folder(path: Path) -> None:
-    """Replacing a folder takes two renames. Put the old one back if a kill came between them."""
+    """Finish replacing a folder, or put the old one back if a kill came between the two renames."""
     previous = path.with_name(f".{path.name}.previous")
-    if previous.exists() and not path.exists():
+    if not previous.exists():
+        return
+    if not path.exists():
         previous.rename(path)
+        return
+    _move_missing(previous, path)
     shutil.rmtree(previous, ignore_errors=True)
+
+
+def _move_missing(old: Path, new: Path) -> None:
+    for entry in list(old.iterdir()):
+        if not os.path.lexists(new / entry.name):
+            entry.rename(new / entry.name)
+        elif entry.is_dir() and not entry.is_symlink() and (new / entry.name).is_dir():
+            _move_missing(entry, new / entry.name)
+
+
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """JSON has no NaN or infinity, so those become null."""
+    plain = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    return json.dumps(plain, indent=indent, ensure_ascii=indent is None)
 
 
 def write_json(path: Path, value: Any) -> None:
     """Write `value` as indented UTF-8 JSON, atomically."""
     with atomic_file(path) as temporary:
-        text = json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+        text = strict_json(value, indent=2) + "\n"
         # File names that are not UTF-8 arrive as lone surrogates; this writes them as JSON escapes.
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
 

@@ -11,7 +11,7 @@ from uniperceiver import InputError, UniPerceiver
 from uniperceiver.checkpoint.pretrained import Pretrained
 from uniperceiver.config import load_config
 from uniperceiver.config.load import dump_config
-from uniperceiver.config.tree import shipped_configs
+from uniperceiver.files import shipped_configs
 from uniperceiver.processing.tokenizer import TextTokenizer
 from uniperceiver.run.build_model import describe_model
 
@@ -88,7 +88,7 @@ def test_an_optional_path_is_set_and_cleared(load, value, expected):
         ("TASKS: [caption]", "TASKS is a mapping"),
         ("", "no TASKS"),
         ("a: " + "[" * 100_000, "nesting"),
-        ("a: &a [*a]", "anchor"),
+        ("a: &a [*a]", "anchors' aliases"),
         ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)), "aliases"),
     ],
     ids=lambda value: value[-24:],

@@ -31,8 +31,8 @@ def two_steps(data, folder, overrides, tasks=TASKS):
     """For each step the loss, the norm and the raw gradients; and the number of values that this rank stores."""
     config = projects.configure(data, folder / str(comm.rank(comm.world())), tasks, f"{BASE} {overrides}")
     sharded, _, tasks = build(config, device=torch.device("cpu"))
-    model, plan = sharded.model, sharded.mesh.plan
-    trainer, steps = Trainer(sharded, tasks, build_solver_config(config, model.config, plan), folder), []
+    model = sharded.model
+    trainer, steps = Trainer(sharded, tasks, build_solver_config(config, model.config, tasks), folder), []
     update = trainer.solver.update
 
     def record(*arguments, **options):

@@ -26,7 +26,7 @@ def stepped(data, folder, overrides, device, steps=2):
     config = projects.configure(data, folder, TASKS, f"SOLVER.TASKS_PER_STEP 3 SOLVER.EMA_DECAY 0.9 {overrides}")
     sharded, _, tasks = build(config, device=torch.device(device))
     model = sharded.model
-    trainer = Trainer(sharded, tasks, build_solver_config(config, model.config, sharded.mesh.plan), folder)
+    trainer = Trainer(sharded, tasks, build_solver_config(config, model.config, tasks), folder)
     model.train()
     pools = [Pool(entry.name, len(entry.train), entry.batch_size, 1) for entry in tasks]
     for loaded in load_steps(tasks, plans(pools, 3, 0, 0, steps), 0, 0):

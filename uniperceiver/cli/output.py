@@ -1,6 +1,5 @@
 """Results go to standard output, and everything else to standard error."""
 
-import json
 import logging
 import sys
 from collections.abc import Iterator, Mapping
@@ -9,6 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from uniperceiver.files import strict_json
 from uniperceiver.metrics.report import format_metrics
 
 
@@ -18,7 +18,7 @@ def printable(text: str) -> str:
 
 
 def emit(as_json: bool, result: Mapping[str, Any], text: str) -> None:
-    tqdm.write(json.dumps(result) if as_json else printable(text), file=sys.stdout)
+    tqdm.write(strict_json(result) if as_json else printable(text), file=sys.stdout)
     sys.stdout.flush()
 
 

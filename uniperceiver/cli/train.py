@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from uniperceiver.cli.common import add_plugin_argument, load_task_types
 from uniperceiver.cli.output import emit
 from uniperceiver.errors import InputError
+from uniperceiver.files import shipped_configs
 
 if TYPE_CHECKING:
     from uniperceiver.run.dry_run import DryRun
@@ -21,10 +22,14 @@ _LABELS = {"ema": "EMA", "gathered_units": "gathered FSDP2 units", "fsdp": "FSDP
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    complete = [name for name in shipped_configs() if not name.startswith(("models/", "tasks/"))]
     parser.add_argument(
-        "--config-file", required=True, metavar="FILE", help="a YAML file, or a shipped config such as demo"
+        "--config-file", required=True, metavar="FILE", help=f"a YAML file, or a shipped config: {', '.join(complete)}"
     )
     parser.add_argument("--resume", action="store_true", help="go on from the newest checkpoint in OUTPUT_DIR, if any")
+    parser.add_argument(
+        "--num-gpus", type=int, default=1, metavar="N", help="start N ranks on this machine with torchrun"
+    )
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--eval-only", action="store_true", help="score MODEL.WEIGHTS, or the finished run")
     instead.add_argument(
@@ -45,21 +50,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     if not options.dry_run and (options.json or options.world_size is not None):
-        raise InputError("--world-size and --json go with --dry-run. The ranks of a real run are started by torchrun.")
+        raise InputError("--world-size and --json go with --dry-run. The ranks of a real run come from --num-gpus.")
+    if not 1 <= options.num_gpus <= 1024:
+        raise InputError(f"--num-gpus must be between 1 and 1024, not {options.num_gpus}.")
     from uniperceiver.config import load_config, train
     from uniperceiver.run.dry_run import dry_run
 
     config, task_types = load_config(options.config_file, options.overrides), load_task_types(options.plugin)
     if options.dry_run:
-        planned = dry_run(config, _world_size(options.world_size), resume=options.resume, task_types=task_types)
+        planned = dry_run(config, _world_size(options), resume=options.resume, task_types=task_types)
         result = _as_json(planned)
         emit(options.json, result, _as_text(result))
+    elif options.num_gpus > 1 and "LOCAL_RANK" not in os.environ:
+        return _launch(options)
     else:
         train(config, resume=options.resume, eval_only=options.eval_only, task_types=task_types)
     return 0
 
 
-def _world_size(given: int | None) -> int | None:
+def _launch(options: argparse.Namespace) -> int:
+    """Run this same command on several ranks."""
+    import torch
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    if 0 < torch.cuda.device_count() < options.num_gpus and "cpu" not in options.overrides:
+        raise InputError(f"--num-gpus is {options.num_gpus}, but this machine has {torch.cuda.device_count()}.")
+    flags = ["--resume"] * options.resume + ["--eval-only"] * options.eval_only
+    flags += [f"--config-file={options.config_file}", *(f"--plugin={each}" for each in options.plugin)]
+    ranks = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={options.num_gpus}"]
+    try:
+        torchrun.main([*ranks, "-m", "uniperceiver", "train", *flags, *options.overrides])
+    except ChildFailedError as error:  # The ranks have said why.
+        status = error.get_first_failure()[1].exitcode
+        return status if status > 0 else 128 - status
+    except SignalException as error:
+        return 128 + error.sigval
+    return 0
+
+
+def _world_size(options: argparse.Namespace) -> int | None:
+    given = options.num_gpus if options.world_size is None and options.num_gpus > 1 else options.world_size
     variable = os.environ.get("WORLD_SIZE")
     if given is not None or not variable:
         return given

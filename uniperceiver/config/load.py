@@ -3,7 +3,7 @@
 import copy
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -14,17 +14,22 @@ from yacs.config import CfgNode
 
 from uniperceiver.config.original import translate as original
 from uniperceiver.config.schema import KEYS, TASK_KEY_TYPES, TASK_KEYS
-from uniperceiver.config.tree import Node, find_config, merge, nest, read_overrides, read_tree, shipped_configs
-from uniperceiver.config.values import Key, refuse_tag
+from uniperceiver.config.tree import Node, Overrides, find_config, merge, nest, read_overrides, read_tree
+from uniperceiver.config.values import Key, refuse_tag, suggest_key
 from uniperceiver.errors import InputError, suggest
+from uniperceiver.files import shipped_configs
 from uniperceiver.tasks import TASK_TYPES
 
 Config = CfgNode
 """A checked, frozen config, or a part of one."""
+_FIXED_PERIODS = {"SOLVER.WARMUP_ITERS": 100, "SOLVER.EVAL_PERIOD": 0}
 
 
-def load_config(file: str | os.PathLike[str], overrides: Sequence[str] = ()) -> CfgNode:
-    """Read a config file, a shipped config by name, or a config of the original Uni-Perceiver."""
+def load_config(file: str | os.PathLike[str], overrides: Overrides = ()) -> CfgNode:
+    """Read a config file, a shipped config by name, or a config of the original Uni-Perceiver.
+
+    `overrides` maps dotted keys to values, or lists keys and values in turn, as on the command line.
+    """
     path = find_config(str(file))
     (tree, repeats), changes = read_tree(path), read_overrides(overrides)
     if original.is_original(tree):
@@ -41,6 +46,8 @@ def load_config(file: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     inherits = any(given.get(name) for name in ("MODEL.WEIGHTS", "MODEL.INIT.IMAGE", "MODEL.INIT.TEXT"))
     values = {name: None if inherits and key.field else copy.copy(key.default) for name, key in KEYS.items()}
     values |= {name: value for name, value in given.items() if value is not None}
+    if not (values["SOLVER.EPOCHS"] or values["SOLVER.PATIENCE"]):  # With those, they follow the amount of data.
+        values |= {name: steps for name, steps in _FIXED_PERIODS.items() if values[name] is None}
     names = {shipped.resolve(): name for name, shipped in shipped_configs().items()}
     values["OUTPUT_DIR"] = values["OUTPUT_DIR"] or f"runs/{names.get(path.resolve(), path.stem)}"
     config = CfgNode({**_nested(values), "TASKS": _read_tasks(tasks)})
@@ -70,9 +77,7 @@ def _read(node: Node, keys: Mapping[str, Key], prefix: str = "", shown: str = ""
             while isinstance(child.value, dict) and child.value:
                 part, child = next(iter(child.value.items()))
                 name += f".{part}"
-            same_end = [known for known in keys if known.rpartition(".")[2] == part.upper()]
-            hint = f"Did you mean {same_end[0]}?" if same_end else suggest(name, keys)
-            raise InputError(f"{child.where}: {shown}{name} is not a config key. {hint}")
+            raise InputError(f"{child.where}: {shown}{name} is not a config key. {suggest_key(name, keys)}")
 
 
 def _read_tasks(node: Node) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from uniperceiver.moe.capacity import Priority
 from uniperceiver.moe.mlp import Activation
 
 
-def _model(field: str, doc: str, choices: tuple[str, ...] = (), low: float = 0, high: float = float("inf")) -> Key:
+def _model(field: str, doc: str, choices: tuple[str, ...] = (), low: float = 0, high: float = 2**20) -> Key:
     default: Any = reduce(getattr, field.split("."), ModelConfig())
     return Key(type(default), default, doc, choices, low, high, field=field)
 
@@ -34,14 +34,14 @@ KEYS: dict[str, Key] = {
     "SEED": Key(int, 0, "Fixes initial weights, the order of data, augmentation, dropout and gate noise."),
 
     "MODEL.DEVICE": Key(str, None, "By default the GPU if there is one."),
-    "MODEL.WEIGHTS": Key(str, None, "A model folder, Hugging Face id or published `.pth` file to start from."),
+    "MODEL.WEIGHTS": Key(str, None, "What to start from: a model folder, a Hugging Face id, a run's checkpoint, or a `.pth` file of the original."),
     "MODEL.PARTIAL_WEIGHTS": Key(bool, False, "Leave out stored tensors that do not fit, rather than stop."),
     "MODEL.ADD_VISUAL_TYPE": Key(bool, None, "For a `.pth` file: add its visual type row to the patch bias."),
     "MODEL.INIT.IMAGE": Key(str, None, "A Hugging Face or timm name, or a folder, that fills the image tower."),
     "MODEL.INIT.TEXT": Key(str, None, "The same for the text tower, or for the word table alone if it is BERT-like."),
     "MODEL.FREEZE": Key(str, [], "Parameters to keep as they are: `image`, `text`, or parts of their names."),
     "MODEL.TRAIN_ONLY": Key(str, [], "If given, only these are trained and saved. Written like `FREEZE`."),
-    "MODEL.WIDTH": _model("width", "The width of the hidden states.", low=1),
+    "MODEL.WIDTH": _model("width", "The width of the hidden states.", low=1, high=65536),
     "MODEL.DEPTH": _model("depth", "The number of blocks.", low=1, high=1000),
     "MODEL.HEADS": _model("heads", "Attention heads.", low=1),
     "MODEL.FEATURE_WIDTH": _model("feature_width", "The width in which inputs meet targets; 0 for `WIDTH`."),
@@ -52,7 +52,7 @@ KEYS: dict[str, Key] = {
     "MODEL.LAYER_SCALE": _model("shared.layer_scale", "The initial layer scale; 0 for none."),
     "MODEL.FINAL_NORM": _model("shared.final_norm", "Whether a norm follows the last block."),
     "MODEL.PROJECTION": _model("shared.projection", "Whether a linear map follows the final norm."),
-    "MODEL.LEAD": _model("lead", "What opens a sequence. Published models use `marker`.", ("learned", "marker", "token")),
+    "MODEL.LEAD": _model("lead", "What opens a sequence. The original's models use `marker`.", ("learned", "marker", "token")),
     "MODEL.SHARE_EMBED_NORM": _model("share_embed_norm", "One norm for patch and word embeddings."),
     "MODEL.CAPTIONS": _model("captions", "Predict a word at the word before it, or at a probe token.", ("next_token", "probe")),
     "MODEL.VOCABULARY": _model("vocabulary", "Score words by their embeddings, or by encoding each.", ("tied", "encoded")),
@@ -104,23 +104,25 @@ KEYS: dict[str, Key] = {
     "PROMPT.CLASSES": _model("prompts.classes", "The classes that `LABEL` and `FC` cover; 0 counts the task's."),
     "PROMPT.MARKER": _model("prompts.marker", "A learned vector added to the marker token."),
 
-    "TOKENIZER.NAME": Key(str, None, "A Hugging Face name, a folder, or `published`. By default the starting model's, or else a BPE trained on the training text."),
-    "TOKENIZER.BPE": Key(str, None, "CLIP's merges file, for `published`. By default it comes from the hub."),
+    "TOKENIZER.NAME": Key(str, None, "A Hugging Face name, a folder, or `original` (also spelt `published`). By default the starting model's, or else a BPE trained on the training text."),
+    "TOKENIZER.BPE": Key(str, None, "CLIP's merges file, for `original`. By default it comes from the hub."),
     "TOKENIZER.VOCAB_SIZE": Key(int, 4096, "The most tokens that a trained BPE has.", low=259, high=2**20),
     "TOKENIZER.LOWERCASE": Key(bool, True, "Whether a trained BPE lower-cases."),
 
     "SOLVER.OPTIMIZER": Key(str, "adamw", "The optimizer.", ("adamw", "lamb")),
-    "SOLVER.MAX_ITER": Key(int, 1000, "Steps."),
+    "SOLVER.MAX_ITER": Key(int, 1000, "The length of the run, in steps. Giving it cancels an `EPOCHS` of a base config."),
+    "SOLVER.EPOCHS": Key(float, 0.0, "The length of the run in passes over the data, in place of `MAX_ITER`; 0 to use that.", high=10**6),
+    "SOLVER.PATIENCE": Key(int, 0, "Stop after this many validations without a gain, and make `model/` the best one; 0 for never."),
     "SOLVER.BASE_LR": Key(float, 1e-3, "The peak learning rate."),
     "SOLVER.MIN_LR": Key(float, 0.0, "Where the cosine ends."),
-    "SOLVER.WARMUP_ITERS": Key(int, 100, "Steps of linear warm-up."),
+    "SOLVER.WARMUP_ITERS": Key(int, None, "Steps of linear warm-up. By default 100; with `EPOCHS` or `PATIENCE`, a tenth of the run if that is less."),
     "SOLVER.LAYER_DECAY": Key(float, 1.0, "Each layer's rate is this times that of the layer above.", high=1),
     "SOLVER.LR_FACTORS": Key(float, {}, "Factors on the rate of parameters, named as in `MODEL.FREEZE`."),
     "SOLVER.WEIGHT_DECAY": Key(float, 0.05, "On weight matrices; not on norms, biases, tables or prompts."),
     "SOLVER.BETAS": Key(float, [0.9, 0.95], "The decay of the two moments.", high=0.999999),
     "SOLVER.EPS": Key(float, 1e-6, "Added to the root of the second moment."),
     "SOLVER.CLIP_NORM": Key(float, 1.0, "The largest global gradient norm; 0 for no clipping."),
-    "SOLVER.ACCUMULATE": Key(int, 1, "Microbatches that each batch is split into. It saves memory and changes no gradient.", low=1),
+    "SOLVER.ACCUMULATE": Key(int, 1, "Microbatches that each batch is split into. It saves memory and changes no gradient.", low=1, high=4096),
     "SOLVER.NEGATIVES": Key(str, None, "What retrieval's negatives and a token router's balance are taken over. By default the `batch`, over all ranks; in a pipeline, the `microbatch`.", ("batch", "microbatch")),
     "SOLVER.TASKS_PER_STEP": Key(int, 1, "Tasks drawn for each step, by `WEIGHT`; 0 for all."),
     "SOLVER.NORMALIZE_TASK_GRADIENTS": Key(bool, False, "Scale each task's gradient to the norm `LOSS_WEIGHT`."),
@@ -130,7 +132,7 @@ KEYS: dict[str, Key] = {
     "SOLVER.LOG_PERIOD": Key(int, 20, "Steps between lines of `metrics.jsonl`.", low=1),
     "SOLVER.CHECKPOINT_PERIOD": Key(int, 500, "Steps between checkpoints; 0 for the last step alone."),
     "SOLVER.CHECKPOINT_IN_BACKGROUND": Key(bool, False, "Write checkpoints from a copy in host memory while training goes on."),
-    "SOLVER.EVAL_PERIOD": Key(int, 0, "Steps between validations, which keep `best/`; 0 for none."),
+    "SOLVER.EVAL_PERIOD": Key(int, None, "Steps between validations, which keep `best/`; 0 for none. By default none; with `EPOCHS` or `PATIENCE`, about an epoch."),
 
     "PARALLEL.EXPERT": Key(int, 1, "Ranks that hold all experts between them.", low=1),
     "PARALLEL.SHARD": Key(int, 1, "Ranks that FSDP2 splits weights, gradients and optimizer state over.", low=1),
@@ -147,14 +149,15 @@ KEYS: dict[str, Key] = {
     "DATALOADER.NUM_WORKERS": Key(int, None, "Loader processes. By default none on a CPU, and up to 8 with a GPU.", high=256),
     "DATALOADER.MAX_BAD_FILES": Key(int, 100, "Training stops when more files than this were unreadable."),
     "DATALOADER.CACHE_IMAGES": Key(bool, True, "Encode images once and keep them on disk, if their tower is frozen."),
+    "EVAL.BEFORE": Key(bool, False, "Score the starting model first, into `before/`, and end by comparing the two."),
     "EVAL.SPLIT": Key(str, "test", "What the final scores are taken on. A task with no test split uses `val`.", ("test", "val")),
 }
 
 TASK_KEYS: dict[str, Key] = {
     "TYPE": Key(str, None, "`caption`, `retrieval`, `classification`, `vqa`, `masked_words`, `text_classification`, or a plug-in's."),
     "WEIGHT": Key(float, 1.0, "How often it is drawn. At 0 it is only scored, before and after training."),
-    "BATCH_SIZE": Key(int, 32, "Samples per step, over all ranks.", low=1),
-    "EVAL_BATCH_SIZE": Key(int, 32, "Samples at a time in evaluation.", low=1),
+    "BATCH_SIZE": Key(int, 32, "Samples per step, over all ranks.", low=1, high=2**20),
+    "EVAL_BATCH_SIZE": Key(int, 32, "Samples at a time in evaluation.", low=1, high=2**20),
     "LOSS_WEIGHT": Key(float, 1.0, "A factor on its loss."),
     "LABEL_SMOOTHING": Key(float, 0.0, "Uniform label smoothing.", high=1),
 
@@ -172,7 +175,7 @@ TASK_KEYS: dict[str, Key] = {
     "TEST_SPLIT": Key(str, None, "By default all of `TEST_DATA`, or, with no `VAL_DATA`, the records of `DATA` marked `test`."),
     "COLUMNS": Key(str, {}, "For a field such as `file` or `captions`, the column that holds it."),
     "LABEL_NAMES": Key(str, None, "A file of class names for folder names or indices."),
-    "LABEL_SET": Key(str, None, "A published target set, or a text file of names, for data that numbers its classes. It fixes their order."),
+    "LABEL_SET": Key(str, None, "A target set of the original, or a text file of names, for data that numbers its classes. It fixes their order."),
 
     "LABELS": Key(str, [], "The classes or answers, in order. By default those of the data."),
     "LABEL_TEXTS": Key(str, [], "The words that stand for each of `LABELS`."),

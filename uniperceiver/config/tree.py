@@ -1,18 +1,21 @@
 """YAML as a tree of untyped text that remembers its lines. The schema, not YAML, decides what a value means."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from uniperceiver.errors import InputError, suggest
+from uniperceiver.files import shipped_configs
 from uniperceiver.textfiles import read_text
 
 MAX_BYTES, MAX_DEPTH, MAX_NODES, MAX_BASES = 8 << 20, 32, 500_000, 64
+_OVERRIDES = "the command line"
+Overrides = Mapping[str, Any] | Sequence[Any]
 _TOO_LARGE = f"more than {MAX_DEPTH} levels of nesting or {MAX_NODES} values, with anchors' aliases included."
 _PLAIN_TAGS = [f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "seq", "map")]
 
@@ -29,13 +32,6 @@ class Node:
     @property
     def is_null(self) -> bool:
         return not self.quoted and self.value in ("", "~", "null", "Null", "NULL", "None")
-
-
-def shipped_configs() -> dict[str, Path]:
-    """The configs that come with the package, by names such as `demo` and `models/tiny`."""
-    package = Path(__file__).parent.parent
-    root = package / "shipped_configs" if (package / "shipped_configs").is_dir() else package.parent / "configs"
-    return {path.relative_to(root).with_suffix("").as_posix(): path for path in sorted(root.rglob("*.yaml"))}
 
 
 def find_config(name: str, beside: Path = Path(), where: str = "") -> Path:
@@ -57,12 +53,12 @@ def read_tree(path: Path) -> tuple[Node, list[str]]:
     opened = 0
     repeats: list[str] = []
 
-    def read(path: Path, chain: tuple[Path, ...]) -> Node:
+    def read(path: Path, within: tuple[Path, ...]) -> Node:
         nonlocal opened
-        if path.resolve() in chain:
-            raise InputError(f"_BASE_ goes in a circle: {' -> '.join(map(str, (*chain, path)))}.")
+        if path.resolve() in within:
+            raise InputError(f"_BASE_ goes in a circle: {' -> '.join(map(str, (*within, path)))}.")
         if (opened := opened + 1) > MAX_BASES:
-            raise InputError(f"{chain[0]} draws on more than {MAX_BASES} _BASE_ files.")
+            raise InputError(f"{within[0]} draws on more than {MAX_BASES} _BASE_ files.")
         tree = parse(_as_typed(read_text(path, max_bytes=MAX_BYTES)), str(path), repeats)
         if tree.is_null:
             return Node({}, tree.where)
@@ -74,7 +70,7 @@ def read_tree(path: Path) -> tuple[Node, list[str]]:
                 if not isinstance(base.value, str):
                     raise InputError(f"{base.where}: _BASE_ takes a file name or a list of them.")
                 found = find_config(base.value, path.parent, f"{base.where}: _BASE_ ")
-                merged = merge(merged, read(found, (*chain, path.resolve())))
+                merged = merge(merged, read(found, (*within, path.resolve())))
         return merge(merged, tree)
 
     return read(path, ()), repeats
@@ -92,25 +88,43 @@ def merge(base: Node, over: Node) -> Node:
     if not (isinstance(base.value, dict) and isinstance(over.value, dict)):
         return over
     merged = {key: merge(base.value[key], node) if key in base.value else node for key, node in over.value.items()}
-    return replace(over, value=base.value | merged)
+    # Of the two ways to give a run's length, the later one counts.
+    kept = {key: node for key, node in base.value.items() if key != "EPOCHS" or "MAX_ITER" not in over.value}
+    return replace(over, value=kept | merged)
 
 
-def read_overrides(words: Sequence[str]) -> list[tuple[list[str], Node]]:
-    """`KEY VALUE` or `KEY=VALUE` words, as the parts of each key and its value."""
-    where, pairs, remaining = "the command line", [], iter(words)
-    for word in remaining:
-        key, equals, text = word.partition("=")
-        value = text if equals else next(remaining, None)
-        if value is None:
+def read_overrides(overrides: Overrides) -> list[tuple[list[str], Node]]:
+    """The parts of each key, and its value. A list may also hold `KEY=VALUE` words."""
+    if isinstance(overrides, str):
+        raise InputError(f"Give the overrides as a dict or a list, not as the one text {overrides!r}.")
+    words = chain.from_iterable(overrides.items()) if isinstance(overrides, Mapping) else iter(overrides)
+    pairs = []
+    for word in words:
+        key, equals, text = str(word).partition("=")
+        if (value := text if equals else next(words, ...)) is ...:
             raise InputError(f"The override {key} has no value. Overrides come in pairs: KEY VALUE.")
-        if value[:1] + value[-1:] == "()":  # Detectron2's way to write a list.
-            value = f"[{value[1:-1]}]"
-        structured = value[:1] + value[-1:] in ("[]", "''", '""') or (value[:1] + value[-1:] == "{}" and ": " in value)
-        repeats: list[str] = []
-        pairs.append((key.split("."), parse(value, where, repeats, lines=False) if structured else Node(value, where)))
-        if repeats:
-            raise InputError(repeats[0])
+        pairs.append((key.split("."), _from_word(value) if isinstance(value, str) else _from_python(value)))
     return pairs
+
+
+def _from_word(text: str) -> Node:
+    if text[:1] + text[-1:] == "()":  # Detectron2's way to write a list.
+        text = f"[{text[1:-1]}]"
+    if text[:1] + text[-1:] not in ("[]", "''", '""') and not (text[:1] + text[-1:] == "{}" and ": " in text):
+        return Node(text, _OVERRIDES)
+    repeats: list[str] = []
+    node = parse(text, _OVERRIDES, repeats, lines=False)
+    if repeats:
+        raise InputError(repeats[0])
+    return node
+
+
+def _from_python(value: Any) -> Node:
+    if isinstance(value, Mapping):
+        return Node({str(key): _from_python(each) for key, each in value.items()}, _OVERRIDES)
+    if isinstance(value, list | tuple):
+        return Node([_from_python(each) for each in value], _OVERRIDES)
+    return Node(str(value), _OVERRIDES, quoted=value is not None)
 
 
 def nest(parts: Sequence[str], node: Node) -> Node:

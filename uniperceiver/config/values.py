@@ -2,13 +2,16 @@
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from typing import Any
 
 from uniperceiver.config.tree import Node
 from uniperceiver.errors import InputError, suggest
 
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_NEAR = 0.75
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -82,7 +85,7 @@ class Key:
         if not math.isfinite(number) or (self.type is int and (number != int(number) or abs(number) >= 2**63)):
             raise self._wrong(name, node)
         if not self.low <= number <= self.high:
-            bounds = f"at least {self.low:g}" if self.high == math.inf else f"between {self.low:g} and {self.high:g}"
+            bounds = f"at least {self.low:g}" if number < self.low else f"at most {self.high:,.10g}"
             raise InputError(f"{node.where}: {name} is {node.value}, but must be {bounds}.")
         return self.type(number)
 
@@ -95,6 +98,20 @@ class Key:
         hint = " Put text with braces or brackets in quotes." if self.type is str and not self.is_list else ""
         kind = "" if self.is_list or self.choices else f" ({self.type.__name__})"
         return InputError(f"{node.where}: {name} must be {self.describe()}{kind}, not {found}.{hint}")
+
+
+def suggest_key(name: str, keys: Collection[str]) -> str:
+    """Offer a key that is spelt nearly alike in every part, or the same key in the section where it belongs."""
+    parts, sections = name.upper().split("."), {part for key in keys for part in key.split(".")[:-1]}
+
+    def likeness(typed: str, known: str) -> float:
+        is_shortened = set(typed.split("_")) <= set(known.split("_"))
+        return max(SequenceMatcher(None, typed, known).ratio(), _NEAR * is_shortened)
+
+    alike = {key: min(map(likeness, parts, key.split("."))) for key in sorted(keys) if key.count(".") == len(parts) - 1}
+    near = [key for key in sorted(alike, key=alike.__getitem__, reverse=True) if alike[key] >= _NEAR]
+    moved = [key for key in keys if key.split(".")[-1] == parts[-1] and sections.issuperset(parts[:-1])]
+    return f"Did you mean {(moved or near)[0]}?" if moved or near else "docs/config.md lists the keys."
 
 
 def refuse_tag(name: str, node: Node) -> None:

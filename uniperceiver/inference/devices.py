@@ -1,5 +1,6 @@
 """Devices and dtypes by name."""
 
+import math
 import os
 
 import torch
@@ -29,6 +30,15 @@ def pick_device(name: str | torch.device | None) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"The device {str(name)!r} is not available here; `cpu` always is.") from error
     return torch.device(name)
+
+
+def total_memory(device: torch.device) -> float:
+    """In bytes; infinite where the system does not say."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if device.type == "meta" or not hasattr(os, "sysconf"):
+        return math.inf
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def pick_dtype(name: str | torch.dtype) -> torch.dtype:

@@ -1,9 +1,10 @@
 """Scoring a model on records, and keeping what it predicted."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from uniperceiver.data.records import Record
 from uniperceiver.errors import InputError
@@ -18,6 +19,8 @@ from uniperceiver.tasks import Caption, Evaluation, Task
 from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.tasks.visuals import ImageCache
 
+Scores = dict[str, dict[str, float]]
+"""Each task's metrics."""
 SHOWN = 12
 
 logger = logging.getLogger(__name__)
@@ -50,18 +53,34 @@ def check_files(tasks: Sequence[TaskData]) -> None:
             )
 
 
-def evaluate_tasks(
-    sharded: ShardedModel, tasks: Sequence[TaskData], folder: Path, cache: ImageCache
-) -> dict[str, dict[str, float]]:
-    """Write `eval.json` and `predictions/` into `folder`, with a picture of some captions for each caption task."""
-    scores = {}
-    for data in (data for data in tasks if data.test):
-        result = evaluate_sharded(sharded, data.task, data.test, cache)
-        scores[data.name] = result.metrics
-        on_first(sharded.mesh.world, partial(_keep_predictions, data, result, folder / "predictions"))
-    on_first(sharded.mesh.world, partial(write_json, folder / "eval.json", scores))
-    logger.info("Scores, saved in %s\n%s", folder / "eval.json", format_scores(scores))
-    return scores
+class Evaluator:
+    """Scores a run's tasks, and never the weights of one `step` twice on the same records. All ranks call it."""
+
+    def __init__(self, sharded: ShardedModel, cache: ImageCache | None = None) -> None:
+        self.sharded, self.cache = sharded, cache
+        self._known: dict[tuple[int, str], Evaluation] = {}
+
+    def score(self, data: TaskData, part: Literal["val", "test"], step: int) -> Evaluation:
+        if part == "val" and data.val != data.test:
+            return evaluate_sharded(self.sharded, data.task, data.val, self.cache)
+        if (step, data.name) not in self._known:
+            self._known[step, data.name] = evaluate_sharded(self.sharded, data.task, data.test, self.cache)
+        return self._known[step, data.name]
+
+    def forget(self, *, but: Collection[int | None]) -> None:
+        """Drop the results of the steps that can no longer become the final model."""
+        self._known = {key: result for key, result in self._known.items() if key[0] in but}
+
+    def write_scores(self, tasks: Sequence[TaskData], folder: Path, step: int = 0) -> Scores:
+        """Write `eval.json` and `predictions/` into `folder`, with a picture of some captions for each caption task."""
+        scores, world = {}, self.sharded.mesh.world
+        for data in (data for data in tasks if data.test):
+            result = self.score(data, "test", step)
+            scores[data.name] = result.metrics
+            on_first(world, partial(_keep_predictions, data, result, folder / "predictions"))
+        on_first(world, partial(write_json, folder / "eval.json", scores))
+        logger.info("Scores, saved in %s\n%s", folder / "eval.json", format_scores(scores))
+        return scores
 
 
 def _keep_predictions(data: TaskData, result: Evaluation, folder: Path) -> None:
@@ -73,13 +92,3 @@ def _keep_predictions(data: TaskData, result: Evaluation, folder: Path) -> None:
         draw_captions(shown, folder / f"{data.name}.png")
         lines = [f"  {record.file}\n    {caption}" for record, caption in shown[:3]]
         logger.info("Captions of held-out files (%s shows more)\n%s", folder / f"{data.name}.png", "\n".join(lines))
-
-
-def report_changes(
-    tasks: Sequence[TaskData], before: Mapping[str, Mapping[str, float]], after: Mapping[str, Mapping[str, float]]
-) -> None:
-    """Say how training moved the tasks that were scored before it."""
-    for data in (data for data in tasks if data.name in before and data.name in after):
-        metric = data.task.main_metric
-        old, new = before[data.name][metric], after[data.name][metric]
-        logger.info("%s, not trained: %s went from %.1f to %.1f (%+.1f).", data.name, metric, old, new, new - old)

@@ -1,8 +1,10 @@
 """The model's files in a model folder: `config.json`, `model.safetensors` and perhaps `vocabulary.safetensors`."""
 
 import dataclasses
+import logging
 import os
 import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,13 +14,16 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from uniperceiver.errors import InputError
-from uniperceiver.files import atomic_file, checksum, read_versioned_json, restore, write_json
+from uniperceiver.files import atomic_file, atomic_folder, checksum, read_versioned_json, restore, write_json
+from uniperceiver.hub import hub_error
 from uniperceiver.model.config import ModelConfig
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, VOCABULARY = "config.json", "model.safetensors", "vocabulary.safetensors"
 EXPORT = "export.json"
 """Marks a folder that holds ONNX graphs in place of the weights."""
+
+logger = logging.getLogger(__name__)
 
 
 class Stored(NamedTuple):
@@ -31,11 +36,14 @@ class Stored(NamedTuple):
 def find_folder(model: str | os.PathLike[str]) -> Path:
     """A model folder, given as itself, as the run that holds it, or as a Hugging Face id."""
     path = Path(model).expanduser()
-    for folder in (path, path / "model"):
-        if (folder / CONFIG).is_file():
-            return folder
+    if (path / CONFIG).is_file():
+        return path
+    if (path / "model" / CONFIG).is_file():
+        other = f" The one that validated best is {path / 'best'}." * (path / "best" / CONFIG).is_file()
+        logger.info("Using the run's final model, %s.%s", path / "model", other)
+        return path / "model"
     if path.is_file():
-        raise InputError(f"{path} is a file, not a model folder. `uniperceiver convert` reads published checkpoints.")
+        raise InputError(f"{path} is a file, not a model folder. `uniperceiver convert` reads the original's files.")
     if path.is_dir():
         raise InputError(f"{path} is not a model folder: it has no {CONFIG}. A finished run leaves one in model/.")
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(model)) or path.parent.is_dir():
@@ -50,14 +58,16 @@ def download(model: str, patterns: list[str], options: Mapping[str, Any]) -> Pat
     try:
         return Path(snapshot_download(model, allow_patterns=patterns, **options))
     except Exception as error:  # The hub client's errors have no common base.
-        reason = (str(error).splitlines() or [type(error).__name__])[0]
-        raise InputError(f"{model} is neither a folder nor a model that the hub will serve: {reason}") from error
+        raise hub_error(model, error) from error
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors of a safetensors file, and its metadata."""
+def read_tensors(path: Path, *, mapped: bool = False) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors of a safetensors file, and its metadata.
+
+    `mapped` tensors take no memory until they are read, but change with the file. Copy them before keeping them.
+    """
     try:
-        with safe_open(path, "pt") as stored:
+        with safe_open(path, "pt", backend="mmap" if mapped else "pread") as stored:
             return {name: stored.get_tensor(name) for name in stored.keys()}, stored.metadata() or {}  # noqa: SIM118
     except FileNotFoundError as error:
         raise InputError(f"{path} is missing.") from error
@@ -84,8 +94,8 @@ def read_config(folder: Path) -> ModelConfig:
     return config
 
 
-def read(folder: Path) -> Stored:
-    weights = _read_weights(folder)
+def read(folder: Path, *, mapped: bool = False) -> Stored:
+    weights = _read_weights(folder, mapped=mapped)
     vocabularies: dict[str, Tensor] = {}
     if (folder / VOCABULARY).exists():
         tables, metadata = read_tensors(folder / VOCABULARY)
@@ -94,51 +104,77 @@ def read(folder: Path) -> Stored:
     return Stored(read_config(folder), weights, vocabularies)
 
 
-def _read_weights(folder: Path, visited: tuple[Path, ...] = ()) -> dict[str, Tensor]:
+def _read_weights(folder: Path, *, mapped: bool) -> dict[str, Tensor]:
     if (folder / EXPORT).is_file():
         raise InputError(
             f"{folder} is an exported model, which only predicts: it has no PyTorch weights to train, fold, inspect "
             "or load. Use the model that it came from, or `Predictor`."
         )
-    base = read_versioned_json(folder / CONFIG, FORMAT_VERSION).get("base")
-    weights, _ = read_tensors(folder / WEIGHTS)
-    if base is None:
-        return weights
-    places = [folder / str(base.get(key)) for key in ("relative_path", "path")] if isinstance(base, dict) else []
-    for place in places:
-        if (
-            (place / WEIGHTS).is_file()
-            and place.resolve() not in visited
-            and checksum(place / WEIGHTS) == base.get("checksum")
-        ):
-            return _read_weights(place, (*visited, folder.resolve())) | weights
-    raise InputError(
-        f"{folder} holds only tuned weights, and the model they were tuned from ({places[-1] if places else base}) has "
-        f"moved or changed. Put it back, or give its new place as base.path in {folder / CONFIG}."
-    )
+    weights: dict[str, Tensor] = {}
+    for each in reversed(lineage(folder)):
+        weights |= read_tensors(each / WEIGHTS, mapped=mapped)[0]
+    return weights
+
+
+def lineage(folder: Path) -> list[Path]:
+    """A model folder, the one that it refers to for its other weights, and so on."""
+    found = [folder.resolve()]
+    while (base := read_versioned_json(found[-1] / CONFIG, FORMAT_VERSION).get("base")) is not None:
+        base = base if isinstance(base, dict) else {}
+        places = [(found[-1] / str(base.get(key))).resolve() for key in ("relative_path", "path")]
+        places += [_earlier(place, str(base.get("checksum"))) for place in places]
+        there = (place for place in places if place not in found and (place / WEIGHTS).is_file())
+        if (match := next((each for each in there if checksum(each / WEIGHTS) == base.get("checksum")), None)) is None:
+            raise InputError(
+                f"{found[-1]} holds only tuned weights, and the model they were tuned from ({places[1]}) has moved or "
+                f"changed. Put it back, or give its new place as base.path in {found[-1] / CONFIG}."
+            )
+        found.append(match)
+    return found
+
+
+def _earlier(folder: Path, weights_checksum: str) -> Path:
+    return folder.parent / f"earlier-{weights_checksum}"
+
+
+def keep_earlier(folder: Path) -> Path:
+    """Copy a model that is about to be replaced to where the models that were tuned from it will look for it."""
+    place = _earlier(folder, checksum(folder / WEIGHTS))
+    if not place.exists():
+        with atomic_folder(place) as temporary:
+            shutil.copytree(folder, temporary, symlinks=True, dirs_exist_ok=True)
+    return place
 
 
 def write(folder: Path, stored: Stored, base: Path | None = None) -> None:
-    """With `base`, the folder keeps only the weights that differ from those of that model folder."""
-    description = {"model_type": "uniperceiver", "format_version": FORMAT_VERSION}
-    weights = stored.weights
+    """With `base`, the folder keeps only the weights that differ from those of that model folder.
+
+    If that refers to another in turn, the folder refers to the first of the line, and needs none in between.
+    """
+    weights, reference = stored.weights, None
     if base is not None:
-        if base.resolve() == folder.resolve():
+        base = lineage(base)[-1]
+        if base == folder.resolve():
             raise InputError(f"{folder} cannot be its own base model.")
-        original = _read_weights(base)
+        original = _read_weights(base, mapped=True)
         weights = {
             name: value
             for name, value in weights.items()
             if name not in original or not value.cpu().equal(original[name])
         }
-        places = {"path": str(base.resolve()), "relative_path": os.path.relpath(base.resolve(), folder.resolve())}
-        description["base"] = {**places, "checksum": checksum(base / WEIGHTS)}
+        places = {"path": str(base), "relative_path": os.path.relpath(base, folder.resolve())}
+        reference = {**places, "checksum": checksum(base / WEIGHTS)}
     write_tensors(folder / WEIGHTS, weights)
     if stored.vocabularies:
         write_tensors(folder / VOCABULARY, stored.vocabularies, {"weights": checksum(folder / WEIGHTS)})
     else:
         (folder / VOCABULARY).unlink(missing_ok=True)
-    write_json(folder / CONFIG, {**description, "architecture": dataclasses.asdict(stored.config)})
+    write_config(folder, stored.config, reference)
+
+
+def write_config(folder: Path, config: ModelConfig, base: Mapping[str, str] | None = None) -> None:
+    description = {"model_type": "uniperceiver", "format_version": FORMAT_VERSION} | ({"base": base} if base else {})
+    write_json(folder / CONFIG, {**description, "architecture": dataclasses.asdict(config)})
 
 
 def mismatches(expected: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """From a config to a model and its tasks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 import torch
 
@@ -22,11 +22,12 @@ def build(
     training: bool = True,
     task_types: Mapping[str, type[Task]] = TASK_TYPES,
     device: torch.device | None = None,
+    held: Mapping[str, Set[int]] | None = None,
 ) -> tuple[ShardedModel, UniPerceiverProcessor, list[TaskData]]:
     """The model with its starting weights, and the tasks. With a `device`, the model is laid out as `PARALLEL` says."""
-    splits = read_splits(config, task_types, training=training)
+    splits = read_splits(config, task_types, training=training, held=held)
     start = load_start(config)
     architecture, processor, tasks = build_tasks(config, start, splits, task_types, training=training)
     model, weights = build_model(config, start, architecture, training=training)
     mesh = Mesh(device=pick_device(config.MODEL.DEVICE)) if device is None else build_mesh(config, architecture, device)
-    return load_weights(config, model, weights, mesh), processor, tasks
+    return load_weights(config, model, weights, mesh, training=training), processor, tasks

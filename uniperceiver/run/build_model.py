@@ -1,6 +1,7 @@
 """From the model keys to a starting point, a `ModelConfig` and a model."""
 
 import logging
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -14,16 +15,19 @@ from uniperceiver.checkpoint.adapt import adapt_weights
 from uniperceiver.checkpoint.original import original_image_format, original_tokenizer, read_original_weights
 from uniperceiver.checkpoint.pretrained import Pretrained
 from uniperceiver.checkpoint.towers import load_towers
-from uniperceiver.config.load import Config
+from uniperceiver.config.load import Config, load_config
 from uniperceiver.config.schema import KEYS
 from uniperceiver.errors import InputError, suggest
+from uniperceiver.inference.devices import total_memory
 from uniperceiver.model import ModelConfig, TaskCard, UniPerceiver, storage
 from uniperceiver.model.initialization import initial_value
 from uniperceiver.parallel import Mesh, ShardedModel, parallelize
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.processing.tokenizer import TextTokenizer
 from uniperceiver.run.build_solver import build_recompute
+from uniperceiver.run.setup import read_setup
 from uniperceiver.training.parameters import freeze
+from uniperceiver.training.resume import is_checkpoint, read_checkpoint
 
 _EVERY = {"all": 1, "every_other": 2, "every_fourth": 4}
 _ORIGINAL = ("original", "published")
@@ -39,9 +43,11 @@ def is_original_file(weights: str | None) -> bool:
 def load_start(config: Config) -> Pretrained:
     """What the run starts from. An original checkpoint's tensors come later, when the config has described them."""
     init, weights = config.MODEL.INIT, config.MODEL.WEIGHTS
+    if is_checkpoint(weights):
+        return _checkpoint_start(Path(weights).expanduser().resolve())
     if weights is not None and not is_original_file(weights):
         folder = storage.find_folder(weights)
-        stored, processor = storage.read(folder), UniPerceiverProcessor.from_pretrained(folder)
+        stored, processor = storage.read(folder, mapped=True), UniPerceiverProcessor.from_pretrained(folder)
         logger.info("Starting from %s%s.", folder, ", in place of MODEL.INIT" if init.IMAGE or init.TEXT else "")
         return Pretrained(
             stored.config, stored.weights, processor.image_format, processor.tokenizer, stored.vocabularies
@@ -51,6 +57,19 @@ def load_start(config: Config) -> Pretrained:
     if weights is not None or config.TOKENIZER.NAME in _ORIGINAL:
         return Pretrained(image_format=original_image_format(ModelConfig.image.size))
     return Pretrained()
+
+
+def _checkpoint_start(path: Path) -> Pretrained:
+    """A checkpoint holds only the weights that were trained. The rest are made as its run made them."""
+    run = path.parent.parent
+    architecture, processor = read_setup(run)
+    config = load_config(run / "config.yaml")
+    _, frozen = build_model(config, load_start(config), architecture, training=True)
+    checkpoint = read_checkpoint(path)
+    trained = checkpoint.tensors["average"] or checkpoint.tensors["weights"]
+    weights = {name: trained[name] if name in trained else frozen(name) for name in frozen.shapes}
+    logger.info("Starting from step %d of the run in %s.", checkpoint.step, run)
+    return Pretrained(architecture, weights, processor.image_format, processor.tokenizer)
 
 
 def build_tokenizer(config: Config, start: Pretrained, texts: Iterable[str]) -> TextTokenizer:
@@ -184,19 +203,38 @@ def build_model(
     return model, StartingWeights(architecture, shapes, tensors, start.vocabularies if unchanged else {}, config.SEED)
 
 
-def load_weights(config: Config, model: UniPerceiver, weights: StartingWeights, mesh: Mesh) -> ShardedModel:
+def load_weights(
+    config: Config, model: UniPerceiver, weights: StartingWeights, mesh: Mesh, *, training: bool
+) -> ShardedModel:
     """Make a model on the meta device into this rank's share of it."""
+    _check_fits(model, mesh, training=training)
     sharded = parallelize(model, mesh, recompute=build_recompute(config), weights=weights)
     with torch.no_grad():
         sharded.call(model.vocabularies.adopt, weights.vocabularies)
     return sharded
 
 
+def _check_fits(model: UniPerceiver, mesh: Mesh, *, training: bool) -> None:
+    """By a lower bound: an even share of the weights and, for those that learn, of a gradient and two moments."""
+    plan, sizes = mesh.plan, [(each.numel(), training and each.requires_grad) for each in model.parameters()]
+    needed = sum(4 * size * (4 if learns else 1) for size, learns in sizes)
+    needed /= plan.pipeline * plan.grid * math.lcm(plan.expert, plan.shard)
+    if needed > (memory := total_memory(mesh.device)):
+        raise InputError(
+            f"This model has {sum(size for size, _ in sizes) / 1e6:,.0f}M parameters, and needs at least "
+            f"{needed / 1e9:,.1f} GB where {mesh.device} has {memory / 1e9:,.1f}. Lower MODEL.WIDTH, MODEL.DEPTH or "
+            "MOE.NUM_EXPERTS, train less of it with MODEL.FREEZE, or split it with PARALLEL.SHARD."
+        )
+
+
 def base_folder(config: Config, names: Collection[str]) -> Path | None:
     """The model folder, if any, that a result with these parameters refers to for those that it does not train."""
-    if not config.MODEL.TRAIN_ONLY or config.MODEL.WEIGHTS is None or is_original_file(config.MODEL.WEIGHTS):
+    weights = config.MODEL.WEIGHTS
+    if not config.MODEL.TRAIN_ONLY or weights is None or is_original_file(weights) or is_checkpoint(weights):
         return None
-    base = storage.find_folder(config.MODEL.WEIGHTS)
+    base = storage.lineage(storage.find_folder(weights))[-1]
+    if base.name == "best" and not (base.parent / "model").exists():  # A run that is under way will replace it.
+        return None
     with torch.device("meta"):
         inherited = UniPerceiver(storage.read_config(base)).state_dict()
     return base if all(name in names for name in inherited) else None

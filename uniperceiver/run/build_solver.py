@@ -1,8 +1,11 @@
 """From the `SOLVER`, `PARALLEL` and `RECOMPUTE` keys to their typed objects."""
 
 import logging
+import math
+from collections.abc import Sequence
 from dataclasses import fields
 from datetime import timedelta
+from typing import Any
 
 import torch
 
@@ -10,7 +13,10 @@ from uniperceiver.config.load import Config
 from uniperceiver.errors import InputError
 from uniperceiver.model import ModelConfig
 from uniperceiver.parallel import Mesh, Parallelism, Recompute
-from uniperceiver.training.solver import SolverConfig
+from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.training.solver import SolverConfig, steps_per_epoch
+
+_LONGEST_EVAL_PERIOD = 500
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +42,8 @@ def build_recompute(config: Config) -> Recompute:
     return Recompute(config.RECOMPUTE.BLOCKS, config.RECOMPUTE.ACTIVATIONS, config.RECOMPUTE.PER_RANK)
 
 
-def build_solver_config(config: Config, model: ModelConfig, plan: Parallelism) -> SolverConfig:
-    solver = config.SOLVER
+def build_solver_config(config: Config, model: ModelConfig, tasks: Sequence[TaskData]) -> SolverConfig:
+    solver, plan = config.SOLVER, build_parallelism(config)
     if len(solver.BETAS) != 2:
         raise InputError(f"SOLVER.BETAS takes two numbers, such as [0.9, 0.95], not {solver.BETAS}.")
     if solver.OPTIMIZER == "lamb" and max(plan.shard, plan.grid) > 1:
@@ -47,10 +53,10 @@ def build_solver_config(config: Config, model: ModelConfig, plan: Parallelism) -
     if solver.NEGATIVES == "batch" and plan.pipeline > 1:
         raise InputError("A pipeline never has a whole batch's features at once, so SOLVER.NEGATIVES cannot be batch.")
     values = {field.name: solver[field.name.upper()] for field in fields(SolverConfig) if field.name.upper() in solver}
-    values |= {
+    values |= _periods(config, tasks) | {
         "betas": tuple(solver.BETAS),
         "lr_factors": dict(solver.LR_FACTORS),
-        "accumulate": plan.microbatches(solver.ACCUMULATE),
+        "accumulate": plan.microbatches(_accumulate(config, tasks)),
         "negatives": solver.NEGATIVES or ("microbatch" if plan.pipeline > 1 else "batch"),
     }
     if plan.pipeline > 1:
@@ -61,3 +67,37 @@ def build_solver_config(config: Config, model: ModelConfig, plan: Parallelism) -
         )
     balance = 0.01 * model.experts.by_token if config.MOE.BALANCE_LOSS is None else config.MOE.BALANCE_LOSS
     return SolverConfig(**values, balance_loss=balance, z_loss=config.MOE.TOKEN.Z_LOSS)
+
+
+def _periods(config: Config, tasks: Sequence[TaskData]) -> dict[str, Any]:
+    """The length of the run, and the periods that are left to follow from the amount of data."""
+    solver, epoch = config.SOLVER, steps_per_epoch(tasks, config.SOLVER.TASKS_PER_STEP)
+    if solver.PATIENCE and not any(data.train and data.val for data in tasks):
+        raise InputError(
+            "SOLVER.PATIENCE needs validation, but SOLVER.EVAL_PERIOD is 0 or no trained task has records to validate "
+            "on. Give it more data, or set SOLVER.PATIENCE 0."
+        )
+    steps = math.ceil(round(solver.EPOCHS * epoch, 6)) if solver.EPOCHS else solver.MAX_ITER
+    # Validating costs about as much per record as training does, and should take a small share of the time.
+    affordable = 4 * max(len(data.val) / data.batch_size for data in tasks)
+    period = math.ceil(max(min(epoch, _LONGEST_EVAL_PERIOD), affordable))
+    return {
+        "max_iter": steps,
+        "warmup_iters": min(steps // 10, SolverConfig.warmup_iters)
+        if solver.WARMUP_ITERS is None
+        else solver.WARMUP_ITERS,
+        "eval_period": period if solver.EVAL_PERIOD is None else solver.EVAL_PERIOD,
+        "validate_start": bool(solver.EPOCHS or solver.PATIENCE),
+    }
+
+
+def _accumulate(config: Config, tasks: Sequence[TaskData]) -> int:
+    for data in (data for data in tasks if 0 < 4 * len(data.train) < data.batch_size):
+        logger.warning(
+            "TASKS.%s.BATCH_SIZE is %d, but it has only %d training samples, so each batch holds them many times over.",
+            data.name, data.batch_size, len(data.train),
+        )  # fmt: skip
+    rows = max(data.batch_size for data in tasks if data.train)
+    if rows < config.SOLVER.ACCUMULATE:
+        logger.warning("SOLVER.ACCUMULATE splits a batch, and does not enlarge it. None has more than %d rows.", rows)
+    return min(config.SOLVER.ACCUMULATE, rows)

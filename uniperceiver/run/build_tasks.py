@@ -15,6 +15,7 @@ from uniperceiver.model import Clips, Decoding, ModelConfig, TaskCard
 from uniperceiver.model.cards import Media
 from uniperceiver.processing.augment import Augment
 from uniperceiver.processing.processor import UniPerceiverProcessor
+from uniperceiver.processing.tokenizer import TextTokenizer
 from uniperceiver.run.build_model import build_tokenizer, describe_model
 from uniperceiver.run.label_sets import apply_label_set
 from uniperceiver.run.splits import Splits
@@ -32,8 +33,12 @@ def build_tasks(
     task_types: Mapping[str, type[Task]],
     *,
     training: bool,
+    tokenizer: TextTokenizer | None = None,
 ) -> tuple[ModelConfig, UniPerceiverProcessor, list[TaskData]]:
-    """The tasks, with the architecture and the processor, which depend on their labels and texts."""
+    """The tasks, with the architecture and the processor, which depend on their labels and texts.
+
+    `tokenizer` is the one that an earlier start of the run made.
+    """
     kinds = {name: task_types[keys.TYPE] for name, keys in config.TASKS.items()}
     options = {name: build_options(name, keys) for name, keys in config.TASKS.items()}
     cards, splits = [], dict(splits)
@@ -46,7 +51,7 @@ def build_tasks(
             labels, wording, splits[name] = apply_label_set(config, name, splits[name], start.tokenizer)
             cards[-1] = replace(cards[-1], labels=labels, label_texts=wording)
     texts = chain.from_iterable(kinds[card.name].texts(card, splits[card.name].train) for card in cards)
-    tokenizer = build_tokenizer(config, start, texts)
+    tokenizer = tokenizer if tokenizer and start.tokenizer is None else build_tokenizer(config, start, texts)
     architecture = describe_model(config, start, cards, tokenizer, training=training)
     processor = UniPerceiverProcessor(replace(start.image_format, size=architecture.image.size), tokenizer)
 
@@ -58,7 +63,12 @@ def build_tasks(
         if data.train and not samples:
             raise InputError(f"TASKS.{name}: none of its {len(data.train)} training records can be used.")
         _warn_of_cut_texts(task, samples)
-        val = evenly_spaced(data.val, keys.VAL_LIMIT) if config.SOLVER.EVAL_PERIOD else ()
+        if len(task.card.labels) == 1:
+            logger.warning(
+                "%s has only one label to choose, %r, so it learns nothing and its score of 100 means nothing.",
+                name, task.card.labels[0],
+            )  # fmt: skip
+        val = evenly_spaced(data.val, keys.VAL_LIMIT) if config.SOLVER.EVAL_PERIOD != 0 else ()
         tasks.append(TaskData(task, samples, val, data.test, keys.WEIGHT, keys.BATCH_SIZE, keys.LOSS_WEIGHT))
     return architecture, processor, tasks
 

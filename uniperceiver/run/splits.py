@@ -1,7 +1,7 @@
 """From the tasks' data keys to their training, validation and test records."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -14,6 +14,7 @@ from uniperceiver.errors import InputError, suggest
 from uniperceiver.processing.images import load_image
 from uniperceiver.processing.media_files import is_video
 from uniperceiver.processing.video import check_video
+from uniperceiver.seeding import derive_seed
 from uniperceiver.tasks import Task
 
 BUILTIN = {"builtin:scenes": "scenes.jsonl", "builtin:digits": "digits.jsonl"}
@@ -33,15 +34,28 @@ class Splits:
     """Whether `val` was picked from the pool here, rather than given by the data."""
 
 
-def read_splits(config: Config, task_types: Mapping[str, type[Task]], *, training: bool) -> dict[str, Splits]:
-    """Only what the run will use is read, so evaluating on a given split needs no training files."""
+def content_digest(record: Record) -> int:
+    """Stands for a record's file or text, wherever the data lie."""
+    return derive_seed(*(record.texts if record.file is None else record.file.parts[-2:]))
+
+
+def read_splits(
+    config: Config, task_types: Mapping[str, type[Task]], *, training: bool, held: Mapping[str, Set[int]] | None = None
+) -> dict[str, Splits]:
+    """Only what the run will use is read, so evaluating on a given split needs no training files.
+
+    `held` has, by task, the `content_digest` of what an earlier start of the run held out. That choice stands.
+    """
     for name, keys in config.TASKS.items():
         if keys.TYPE not in task_types:
             raise InputError(
                 f"TASKS.{name}.TYPE cannot be {keys.TYPE!r}. {suggest(keys.TYPE, task_types)} "
                 "A task of your own needs --plugin."
             )
-    splits = {name: _read_task(config, name, task_types[keys.TYPE], training) for name, keys in config.TASKS.items()}
+    splits = {
+        name: _read_task(config, name, task_types[keys.TYPE], training, (held or {}).get(name))
+        for name, keys in config.TASKS.items()
+    }
     # What is held out for one task must not be learned through another.
     picked = {content(record) for each in splits.values() if each.picked for record in each.val}
     for name, each in splits.items():
@@ -66,7 +80,7 @@ def read_splits(config: Config, task_types: Mapping[str, type[Task]], *, trainin
     return splits
 
 
-def _read_task(config: Config, name: str, kind: type[Task], training: bool) -> Splits:
+def _read_task(config: Config, name: str, kind: type[Task], training: bool, held: Set[int] | None) -> Splits:
     keys, read = config.TASKS[name], _reader(config, name, kind)
     data, media = (keys.DATA, keys.MEDIA) if keys.DATA else (config.DATA, keys.MEDIA or config.MEDIA)
 
@@ -92,7 +106,7 @@ def _read_task(config: Config, name: str, kind: type[Task], training: bool) -> S
         taken = {content(record) for part in ("val", "test") for record in given(part)}
         return [record for record in unmarked if content(record) not in taken] or unmarked
 
-    trained, validates = keys.WEIGHT > 0, config.SOLVER.EVAL_PERIOD > 0
+    trained, validates = keys.WEIGHT > 0, config.SOLVER.EVAL_PERIOD != 0
     test = given("test") if config.EVAL.SPLIT == "test" else []
     needs_val = not test or (training and validates)
     val = given("val") if needs_val else []
@@ -105,7 +119,8 @@ def _read_task(config: Config, name: str, kind: type[Task], training: bool) -> S
             "%s has no validation split. Unless it was trained with EVAL.SPLIT val, it has seen these.", name
         )
     pool = training_pool()
-    val = [record for record in hold_out(pool, keys.VAL_FRACTION) if _is_readable(record)]
+    val = [record for record in pool if content_digest(record) in held] if held else []
+    val = list(filter(_is_readable, val or hold_out(pool, keys.VAL_FRACTION)))
     logger.info("%s has no validation split, so %d of its records are held out as one.", name, len(val))
     return Splits((), val, test or val, pool, picked=True)
 
@@ -133,10 +148,14 @@ def _reader(
     return read
 
 
+def builtin_data(config: Config) -> set[str]:
+    named = [config.DATA, *(keys[key] for keys in config.TASKS.values() for key in ("DATA", "VAL_DATA", "TEST_DATA"))]
+    return BUILTIN.keys() & named
+
+
 def write_builtin_data(config: Config) -> None:
     """Ahead of reading, so that one rank does it for all."""
-    named = [config.DATA, *(keys[key] for keys in config.TASKS.values() for key in ("DATA", "VAL_DATA", "TEST_DATA"))]
-    for data in BUILTIN.keys() & named:
+    for data in builtin_data(config):
         _locate(config, data)
 
 

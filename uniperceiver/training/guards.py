@@ -1,5 +1,7 @@
 """Keeping a run safe from a second run in its folder, and from being interrupted in the middle of a step."""
 
+import errno
+import logging
 import signal
 import sys
 import threading
@@ -11,6 +13,8 @@ from types import FrameType
 from uniperceiver.errors import InputError
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+logger = logging.getLogger(__name__)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -38,7 +42,17 @@ def exclusive(folder: Path) -> Iterator[None]:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError) as error:
             raise InputError(f"Another run is writing to {folder}. Wait for it, or set another OUTPUT_DIR.") from error
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            logger.warning("The file system of %s has no locks, so nothing keeps a second run out of it.", folder)
         yield
+
+
+def ignore_signals(_: int) -> None:
+    """In loader processes. A terminal or Slurm signals every process, but the trainer needs them until it has saved."""
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
 
 
 @contextmanager

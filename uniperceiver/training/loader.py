@@ -20,6 +20,7 @@ from uniperceiver.seeding import reseed, seeded
 from uniperceiver.segments import Batch, EncodedImage, Whole, share_out
 from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.tasks.visuals import ImageCache, Visual, concatenate
+from uniperceiver.training.guards import ignore_signals
 
 _DECODED_BYTES = 400_000_000
 """For each rank, however many loader processes it has."""
@@ -111,10 +112,10 @@ def _as_it_is(loaded: Any) -> Any:
     return loaded
 
 
-def _leave_process_group(_: int) -> None:
-    """Ctrl-C and a scheduler's SIGTERM then reach the trainer alone, which finishes its step and saves."""
-    if hasattr(os, "setpgrp"):
-        os.setpgrp()
+def default_workers(device: torch.device) -> int:
+    """None on a CPU, whose cores the model needs. With a GPU, this rank's share of the cores that it may use."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return 0 if device.type != "cuda" else min(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1), 8)
 
 
 def load_steps(
@@ -134,7 +135,7 @@ def load_steps(
         sampler=plans,
         num_workers=workers,
         collate_fn=_as_it_is,
-        worker_init_fn=_leave_process_group,
+        worker_init_fn=ignore_signals,
         generator=torch.Generator(),  # Or else the loader would draw from the ambient one.
     )
     for loaded in loader:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from uniperceiver.files import atomic_file
+from uniperceiver.files import atomic_file, strict_json, writing_to
 
 
 class MetricsLog:
@@ -15,7 +15,7 @@ class MetricsLog:
     def __init__(self, folder: Path, done: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        path = folder / "metrics.jsonl"
+        self.folder, path = folder, folder / "metrics.jsonl"
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
         with atomic_file(path) as temporary:
             temporary.write_bytes(b"".join(line for line in lines if _step_of(line) <= done))
@@ -23,20 +23,22 @@ class MetricsLog:
         self.board = SummaryWriter(folder / "tensorboard", purge_step=done + 1)
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
-        plain = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN.
-        self.file.write(json.dumps({"step": step, **plain}) + "\n")
-        self.file.flush()
-        for name, value in values.items():
-            self.board.add_scalar(name, value, step)
+        with writing_to(self.folder):
+            self.file.write(strict_json({"step": step, **values}) + "\n")
+            self.file.flush()
+            for name, value in values.items():
+                self.board.add_scalar(name, value, step)
 
     def sync(self) -> None:
         """Before a checkpoint, so that its steps are on the disk no later than it is."""
-        os.fsync(self.file.fileno())
-        self.board.flush()
+        with writing_to(self.folder):
+            os.fsync(self.file.fileno())
+            self.board.flush()
 
     def close(self) -> None:
-        self.file.close()
-        self.board.close()
+        with writing_to(self.folder):
+            self.file.close()
+            self.board.close()
 
 
 def _step_of(line: bytes) -> float:

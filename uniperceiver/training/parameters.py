@@ -9,7 +9,10 @@ from uniperceiver.tasks.task_data import TaskData
 
 
 def select(config: ModelConfig, among: Iterable[str], pattern: str, key: str) -> set[str]:
-    """The names that contain `pattern`. `image` and `text` mean that modality's tower, short of its projection."""
+    """The names that contain `pattern`, in which a number is whole: `blocks.1` is not in `blocks.10`.
+
+    `image` and `text` mean that modality's tower, short of its projection.
+    """
     names = list(among)
     if pattern in ("image", "text"):
         if config.tower_name(pattern) == "shared":
@@ -18,7 +21,8 @@ def select(config: ModelConfig, among: Iterable[str], pattern: str, key: str) ->
                 f"parts of the shared weights, such as embeddings.{pattern}."
             )
         return {name for name in names if f".{pattern}." in name and ".projection." not in name}
-    chosen = {name for name in names if pattern in name}
+    whole_numbers = r"(?<!\d)" * pattern[:1].isdigit() + re.escape(pattern) + r"(?!\d)" * pattern[-1:].isdigit()
+    chosen = {name for name in names if re.search(whole_numbers, name)}
     if not chosen:
         raise InputError(f"{key}: no parameter has {pattern!r} in its name. Names look like {names[len(names) // 2]}.")
     return chosen

@@ -6,10 +6,11 @@ so it does not depend on the layout that wrote it.
 
 import json
 import logging
+import re
 import shutil
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,9 +42,26 @@ class Checkpoint(NamedTuple):
     values: dict[str, Any]
 
 
+def is_checkpoint(path: str | Path | None) -> bool:
+    folder = Path(path or "").expanduser()
+    return bool(re.fullmatch(r"step_\d+", folder.name)) and any(map(_is_ours, folder.glob("*")))
+
+
+def _is_ours(file: Path) -> bool:
+    return bool(re.fullmatch(rf"state\.json|({'|'.join(KINDS)})(\.\d+)?\.safetensors", file.name))
+
+
+def _remove(checkpoint: Path) -> None:
+    """All but what a user has put there."""
+    for file in list(filter(_is_ours, checkpoint.iterdir())):
+        file.unlink()
+    with suppress(OSError):
+        checkpoint.rmdir()
+
+
 def list_checkpoints(folder: Path) -> list[Path]:
     """Oldest first."""
-    found = [path for path in folder.glob("step_*") if path.name.removeprefix("step_").isdecimal()]
+    found = filter(is_checkpoint, folder.glob("step_*"))
     return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
 
 
@@ -106,7 +124,7 @@ class CheckpointWriter:
                 stack.close()
                 stored = list_checkpoints(self.folder)
                 for old in stored[: stored.index(path) + 1][:-KEPT]:
-                    shutil.rmtree(old)
+                    _remove(old)
 
             temporary = on_first(self.group, begin)
             checksums = {stem: value for each in together(self.group, write_own) for stem, value in each.items()}
@@ -118,18 +136,21 @@ def load_checkpoint(folder: Path, group: comm.Group = None) -> Checkpoint | None
     stored = on_first(group, lambda: list_checkpoints(folder))
     for path in reversed(stored):
         try:
-            state = together(group, lambda path=path: _check(path, group))[0]  # type: ignore[misc]
+            return read_checkpoint(path, group)
         except NewerFormatError:
             raise
         except InputError as error:
             logger.warning("Passing over a damaged checkpoint: %s", error)
-            continue
-        files = [path / f"{stem}.safetensors" for stem in state["checksums"]]
-        tensors = {kind: _Stored([file for file in files if file.name.startswith(kind)]) for kind in KINDS}
-        return Checkpoint(state["step"], tensors, state["values"])
     if stored:
         raise InputError(f"Every checkpoint in {folder} is damaged. Remove that folder to start again.")
     return None
+
+
+def read_checkpoint(path: Path, group: comm.Group = None) -> Checkpoint:
+    state = together(group, lambda: _check(path, group))[0]
+    files = [path / f"{stem}.safetensors" for stem in state["checksums"]]
+    tensors = {kind: _Stored([file for file in files if file.name.startswith(kind)]) for kind in KINDS}
+    return Checkpoint(state["step"], tensors, state["values"])
 
 
 def _check(path: Path, group: comm.Group) -> dict[str, Any]:

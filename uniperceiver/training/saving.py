@@ -1,8 +1,9 @@
 """Writing a model that is being trained as a model folder."""
 
+import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from uniperceiver.files import atomic_folder
 from uniperceiver.model import storage
@@ -10,6 +11,9 @@ from uniperceiver.model.encoder import evaluating
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.parallel.mesh import on_first
 from uniperceiver.processing.processor import UniPerceiverProcessor
+
+SCRATCH = ".gathering"
+"""The folder in which the tensors that are split over ranks are put together."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +28,15 @@ class ModelSaver:
         sharded, model = self.sharded, self.sharded.model
         with evaluating(model):
             vocabularies = sharded.call(model.vocabularies.current)
-        with TemporaryDirectory(prefix=".gathering", dir=path.parent, ignore_cleanup_errors=True) as scratch:
-            stored = storage.Stored(model.config, sharded.gather(Path(scratch)), vocabularies)
-            on_first(sharded.mesh.world, lambda: self._write(path, stored))
+        scratch, world = path.with_name(SCRATCH), sharded.mesh.world
+        on_first(world, lambda: scratch.mkdir(exist_ok=True))
+        try:
+            stored = storage.Stored(model.config, sharded.gather(scratch), vocabularies)
+            on_first(world, partial(self._write, path, stored))
+            del stored  # A file that is still mapped cannot be removed on NFS or Windows.
+        finally:
+            if sharded.mesh.rank == 0:
+                shutil.rmtree(scratch, ignore_errors=True)
 
     def _write(self, path: Path, stored: storage.Stored) -> None:
         with atomic_folder(path) as temporary:

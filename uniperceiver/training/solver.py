@@ -16,6 +16,7 @@ from uniperceiver.moe import DynamicPadding, Load, TokenMoE, gates
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.parallel.parts import Region
 from uniperceiver.segments import to_device
+from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.training.parameters import parameter_groups
 from uniperceiver.training.precision import LossScale, Precision, compute_dtype
 from uniperceiver.training.resume import Parts
@@ -49,6 +50,9 @@ class SolverConfig:
     checkpoint_period: int = 500
     checkpoint_in_background: bool = False
     eval_period: int = 0
+    validate_start: bool = False
+    """Whether the starting model counts as the first validation."""
+    patience: int = 0
 
     def learning_rate(self, step: int) -> float:
         """Linear warm-up, then a cosine that would reach `min_lr` one step after the last. Steps count from 1."""
@@ -56,6 +60,12 @@ class SolverConfig:
             return self.base_lr * step / self.warmup_iters
         progress = (step - 1 - self.warmup_iters) / (self.max_iter - self.warmup_iters)
         return self.min_lr + (self.base_lr - self.min_lr) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def steps_per_epoch(tasks: Sequence[TaskData], tasks_per_step: int) -> float:
+    """If each step has all tasks, a pass over the longest. Otherwise as many batches as they have between them."""
+    batches = [len(data.train) / data.batch_size for data in tasks if data.train]
+    return sum(batches) / tasks_per_step if 0 < tasks_per_step < len(batches) else max(batches)
 
 
 def fused_step(optimizer: Any, divisor: Tensor, skip: Tensor) -> None:
@@ -80,7 +90,9 @@ class Solver:
             for name, module in sharded.model.named_modules()
             if isinstance(module, TokenMoE) and isinstance(module.capacity, DynamicPadding)
         }
-        settings = parameter_groups(
+        self.reached: set[str] = set()
+        """The parameters that have had a gradient."""
+        self.settings = parameter_groups(
             sharded.model.config, sharded.shapes, config.weight_decay, config.layer_decay, config.lr_factors
         )
         # On a GPU, a merged expert that was not chosen has a gradient of zero rather than none. An optimizer of its
@@ -90,7 +102,7 @@ class Solver:
         for name in self.parameters:
             found = re.match(r".*\.experts\.\d+", name) if apart else None
             units.setdefault(re.sub(r"\.(qkv|out)\.", ".", found[0]) if found else "", []).append(name)
-        self.optimizers = {unit: self._optimizer(names, settings) for unit, names in units.items()}
+        self.optimizers = {unit: self._optimizer(names) for unit, names in units.items()}
         self._optimizer_of = {name: self.optimizers[unit] for unit, names in units.items() for name in names}
         places = {name: index for index, name in enumerate(sharded.trainable)}
         self._members = {
@@ -99,10 +111,10 @@ class Solver:
             if unit
         }
 
-    def _optimizer(self, names: list[str], settings: Mapping[str, tuple[float, float]]) -> Any:
+    def _optimizer(self, names: list[str]) -> Any:
         members: dict[tuple[float, float], list[Tensor]] = {}
         for name in names:
-            members.setdefault(settings[name], []).append(self.parameters[name])
+            members.setdefault(self.settings[name], []).append(self.parameters[name])
         groups = [{"params": some, "scale": scale, "weight_decay": decay} for (scale, decay), some in members.items()]
         if self.config.optimizer == "lamb":
             from timm.optim import Lamb
@@ -134,8 +146,10 @@ class Solver:
         for name, average in self.average.items():
             average.lerp_(self.parameters[name].detach(), share)
         self.loss_scale.update(finite)
-        for parameter in self.parameters.values():
-            parameter.grad = None
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None:
+                self.reached.add(name)
+                parameter.grad = None
 
     def update_paddings(self, loads: Sequence[Mapping[int, Load]]) -> None:
         """Tell the token routers that pad their experts' rows what each task of a step needed."""
@@ -156,6 +170,9 @@ class Solver:
 
     def keep_average(self) -> None:
         self._assign(self.average)
+
+    def load_weights(self, whole: Mapping[str, Tensor]) -> None:
+        self._assign({name: self.sharded.parts[name].region.cut(whole[name]) for name in self.parameters})
 
     @torch.no_grad()
     def _assign(self, values: Mapping[str, Tensor]) -> None:

@@ -26,6 +26,11 @@ class Progress:
 
     seconds: float = 0.0
     best_score: float | None = None
+    """The highest mean of the trained tasks' main metrics in a validation."""
+    best_step: int | None = None
+    best_scores: dict[str, dict[str, float]] = field(default_factory=dict)
+    last_scores: dict[str, dict[str, float]] = field(default_factory=dict)
+    validations_without_gain: int = 0
     skipped_steps: int = 0
     skipped_in_a_row: dict[str, int] = field(default_factory=dict)
     bad_files: list[str] = field(default_factory=list)

@@ -1,33 +1,36 @@
 """The one training loop."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from statistics import fmean
 
 from tqdm import tqdm
 
 from uniperceiver import comm
 from uniperceiver.data.sampling import Pool, plans
 from uniperceiver.errors import InputError
-from uniperceiver.inference.evaluator import evaluate_sharded
-from uniperceiver.metrics.report import format_scores
+from uniperceiver.inference.evaluator import Evaluator
+from uniperceiver.model import storage
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.tasks.visuals import ImageCache
+from uniperceiver.training.checks import check_not_diverged, warn_of_unreached_weights
 from uniperceiver.training.guards import Interrupted, deferred_signals
 from uniperceiver.training.loader import Loaded, load_steps, watching_workers
 from uniperceiver.training.logs import MetricsLog
 from uniperceiver.training.pipeline import Pipeline
-from uniperceiver.training.precision import autocast
 from uniperceiver.training.resume import CheckpointWriter, load_checkpoint
 from uniperceiver.training.saving import ModelSaver
-from uniperceiver.training.solver import Solver, SolverConfig
+from uniperceiver.training.solver import Solver, SolverConfig, steps_per_epoch
 from uniperceiver.training.step import train_step
 from uniperceiver.training.tally import Progress, Tally
+from uniperceiver.training.validation import record_validation, validate
+
+_TIMED_STEPS = 3
 
 logger = logging.getLogger(__name__)
 
@@ -58,9 +61,16 @@ class Trainer:
         self.tasks, self.config, self.folder = {data.name: data for data in tasks}, config, folder
         self.seed, self.workers, self.max_bad_files = seed, workers, max_bad_files
         self.cache, self.saver, self.identity = cache, saver, identity
+        self.evaluator, self.validates = (
+            Evaluator(sharded, cache),
+            config.eval_period > 0 and any(data.val for data in tasks),
+        )
         self.solver, self.step = Solver(sharded, config), 0
+        self.model_step = 0
+        """The step whose weights `train` left in the model."""
         self.tally = Tally({data.name: data.loss_weight for data in tasks}, self.mesh.world)
         self.pipeline = Pipeline(sharded) if self.mesh.plan.pipeline > 1 else None
+        self._validating = self._timed_from = 0.0
         own_group = comm.split_world(lambda _: 0, self.mesh.timeout)
         self.writer = CheckpointWriter(folder / "checkpoints", own_group, background=config.checkpoint_in_background)
 
@@ -76,21 +86,41 @@ class Trainer:
         if checkpoint.values["identity"] != self.identity:
             raise InputError(
                 f"The tokenizer, labels or frozen weights are not those that {self.folder} was trained with, so its "
-                "data or starting model must have changed. Put them back, or start a new run from its weights."
+                "data or starting model must have changed. Put them back, or give a new run one of its checkpoints as "
+                "MODEL.WEIGHTS."
             )
         if checkpoint.step > self.config.max_iter:
-            raise InputError(f"{self.folder} is already at step {checkpoint.step}, beyond SOLVER.MAX_ITER.")
+            raise InputError(f"{self.folder} is already at step {checkpoint.step}, beyond SOLVER.MAX_ITER or EPOCHS.")
         self.solver.restore(checkpoint.tensors, checkpoint.values["solver"])
         self.step, self.tally.progress = checkpoint.step, Progress(**checkpoint.values["progress"])
         logger.info("Resuming from step %d.", self.step)
 
+    @property
+    def is_done(self) -> bool:
+        return self.step >= self.config.max_iter or 0 < self.config.patience <= self.progress.validations_without_gain
+
     def train(self) -> None:
-        """Take the remaining steps. The model ends in evaluation mode, with the averaged weights if there are any."""
+        """Take the remaining steps. The model ends in evaluation mode, with the weights that are to be kept."""
+        config, progress = self.config, self.progress
+        if self.step == 0 and config.validate_start:
+            self._validate()
+        if not self.is_done:
+            self.model.train()
+            self._take_steps()
+        self.model.eval()
+        self.solver.keep_average()
+        self.model_step = self.step
+        if config.patience and progress.best_step is not None and progress.best_step != self.step:
+            self.solver.load_weights(storage.read(self.folder / "best", mapped=True).weights)
+            self.model_step = progress.best_step
+        else:
+            check_not_diverged(self.solver, progress, self.step)
+
+    def _take_steps(self) -> None:
         config, tasks = self.config, [data for data in self.tasks.values() if data.train]
         pools = [Pool(data.name, len(data.train), data.batch_size, data.weight) for data in tasks]
         remaining = plans(pools, config.tasks_per_step, self.seed, self.step, config.max_iter)
-        began = time.monotonic() - self.progress.seconds
-        self.model.train()
+        began, first, undrawn = time.monotonic() - self.progress.seconds, self.step + 1, {data.name for data in tasks}
         is_first = self.mesh.rank == 0
         with (
             closing(MetricsLog(self.folder, self.step)) if is_first else nullcontext() as log,
@@ -109,22 +139,31 @@ class Trainer:
             for loaded in steps:
                 self._note_bad_files(loaded)
                 self.take_step(loaded)
-                self.progress.seconds = time.monotonic() - began
                 bar.update()
+                self.progress.seconds = time.monotonic() - began
+                self._estimate_time(self.step - first)
+                if undrawn and not (undrawn := undrawn - loaded.batches.keys()):
+                    warn_of_unreached_weights(self.solver)
                 (signal,) = comm.all_reduce_max([max(signals, default=0)], self.mesh.world)
                 try:
-                    scores = self._validate() if config.eval_period and self._due(config.eval_period) else {}
+                    scores = self._validate() if self.validates and self._due(config.eval_period) else {}
                 except InputError:  # A bad validation file must not cost the steps since the last checkpoint.
                     self._save(log)
                     raise
                 if scores or self._due(config.log_period):
                     self._log(log, bar, scores)
-                if signal or self._due(config.checkpoint_period):
+                # The run will end with the weights in `best/`, so a resume must know which step they are of.
+                is_kept = config.patience and self.progress.best_step == self.step
+                if signal or is_kept or self.is_done or self._due(config.checkpoint_period):
                     self._save(log)
                 if signal:
                     raise Interrupted(f"Stopped and saved at step {self.step}. Add --resume to go on.", signal)
-        self.solver.keep_average()
-        self.model.eval()
+                if self.is_done:
+                    break
+        if self.step < config.max_iter:
+            logger.info(
+                "Stopping at step %d: %d validations brought no gain (SOLVER.PATIENCE).", self.step, config.patience
+            )
 
     def _due(self, period: int) -> bool:
         return self.step == self.config.max_iter or (period > 0 and self.step % period == 0)
@@ -154,32 +193,49 @@ class Trainer:
         return any(2 * sum(str(record.file) in bad for record in records) > len(records) for records in small)
 
     def _validate(self) -> dict[str, float]:
-        tasks = [data for data in self.tasks.values() if data.val]
+        tasks, began = list(self.tasks.values()), time.monotonic()
         with self.solver.averaged():
-            with autocast(self.mesh.device, self.solver.dtype):
-                scores = {
-                    data.name: evaluate_sharded(self.sharded, data.task, data.val, self.cache).metrics for data in tasks
-                }
-            logger.info("Validation at step %d\n%s", self.step, format_scores(scores))
-            judged = [scores[data.name][data.task.main_metric] for data in tasks if data.train]
-            if judged and (self.progress.best_score is None or fmean(judged) > self.progress.best_score):
-                self.progress.best_score = fmean(judged)
-                if self.saver is not None:
-                    self.saver.save(self.folder / "best")
+            scores = validate(self.evaluator, tasks, self.step, self.solver.dtype)
+            if record_validation(self.progress, tasks, self.step, scores) and self.saver is not None:
+                self.saver.save(self.folder / "best")
+        self.evaluator.forget(but=(self.step, self.progress.best_step))
+        self._validating += time.monotonic() - began
         return {f"val/{name}/{metric}": value for name in scores for metric, value in scores[name].items()}
+
+    def _estimate_time(self, taken: int) -> None:
+        """From the few steps after the first, which also warms up the loader and the kernels."""
+        if taken not in (0, _TIMED_STEPS) or self.is_done:
+            return
+        self.tally.read()  # It waits for the device.
+        now, left = time.monotonic() - self._validating, self.config.max_iter - self.step
+        if taken == 0:
+            self._timed_from = now
+            return
+        each = (now - self._timed_from) / taken
+        others = f", apart from {math.ceil(left / self.config.eval_period)} validations" if self.validates else ""
+        logger.info(
+            "A step takes %.2g s, so the other %d will take about %s%s.",
+            each,
+            left,
+            tqdm.format_interval(each * left),
+            others,
+        )
 
     def _log(self, log: MetricsLog | None, bar: tqdm, scores: dict[str, float]) -> None:
         self.tally.read()
-        stored = sum(part.value.numel() for part in self.sharded.parts.values())
-        values = self.tally.last | {"lr": self.config.learning_rate(self.step), "local_parameters": stored}
+        config, stored = self.config, sum(part.value.numel() for part in self.sharded.parts.values())
+        epoch = self.step / steps_per_epoch(list(self.tasks.values()), config.tasks_per_step)
+        values = self.tally.last | {"lr": config.learning_rate(self.step), "epoch": epoch, "local_parameters": stored}
         values |= self.tally.summary() | scores
         if log is not None:
             log.write(self.step, values)
-        if not bar.disable:
-            bar.set_postfix_str(f"loss {values['loss']:.3f}", refresh=False)
-            return
-        left = tqdm.format_interval(self.progress.seconds / self.step * (self.config.max_iter - self.step))
-        logger.info("step %d/%d  loss %.3f  %s left", self.step, self.config.max_iter, values["loss"], left)
+        losses = "  ".join(f"{name} {values[f'loss/{name}']:.3f}" for name in self.tasks if f"loss/{name}" in values)
+        text = f"epoch {epoch:.2f}  lr {values['lr']:.2e}  loss: {losses or 'not finite'}"
+        if bar.disable:
+            left = tqdm.format_interval(self.progress.seconds / self.step * (config.max_iter - self.step))
+            logger.info("step %d/%d  %s  %s left", self.step, config.max_iter, text, left)
+        else:
+            bar.set_postfix_str(text, refresh=False)
 
     def _save(self, log: MetricsLog | None) -> None:
         self.tally.read()

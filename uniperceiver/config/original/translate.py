@@ -11,6 +11,7 @@ from uniperceiver.config.original.model import model_keys
 from uniperceiver.config.original.tasks import KINDS, task_keys
 from uniperceiver.config.schema import KEYS, TASK_KEYS
 from uniperceiver.config.tree import Node, merge, nest
+from uniperceiver.config.values import suggest_key
 from uniperceiver.errors import InputError, suggest
 
 Overrides = list[tuple[list[str], Node]]
@@ -62,7 +63,7 @@ def translate(tree: Node, overrides: Overrides) -> tuple[Node, Overrides]:
 
     for name, node in changed.items():
         if name not in in_file and name not in old.asked:
-            hint = suggest(name, {*KEYS, *TASK_KEYS, *in_file, *old.asked})
+            hint = suggest_key(name, {*KEYS, *TASK_KEYS, *in_file, *old.asked})
             raise InputError(f"{node.where}: {name} is neither a config key nor one that this config can use. {hint}")
     if idle := (in_file | changed.keys()) - old.asked:
         logger.warning("These keys of the original have no effect here: %s.", ", ".join(sorted(idle)))

@@ -1,0 +1,102 @@
+"""What a run says of itself: before it trains, when it is done, and in its models' cards."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+
+from uniperceiver import comm
+from uniperceiver.config.load import Config, dump_config
+from uniperceiver.inference.evaluator import Scores
+from uniperceiver.parallel import ShardedModel
+from uniperceiver.report import card
+from uniperceiver.run.ownership import is_edited, remember
+from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def describe_run(sharded: ShardedModel, tasks: Sequence[TaskData], dtype: torch.dtype) -> None:
+    total, learning = (
+        sum(sharded.shapes[name].numel() for name in each) for each in (sharded.shapes, sharded.trainable)
+    )
+    mesh, precision = sharded.mesh, str(dtype).removeprefix("torch.")
+    lines = [
+        f"Training {learning / 1e6:.2f}M of {total / 1e6:.2f}M parameters on {mesh.device} in {precision}, "
+        f"with {len(tasks[0].task.tokenizer)} tokens."
+    ]
+    if mesh.size > 1:
+        stored = sum(part.value.numel() for part in sharded.parts.values())
+        lines.append(
+            f"Of {mesh.size} ranks, {comm.size(mesh.data)} share out each batch. "
+            f"The first stores {stored / 1e6:.2f}M parameters."
+        )
+    for data in tasks:
+        lines.append(
+            f"  {data.name} ({data.task.card.kind}): {len(data.train)} training samples, {len(data.test)} to score"
+        )
+    logger.info("%s", "\n".join(lines))
+
+
+def report_best(trainer: Trainer) -> None:
+    """Which step `model/` holds, and how it compares with the best that validation saw."""
+    progress, model, best = trainer.progress, trainer.folder / "model", trainer.folder / "best"
+
+    def main_scores(scores: Scores) -> str:
+        metrics = {name: data.task.main_metric for name, data in trainer.tasks.items() if data.train and name in scores}
+        return ", ".join(f"{name} {metric} {scores[name].get(metric) or 0:.1f}" for name, metric in metrics.items())
+
+    last, top = main_scores(progress.last_scores), main_scores(progress.best_scores)
+    if not trainer.validates or progress.best_step in (None, trainer.step):
+        logger.info("Saved the model in %s.", model)
+    elif trainer.model_step != trainer.step:
+        kept = f"the model of step {progress.best_step}" if progress.best_step else "the starting model"
+        logger.info("Saved %s in %s, since it validated best: %s. The last step had %s.", kept, model, top, last)
+    else:
+        logger.log(
+            logging.INFO if last == top else logging.WARNING,
+            "Two models are saved, and the scores below are the last one's. In validation:\n"
+            "  the last, of step %d, in %s: %s\n  the best, of step %d, in %s: %s",
+            trainer.step, model, last, progress.best_step, best, top,
+        )  # fmt: skip
+
+
+def report_changes(tasks: Sequence[TaskData], before: Scores, after: Scores) -> None:
+    """How training moved the tasks that were scored before it."""
+    for data in (data for data in tasks if data.name in before and data.name in after):
+        metric = data.task.main_metric
+        old, new = before[data.name].get(metric) or 0, after[data.name][metric]
+        name = data.name if data.train else f"{data.name}, not trained"
+        logger.info(
+            "%s: %s went from %.1f to %.1f (%+.1f) on %d records.", name, metric, old, new, new - old, len(data.test)
+        )
+        if data.train and not new > old:
+            logger.warning(
+                "Training did not help %s. More or cleaner data, or another SOLVER.BASE_LR, may do better.", data.name
+            )
+
+
+def write_cards(config: Config, trainer: Trainer, scores: Scores) -> None:
+    """The README of `model/`, with the final scores, and of `best/`, with its validation scores."""
+    folder, sharded = trainer.folder, trainer.sharded
+    sources = {name: keys.DATA or config.DATA or keys.TEST_DATA or keys.VAL_DATA for name, keys in config.TASKS.items()}
+    for model, results in (("model", scores), ("best", trainer.progress.best_scores)):
+        if model == "best" and not (trainer.validates and results and (folder / model).exists()):
+            continue
+        if is_edited(folder, readme := f"{model}/README.md"):
+            logger.warning("%s may have been edited, so it is left as it is. Check its scores.", folder / readme)
+            continue
+        counts = {name: len(data.test if model == "model" else data.val) for name, data in trainer.tasks.items()}
+        card.write_model_card(
+            folder / model,
+            sharded.model.config,
+            parameters=sum(shape.numel() for shape in sharded.shapes.values()),
+            run_config=dump_config(config),
+            data={
+                name: card.TaskData(sources[name], len(data.train), counts[name])
+                for name, data in trainer.tasks.items()
+            },
+            scores=results,
+        )
+        remember(folder, readme)

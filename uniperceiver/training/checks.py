@@ -1,0 +1,64 @@
+"""Signs that a run cannot work or has gone wrong, which would not otherwise stop it."""
+
+import logging
+import re
+
+import torch
+
+from uniperceiver import comm
+from uniperceiver.errors import InputError
+from uniperceiver.training.parameters import select
+from uniperceiver.training.solver import Solver
+from uniperceiver.training.tally import Progress
+
+_SAFE_TOWER_RATE = 1e-4
+_LARGEST_WEIGHT = torch.finfo(torch.float16).max
+"""No working model comes near it."""
+
+logger = logging.getLogger(__name__)
+
+
+def warn_of_unfrozen_towers(solver: Solver) -> None:
+    """A stored model does not remember what was frozen, so a config that starts from it may wreck its towers."""
+    sharded, architecture = solver.sharded, solver.sharded.model.config
+    for side in (side for side in ("image", "text") if architecture.side(side).tower is not None):
+        sizes = {name: sharded.shapes[name].numel() for name in select(architecture, sharded.shapes, side, "")}
+        rates = {name: solver.config.base_lr * solver.settings[name][0] for name in sizes.keys() & sharded.trainable}
+        if 2 * sum(sizes[name] for name in rates if rates[name] > _SAFE_TOWER_RATE) > sum(sizes.values()):
+            logger.warning(
+                "The pretrained %s tower will train at a rate of %g, which may wreck it: what MODEL.WEIGHTS had frozen "
+                "is not frozen here. Set MODEL.FREEZE [%s], or slow it with SOLVER.LR_FACTORS.%s 0.01.",
+                side, max(rates.values()), side, side,
+            )  # fmt: skip
+
+
+def warn_of_unreached_weights(solver: Solver) -> None:
+    """Once every task has had a step. An expert counts as reached if any of its layer's was."""
+
+    def without_expert(name: str) -> str:
+        return re.sub(r"\.experts\.\d+", ".experts", name)
+
+    sharded = solver.sharded
+    reached = {
+        without_expert(name) for some in comm.gather_results(solver.reached, sharded.mesh.world) for name in some
+    }
+    sizes = {name: sharded.shapes[name].numel() for name in sharded.trainable}
+    idle = {name: size for name, size in sizes.items() if without_expert(name) not in reached}
+    if sum(idle.values()) > sum(sizes.values()) / 20:
+        logger.warning(
+            "No task uses %.2fM of the %.2fM parameters that were to be trained, such as %s. They stay as they are, "
+            "and only take up memory.%s",
+            sum(idle.values()) / 1e6, sum(sizes.values()) / 1e6, max(idle, key=idle.__getitem__),
+            " Check MOE.ROUTER and MOE.LAYERS." * any(".experts." in name for name in idle),
+        )  # fmt: skip
+
+
+def check_not_diverged(solver: Solver, progress: Progress, step: int) -> None:
+    """At the end, for a run too short to have been stopped by its skipped steps."""
+    healthy = all(each.detach().abs().lt(_LARGEST_WEIGHT).all() for each in solver.parameters.values())
+    stuck = max(progress.skipped_in_a_row.values(), default=0) >= min(max(step, 1), 3)
+    if comm.all_reduce_max([stuck or not healthy], solver.sharded.mesh.world)[0]:
+        raise InputError(
+            f"Training has diverged: after step {step}, the {'gradients' if healthy else 'weights'} are out of range, "
+            f"so no final model is saved. Start again with a SOLVER.BASE_LR below {solver.config.base_lr:g}."
+        )
