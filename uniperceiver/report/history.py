@@ -10,9 +10,9 @@ from typing import Any
 from uniperceiver.errors import InputError
 from uniperceiver.metrics.report import headline
 from uniperceiver.model import storage
+from uniperceiver.model.facts import format_score
 from uniperceiver.report.charts import Points, line_chart
 from uniperceiver.report.confusion import Confusion, read_confusion
-from uniperceiver.report.facts import format_score
 from uniperceiver.report.page import Markup, row, table, tag
 
 RUN_CONFIG = "config.yaml"

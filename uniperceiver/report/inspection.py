@@ -8,11 +8,11 @@ from uniperceiver.data.records import Record
 from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.errors import InputError
 from uniperceiver.model import ModelConfig, UniPerceiver
+from uniperceiver.model.facts import describe_model
 from uniperceiver.processing.media_files import require_file
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.report.confusion import confusion_section
 from uniperceiver.report.experts import expert_section, load_section
-from uniperceiver.report.facts import describe_model
 from uniperceiver.report.history import History, curve_section, score_section
 from uniperceiver.report.page import Markup, note, table, tag, write_page
 from uniperceiver.report.samples import Sample, predict_samples, sample_section

@@ -8,8 +8,9 @@ import torch
 from uniperceiver import comm
 from uniperceiver.config.load import Config, dump_config
 from uniperceiver.inference.evaluator import Scores
+from uniperceiver.metrics.report import headline
+from uniperceiver.model import model_card
 from uniperceiver.parallel import ShardedModel
-from uniperceiver.report import card
 from uniperceiver.run.ownership import is_edited, remember
 from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.training.trainer import Trainer
@@ -88,15 +89,15 @@ def write_cards(config: Config, trainer: Trainer, scores: Scores) -> None:
             logger.warning("%s may have been edited, so it is left as it is. Check its scores.", folder / readme)
             continue
         counts = {name: len(data.test if model == "model" else data.val) for name, data in trainer.tasks.items()}
-        card.write_model_card(
+        model_card.write_model_card(
             folder / model,
             sharded.model.config,
             parameters=sum(shape.numel() for shape in sharded.shapes.values()),
             run_config=dump_config(config),
             data={
-                name: card.TaskData(sources[name], len(data.train), counts[name])
+                name: model_card.TaskData(sources[name], len(data.train), counts[name])
                 for name, data in trainer.tasks.items()
             },
-            scores=results,
+            scores={name: headline(each) for name, each in results.items()},
         )
         remember(folder, readme)

@@ -5,16 +5,17 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import yaml
 
 from uniperceiver.files import atomic_file
-from uniperceiver.metrics.report import headline
-from uniperceiver.model import ModelConfig, TaskCard
-from uniperceiver.report.facts import describe_model, format_score
+from uniperceiver.model.cards import TaskCard
+from uniperceiver.model.config import ModelConfig
+from uniperceiver.model.facts import describe_model, format_score
 
-__all__ = ["TaskData", "write_model_card"]
+NAME = "README.md"
 
 _HUB_TASKS = {
     ("caption", "image"): "image-to-text",
@@ -54,16 +55,18 @@ def write_model_card(
     config: ModelConfig,
     *,
     parameters: int,
-    run_config: str,
-    data: Mapping[str, TaskData],
-    scores: Mapping[str, Mapping[str, float]],
+    run_config: str | None = None,
+    data: Mapping[str, TaskData] = MappingProxyType({}),
+    scores: Mapping[str, Mapping[str, float]] = MappingProxyType({}),
+    exported: str | None = None,
 ) -> None:
     """Write `folder`/README.md. `data` and `scores` are by task, and `run_config` is the run's YAML.
+
+    `exported` is the precision of a folder that holds ONNX graphs.
 
     The card is meant to be uploaded, so a path that reaches outside the project keeps only its last name.
     """
     data = {name: each._replace(source=_shortened(each.source)) for name, each in data.items()}
-    scores = {name: headline(each) for name, each in scores.items()}
     # The tasks of this run say more about the model than those that it inherited.
     cards = sorted(config.tasks, key=lambda card: not (card.name in data and data[card.name].train))
     front = yaml.safe_dump(_front_matter(cards, data, scores), sort_keys=False, allow_unicode=True)
@@ -74,17 +77,19 @@ def write_model_card(
         _table(("Part", "Is"), describe_model(config, parameters).items()),
         "## Use",
         _fenced("python", _example(cards)),
-        "After `import uniperceiver.hf`, `AutoModel` and `AutoProcessor` of transformers load it too.",
+        f"This is an ONNX export in {exported}. It runs on the CPU, and needs `onnxruntime`."
+        if exported
+        else "After `import uniperceiver.hf`, the Auto classes and pipelines of transformers load it too.",
         "## Data",
         _table(("Task", "Kind", "Data", "Trained on", "Scored on"), (_data_row(card, data) for card in cards)),
         "## Scores",
         _scores(scores),
-        "## Config",
-        "<details><summary>The config of the run, with paths outside the project cut to their last name</summary>",
-        _fenced("yaml", _without_paths(run_config)),
-        "</details>",
     ]
-    with atomic_file(folder / "README.md") as temporary:
+    if run_config is not None:
+        summary = "The config of the run, with paths outside the project cut to their last name"
+        sections += ["## Config", f"<details><summary>{summary}</summary>"]
+        sections += [_fenced("yaml", _without_paths(run_config)), "</details>"]
+    with atomic_file(folder / NAME) as temporary:
         temporary.write_text("\n\n".join(sections) + "\n", encoding="utf-8", errors="backslashreplace")
 
 

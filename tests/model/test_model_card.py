@@ -6,7 +6,7 @@ import yaml
 from huggingface_hub import ModelCard
 
 from uniperceiver.model import TaskCard
-from uniperceiver.report.card import TaskData, write_model_card
+from uniperceiver.model.model_card import TaskData, write_model_card
 
 CARDS = (TaskCard("old", "vqa"), TaskCard("words", "caption"), TaskCard("pets", "classification", labels=("a", "b")))
 SCORES = {"words": {"CIDEr": 69.512, "BLEU-4": float("nan"), "n": 1000}, "pets": {"top1": 99.0, "n": 50}}

@@ -1,6 +1,6 @@
 """A model in a few lines, as the model card and the report both give it."""
 
-from uniperceiver.model import ModelConfig
+from uniperceiver.model.config import ModelConfig
 
 
 def describe_model(config: ModelConfig, parameters: int) -> dict[str, str]:
