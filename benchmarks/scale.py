@@ -3,6 +3,7 @@
 
 annotations  read 1,000,000 captions of 200,000 images, then read every record in two loader processes
 shards       the same for 200,000 samples in WebDataset shards
+parquet      the same for 200,000 rows of Parquet, each with a picture of 6 kB
 retrieval    score 50,000 images against 250,000 texts
 folder       caption a folder of 10,000 JPEGs from the command line, with a tiny model
 """
@@ -39,7 +40,7 @@ from uniperceiver.processing.formats import ImageFormat
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.processing.tokenizer import TextTokenizer
 
-SIZES = {"annotations": 1_000_000, "shards": 200_000, "retrieval": 50_000, "folder": 10_000}
+SIZES = {"annotations": 1_000_000, "shards": 200_000, "parquet": 200_000, "retrieval": 50_000, "folder": 10_000}
 WORDS = ("a", "the", "dog", "child", "runs", "across", "through", "green", "field", "with", "red", "ball", "beside")
 
 Figures = dict[str, Any]
@@ -69,6 +70,20 @@ def write_inputs(name: str, size: int, folder: Path) -> None:
                         info = tarfile.TarInfo(f"{key:09}.{extension}")
                         info.size = len(data)
                         tar.addfile(info, io.BytesIO(data))
+    elif name == "parquet":
+        import pyarrow.parquet
+
+        for start in range(0, size, 10_000):
+            # Bytes after a JPEG's end make each picture distinct, and as large as a small photo.
+            samples = [
+                {
+                    "image": {"bytes": jpeg.getvalue() + draw.randbytes(5000), "path": f"{key:09}.jpg"},
+                    "caption": " ".join(draw.choices(WORDS, k=11)),
+                }
+                for key in range(start, min(start + 10_000, size))
+            ]
+            table = pyarrow.Table.from_pylist(samples)
+            pyarrow.parquet.write_table(table, folder / f"{start:09}.parquet", row_group_size=100)
     elif name == "folder":
         (folder / "images").mkdir()
         for image in range(size):
@@ -105,10 +120,11 @@ def worker_megabytes(records: Sequence[Record], method: str) -> float:
 
 
 def measure_records(path: Path) -> Figures:
-    began = time.perf_counter()
+    began, used = time.perf_counter(), time.process_time()
     records = read_records(Source(path), "captions")
     table = RecordTable(records)
     figures = {"seconds": time.perf_counter() - began, "peak_mb": megabytes("status", "VmHWM")}
+    figures["cpu_seconds"] = time.process_time() - used
     figures["worker_mb_list_fork"] = worker_megabytes(records, "fork")
     del records
     return figures | {f"worker_mb_{method}": worker_megabytes(table, method) for method in ("fork", "spawn")}

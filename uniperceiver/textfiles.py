@@ -41,7 +41,7 @@ def read_text(path: Path, encoding: str | None = None, *, max_bytes: int = MAX_B
     return decode_text(path, data, encoding)
 
 
-def decode_text(path: Path, data: bytes, encoding: str | None = None) -> str:
+def decode_text(path: Path | str, data: bytes, encoding: str | None = None) -> str:
     """What `read_text` gives for a file with these bytes. `path` is for messages."""
     text = data.decode() if b"\0" not in data and _is_utf8(data) else _decode_other(path, data, encoding)
     if (hole := text.find("\0" * 64)) >= 0:  # What a crash leaves. A few are padding from a fixed-width export.
@@ -54,8 +54,8 @@ def decode_text(path: Path, data: bytes, encoding: str | None = None) -> str:
 
 def numbered_lines(path: Path, text: str) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, untrimmed, each with its number as an editor shows it."""
-    for number, line in enumerate(text.split("\n"), 1):
-        if len(line) > MAX_LINE_LENGTH:
+    for number, match in enumerate(re.finditer("(?m)^.*", text), 1):
+        if len(line := match[0]) > MAX_LINE_LENGTH:
             raise InputError(f"{path}, line {number}: longer than {MAX_LINE_LENGTH:,} characters. Split the line.")
         if line.strip():
             yield number, line
@@ -65,7 +65,7 @@ def _is_utf8(data: bytes) -> bool:
     return data.isascii() or data.decode("utf-8", "ignore").encode() == data
 
 
-def _decode_other(path: Path, data: bytes, given: str | None) -> str:
+def _decode_other(path: Path | str, data: bytes, given: str | None) -> str:
     # A row that was pasted in from elsewhere must not garble a UTF-8 file, so only such rows decide and are recoded.
     lines = [data] if b"\0" in data else data.splitlines(keepends=True)
     sample = b"".join(line for line in lines if line.isascii() or not _is_utf8(line)) or data

@@ -65,6 +65,7 @@ def test_folders_of_drives_and_servers_are_passed_over(root, litter):
     "table",
     [
         "filename, oak, text\na.jpg, 0, 1\nb.jpg, 1, 0\n",
+        "filename,oak,text,notes\na.jpg,0,1,blurred\nb.jpg,1,0,\n",
         "Leaves;;\n;;\nimage_id;oak;text\na;0.0;1.0\n;;\nb;1.0;0.0\n",
         "File\toak\ttext\tUnlabeled\na.jpg\tFALSE\tTRUE\tFALSE\nb.jpg\tTRUE\tFALSE\tFALSE\nc.jpg\tFALSE\tFALSE\tTRUE\n",
     ],
@@ -138,6 +139,10 @@ def test_llava(root, save, caplog):
     assert "entry 2, turn 2: a question with several images is left out (2 in all)" in caplog.text
     assert "entry 3, turn 6: a question with no answer" in caplog.text
     assert "entry 4, turn 2: a question with no image file" in caplog.text
+    chats[0]["conversations"][1]["from"] = "customer"
+    save(PHOTOS, {"d.json": chats})
+    with pytest.raises(InputError, match="entry 1, turn 2: expected a turn with the role user"):
+        questions(root / "d.json")
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ class Columns:
             elif name == "file":
                 _name_file(row, first[0] if isinstance(first, list) and len(first) == 1 else first)
             elif name == "times":  # Kinetics' clips are saved as the video's id, start and end.
-                row.alias = "_".join([row.name, *(str(second).zfill(6) for second in values)])
+                row.alias = "_".join([row.name, *(str(second).removesuffix(".0").zfill(6) for second in values)])
             elif name == "folder":
                 row.folder = as_text(first, origin, name)
             elif name == "id":
@@ -152,10 +152,15 @@ def choose_columns(
             words = words if all(split_name(word) in SPLITS for word in words.split()) else ""
         found["split"] = at if re.search("train|val|dev|test", words, re.IGNORECASE) else []
     others = [at for at, key in enumerate(free) if key and at not in (*found["id"], *found["split"])]
-    is_one_hot = all(cells[at] and all(str(cell).lower() in _TICKS for cell in cells[at]) for at in others)
-    if is_one_hot and files and len(others) > 1 and not found["label"] and need in (None, "label"):
-        positions = {"file": files, "label": others, "id": found["id"], "split": found["split"]}
-        return Columns("label", {name: at for name, at in positions.items() if at}, [names[at] for at in others])
+    ticks = [at for at in others if cells[at] and all(str(cell).lower() in _TICKS for cell in cells[at])]
+    # Beside other columns, these may be unrelated flags, unless each row has exactly one.
+    is_one_hot = ticks == others or (
+        set(found["captions"] + found["question"]) <= set(ticks)
+        and all(sum(_TICKS[str(row[at]).lower()] for at in ticks if at < len(row)) == 1 for row in sample)
+    )
+    if is_one_hot and files and len(ticks) > 1 and not found["label"] and need in (None, "label"):
+        positions = {"file": files, "label": ticks, "id": found["id"], "split": found["split"]}
+        return Columns("label", {name: at for name, at in positions.items() if at}, [names[at] for at in ticks])
 
     def complete() -> Need | None:
         kinds = [need] if need else list(_REQUIRED)

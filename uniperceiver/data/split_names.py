@@ -77,7 +77,7 @@ def without_unlabelled_tests(rows: list[Row], kind: Need) -> list[Row]:
     """Benchmarks keep back their test labels: those are empty, or all -1. Such a split is left out, beside others."""
     if kind not in ("label", "labelled_text", "question"):
         return rows
-    labelled = {row.split for row in rows if any(row.answers) or row.label not in (None, "-1")}
+    labelled = {row.split for row in rows if any(row.answers) or row.label not in (None, "-1", "-1.0")}
     hidden = {row.split: row.origin for row in reversed(rows) if (row.split or "test").startswith("test")}
     hidden = {split: origin for split, origin in hidden.items() if split not in labelled and (split or not labelled)}
     for split, origin in hidden.items():

@@ -5,12 +5,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from uniperceiver.data.rows import as_text, by_plain_key
+from uniperceiver.data.rows import as_text, by_plain_key, plain
 from uniperceiver.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 _PLACEHOLDER = re.compile(r"\s*<(?:image|video)>\s*")
+_ROLES = {"user": "user", "human": "user"} | dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant")
+_ROLES |= dict.fromkeys(("system", "developer", "tool", "function", "functioncall", "observation"), "other")
 _MEDIA_KEYS = ("image", "images", "video", "videos", "imagepath", "filename")
 
 
@@ -33,11 +35,11 @@ def questions(conversations: Sequence[tuple[str, Any]]) -> list[tuple[str, dict[
             where = f"{origin}, turn {number}"
             role, text, pictures = _turn(turn, where, waiting)
             shown = pictures or shown
-            if role in ("human", "user"):
+            if role == "user":
                 unused[where] = "no answer" if len(shown) == 1 else "several images" if shown else "no image file"
                 own = None if keyed.get("id") is None else f"{keyed['id']}#{number}"
                 asked = {where: {"file": shown, "id": own, "question": text, "split": keyed.get("split")}}
-            elif role in ("gpt", "assistant", "model") and asked and len(shown) == 1:
+            elif role == "assistant" and asked and len(shown) == 1:
                 where, question = asked.popitem()
                 if unused[where] == "no answer":
                     found.append((where, question | {"answer": text}))
@@ -50,8 +52,9 @@ def questions(conversations: Sequence[tuple[str, Any]]) -> list[tuple[str, dict[
 
 def _turn(turn: Any, where: str, waiting: list[Any]) -> tuple[str, str, list[Any]]:
     """Who speaks, the text, and the pictures. A picture with no name of its own is the next of those `waiting`."""
-    if not isinstance(turn, dict) or not (role := turn.get("role") or turn.get("from")):
-        raise InputError(f'{where}: expected a turn such as {{"role": "user", "content": "What is this?"}}.')
+    turn = by_plain_key(turn) if isinstance(turn, dict) else {}
+    if not (role := _ROLES.get(plain(str(turn.get("role") or turn.get("from"))))):
+        raise InputError(f"{where}: expected a turn with the role user, assistant or system, and its content.")
     content, texts, named = turn.get("content") or turn.get("value"), [], []
     for part in content if isinstance(content, list) else [content]:
         if isinstance(part, dict) and str(part.get("type")).startswith(("image", "video")):
@@ -61,4 +64,4 @@ def _turn(turn: Any, where: str, waiting: list[Any]) -> tuple[str, str, list[Any
             texts.append(as_text(part.get("text") if isinstance(part, dict) else part, where, "text"))
     text, marks = _PLACEHOLDER.subn(" ", " ".join(texts))
     pictures = [name or waiting.pop(0) for name in named or [None] * marks if name or waiting]
-    return str(role).lower(), text.strip(), [name for name in pictures if not str(name).startswith("data:")]
+    return role, text.strip(), [name for name in pictures if not str(name).startswith("data:")]

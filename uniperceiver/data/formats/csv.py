@@ -16,6 +16,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.textfiles import MAX_LINE_LENGTH, numbered_lines
 
 SEPARATORS = "\t,;|"
+_LINE = re.compile(".*\n?")
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))  # It cannot be set for one reader.
 
 
@@ -47,13 +48,14 @@ def split_rows(
     path: Path, text: str, separator: str, *, quoted: bool, strict: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
     """The untrimmed cells of each row that is not blank, with the line on which it starts."""
-    lines, done, opens = text.split("\n"), 0, re.compile(rf'(?<![^{separator}]) *+"')
+    end, done, opens = 0, 0, re.compile(rf'(?<![^{separator}]) *+"')
     for number, line in numbered_lines(path, text):
+        end = text.index(line, end) + len(line)
         if number <= done:
             continue
         cells = line.split(separator)
         if quoted and '"' in line and opens.search(line):
-            if found := _quoted_row(lines, number - 1, separator):
+            if found := _quoted_row(line, text, end - len(line), separator):
                 cells, done = found, number + sum(cell.count("\n") for cell in found)
             elif strict and any(cell.lstrip().startswith('"') and cell.count('"') % 2 for cell in cells):
                 raise InputError(
@@ -64,10 +66,10 @@ def split_rows(
             yield number, cells
 
 
-def _quoted_row(lines: list[str], start: int, separator: str) -> list[str] | None:
+def _quoted_row(line: str, text: str, start: int, separator: str) -> list[str] | None:
     """The row that starts on a line, as `csv` reads it, or else as people type it: with \\" or a space after a cell."""
-    typed = re.sub(rf'(?<=") ++(?![^{separator}])', "", lines[start]).replace('\\"', '""')
-    for rest in ((lines[at] + "\n" for at in range(start, len(lines))), [typed]):
+    typed = re.sub(rf'(?<=") ++(?![^{separator}])', "", line).replace('\\"', '""')
+    for rest in ((match[0] for match in _LINE.finditer(text, start)), [typed]):
         with suppress(csv.Error):
             cells = next(csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True))
             # After a stray quote, the following rows run into one cell until the next quote.
@@ -84,8 +86,8 @@ def _heads(path: Path, text: str) -> dict[str, grid.Grid]:
 
 
 def _read_below(path: Path, text: str, separator: str, header: grid.Header) -> Annotations:
-    *above, body = (text + "\n").split("\n", header.line)
-    body, quoted = "\n" * header.line + body, True
+    above = [match[0] for match in islice(_LINE.finditer(text), header.line)]
+    body, quoted = "\n" * header.line + text[sum(map(len, above)) :], True
     if separator in "\t|":  # Much is written without CSV's quoting, and then a quote is a letter like any other.
         quoted = '"' in body and '"' not in re.sub(
             rf'(?<![^{separator}\n]) *+"(?:[^"]++|"")*+" *+(?![^{separator}\n])', "", body

@@ -18,14 +18,13 @@ def is_json(path: Path, text: str) -> bool:
     return path.suffix.lower() in JSON_SUFFIXES or _START.match(text) is not None
 
 
-def json_values(path: Path, text: str) -> list[tuple[int, Any]]:
+def json_values(path: Path | str, text: str) -> list[tuple[int, Any]]:
     """Each top-level value with the line that it starts on. Fractions stay the text that was typed; NaN is null."""
-    decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=str, parse_constant=lambda _: None, strict=False)
     values, line, counted, position = [], 1, 0, 0
     while (gap := _BETWEEN.match(text, position)) and (position := gap.end()) < len(text):
         line, counted = line + text.count("\n", counted, position), position
         try:
-            value, position = decoder.raw_decode(text, position)
+            value, position = _DECODER.raw_decode(text, position)
         except json.JSONDecodeError as error:
             # A broken row of JSON Lines is often noticed only on the row after it.
             within = f" in the value that starts on line {line}" if error.lineno != line else ""
@@ -58,3 +57,6 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"an object has the key {key[:80]!r} twice. Keep one")
         merged[key] = value
     return merged
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=str, parse_constant=lambda _: None, strict=False)

@@ -4,6 +4,7 @@ Headers and texts are read once. Images and clips stay in the tar, and records s
 """
 
 import os
+import posixpath
 import re
 import tarfile
 from collections import Counter
@@ -83,8 +84,8 @@ def list_tar(path: Path, stream: BinaryIO) -> dict[str, Extent]:
         raise InputError(f"{path} is damaged at byte {tar.offset:,}, or has data after its end mark. {again}")
     files: dict[str, Extent] = {}
     for entry in entries:
-        name, linked = _name(entry.name), files.get(_name(entry.linkname)) if entry.islnk() else None
-        if entry.issym() or entry.issparse() or (entry.islnk() and not linked):
+        name, linked = _name(entry.name), files.get(_name(entry.linkname)) if entry.linkname else None
+        if entry.issparse() or (entry.linkname and not (linked and entry.islnk())):
             raise InputError(f"{path}: {name} is a link or has holes. Use `tar --dereference`, without `--sparse`.")
         extent = linked or Extent(entry.offset_data, entry.size)
         if (linked or entry.isfile()) and files.setdefault(name, extent) != extent:
@@ -93,7 +94,7 @@ def list_tar(path: Path, stream: BinaryIO) -> dict[str, Extent]:
 
 
 def _name(name: str) -> str:
-    return "/".join(part for part in name.split("/") if part not in ("", "."))
+    return posixpath.normpath(name).lstrip("/")
 
 
 def _samples(shard: Path, mapping: Mapping[str, str], encoding: str | None) -> dict[str, _Sample]:
@@ -101,7 +102,7 @@ def _samples(shard: Path, mapping: Mapping[str, str], encoding: str | None) -> d
     samples: dict[str, _Sample] = {}
     if not shard.is_file() or not os.access(shard, os.R_OK):
         raise InputError(f"{shard} is not a regular file that may be read. Save it to disk, or check its permissions.")
-    with shard.open("rb", buffering=0) as stream:
+    with shard.open("rb", buffering=4096) as stream:
         for name, extent in list_tar(shard, stream).items():
             if (dot := name.find(".", name.rfind("/") + 1)) < 0 or _NO_SAMPLE.search(name):
                 continue
@@ -112,7 +113,7 @@ def _samples(shard: Path, mapping: Mapping[str, str], encoding: str | None) -> d
             if extent.size > MAX_TEXT_BYTES:
                 raise InputError(f"{shard}: {name} is above the limit of {MAX_TEXT_BYTES:,} bytes for a text.")
             stream.seek(extent.offset)
-            text = decode_text(file := shard / name, stream.read(extent.size), encoding)
+            text = decode_text(file := f"{shard}/{name}", stream.read(extent.size), encoding)
             if extension.rpartition(".")[2] != "json":
                 sample.values[extension] = text
                 continue
