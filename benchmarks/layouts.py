@@ -29,6 +29,7 @@ from uniperceiver.run.build import build
 from uniperceiver.run.build_solver import build_solver_config
 from uniperceiver.run.dry_run import dry_run
 from uniperceiver.training.loader import load_steps
+from uniperceiver.training.saving import ModelSaver
 from uniperceiver.training.step import train_step
 from uniperceiver.training.trainer import Trainer
 
@@ -58,9 +59,15 @@ def written() -> int:
 
 def measure(config: CfgNode) -> dict[str, int]:
     """On every rank."""
-    sharded, _, tasks = build(config, device=torch.device("cpu"))
+    sharded, processor, tasks = build(config, device=torch.device("cpu"))
     model = sharded.model
-    trainer = Trainer(sharded, tasks, build_solver_config(config, model.config, tasks), Path(config.OUTPUT_DIR))
+    trainer = Trainer(
+        sharded,
+        tasks,
+        build_solver_config(config, model.config, tasks),
+        Path(config.OUTPUT_DIR),
+        ModelSaver(sharded, processor),
+    )
     # A long run ends up with moments for every expert, not only for those that its first steps choose.
     for part in sharded.parts.values():
         part.value.grad = torch.zeros_like(part.value)

@@ -11,17 +11,15 @@ import torch.nn.functional as F
 from published_shape import CONFIG, base_model, processor
 from timing import Contenders
 
-from uniperceiver.data.sampling import Plan
 from uniperceiver.model import TaskCard, UniPerceiver, captions
 from uniperceiver.parallel import parallelize
 from uniperceiver.segments import Batch, Segment
 from uniperceiver.tasks import Caption, Retrieval, Task
 from uniperceiver.tasks.candidates import word_batch
 from uniperceiver.tasks.task_data import TaskData
-from uniperceiver.training.loader import Loaded
 from uniperceiver.training.precision import Precision, autocast
-from uniperceiver.training.solver import SolverConfig
-from uniperceiver.training.trainer import Trainer
+from uniperceiver.training.solver import Solver, SolverConfig
+from uniperceiver.training.step import train_step
 
 
 def encode(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders:
@@ -64,7 +62,7 @@ def train(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders
         optimizer.step()
         optimizer.zero_grad()
 
-    step = _stepper(base_model(device), task, dtype, scratch)
+    step = _stepper(base_model(device), task, dtype)
     return {"ours": lambda: step(batch), "peer": theirs}
 
 
@@ -74,9 +72,7 @@ def packing(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contende
     The model has the captions and word table that new models get by default.
     """
     config = replace(CONFIG, captions="next_token", vocabulary="tied")
-    step = _stepper(
-        UniPerceiver(config).to(device), Caption(TaskCard("c", "caption"), config, processor()), dtype, scratch
-    )
+    step = _stepper(UniPerceiver(config).to(device), Caption(TaskCard("c", "caption"), config, processor()), dtype)
 
     def batch(images: int) -> Batch:
         ids = torch.randint(config.text.vocab_size, (images, 40 // images, 13)).tolist()
@@ -88,9 +84,10 @@ def packing(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contende
     return {"ours": lambda: step(packed), "peer": lambda: step(single)}
 
 
-def _stepper(model: UniPerceiver, task: Task, dtype: torch.dtype, scratch: Path) -> Callable[[Batch], None]:
+def _stepper(model: UniPerceiver, task: Task, dtype: torch.dtype) -> Callable[[Batch], object]:
     """The trainer's own step, on a batch that is already loaded."""
     precisions: dict[torch.dtype, Precision] = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
     config = SolverConfig(base_lr=1e-5, precision=precisions[dtype])
-    trainer, steps = Trainer(parallelize(model.train()), [TaskData(task)], config, scratch), count(1)
-    return lambda batch: trainer.take_step(Loaded(Plan(next(steps), {}), {task.card.name: batch}, {}))
+    sharded, name, steps = parallelize(model.train()), task.card.name, count(1)
+    solver, tasks = Solver(sharded, config), {name: TaskData(task)}
+    return lambda batch: train_step(sharded, solver, tasks, {name: batch}, next(steps))

@@ -22,6 +22,7 @@ from uniperceiver.run.build import build
 from uniperceiver.run.build_solver import build_solver_config
 from uniperceiver.tasks.visuals import VisualLoader
 from uniperceiver.training.loader import load_steps
+from uniperceiver.training.saving import ModelSaver
 from uniperceiver.training.trainer import Trainer
 
 ROUTERS = ("none", "attribute", "modality", "task", "token", "context")
@@ -33,8 +34,10 @@ def workloads(run: Path, data_root: str) -> tuple[int, Callable[[], object], Cal
     """A trained run's parameters, a further training step, and its tasks' evaluation, all on loaded data."""
     overrides = ["DATA_ROOT", data_root, "SOLVER.BASE_LR", "1e-6", "MODEL.WEIGHTS", str(run), "MODEL.DEVICE", "cpu"]
     config = load_config(run / "config.yaml", overrides)
-    sharded, _, tasks = build(config)
-    trainer = Trainer(sharded, tasks, build_solver_config(config, sharded.model.config, tasks), run)
+    sharded, processor, tasks = build(config)
+    trainer = Trainer(
+        sharded, tasks, build_solver_config(config, sharded.model.config, tasks), run, ModelSaver(sharded, processor)
+    )
     sharded.model.train()
     pools = [Pool(entry.name, len(entry.train), entry.batch_size, entry.weight) for entry in tasks]
     steps, model = cycle(list(load_steps(tasks, plans(pools, 0, 0, 0, STEPS), 0, 0))), build(config)[0].model

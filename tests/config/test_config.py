@@ -155,3 +155,29 @@ def test_the_reference_page_is_current():
     assert page.stdout == (root / "docs/config.md").read_text(), (
         "run: python tools/config_reference.py > docs/config.md"
     )
+
+
+def test_overrides_from_python(tmp_path):
+    values = {"DATA": tmp_path, "SOLVER.MAX_ITER": 10, "SOLVER.BETAS": (0.5, 0.6), "MODEL.WEIGHTS": None}
+    values |= {"SOLVER.LR_FACTORS": {"blocks.0": 1e-7}, "EVAL.BEFORE": True, "TASKS.caption.BATCH_SIZE": "4"}
+    config = load_config("demo", values)
+    assert config == load_config("demo", [each for pair in values.items() for each in pair])
+    assert (str(tmp_path), 10, [0.5, 0.6]) == (config.DATA, config.SOLVER.MAX_ITER, config.SOLVER.BETAS)
+    assert config.SOLVER.LR_FACTORS == {"blocks.0": 1e-7} and config.EVAL.BEFORE and config.MODEL.WEIGHTS is None
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("WANDB.PROJECT", None),
+        ("WANDB.NAME", None),
+        ("MODEL.IMAGE.STD", None),
+        ("SOLVER.IMS_PER_BATCH", None),
+        ("SOLVER.LR", "SOLVER.BASE_LR"),
+        ("solver.epoch", "SOLVER.EPOCHS"),
+        ("MODEL.NUM_EXPERTS", "MOE.NUM_EXPERTS"),
+    ],
+)
+def test_a_suggestion_is_near_or_absent(load, typed, meant):
+    with pytest.raises(InputError, match=f"config key. Did you mean {meant}" if meant else "config key. docs/config"):
+        load(TASK, typed, "1")

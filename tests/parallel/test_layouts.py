@@ -17,6 +17,7 @@ from uniperceiver.parallel.parts import holding
 from uniperceiver.run.build import build
 from uniperceiver.run.build_solver import build_solver_config
 from uniperceiver.training.loader import load_steps
+from uniperceiver.training.saving import ModelSaver
 from uniperceiver.training.trainer import Trainer
 
 ROUTERS = ["none", "attribute", "modality", "task", "token", "context"]
@@ -30,9 +31,14 @@ BASE = (
 def two_steps(data, folder, overrides, tasks=TASKS):
     """For each step the loss, the norm and the raw gradients; and the number of values that this rank stores."""
     config = projects.configure(data, folder / str(comm.rank(comm.world())), tasks, f"{BASE} {overrides}")
-    sharded, _, tasks = build(config, device=torch.device("cpu"))
+    sharded, processor, tasks = build(config, device=torch.device("cpu"))
     model = sharded.model
-    trainer, steps = Trainer(sharded, tasks, build_solver_config(config, model.config, tasks), folder), []
+    trainer, steps = (
+        Trainer(
+            sharded, tasks, build_solver_config(config, model.config, tasks), folder, ModelSaver(sharded, processor)
+        ),
+        [],
+    )
     update = trainer.solver.update
 
     def record(*arguments, **options):

@@ -371,3 +371,12 @@ def test_the_demo_logs_the_same_under_torchrun(tmp_path, ranks, model, layout):
     )
     assert_close(found, expected, atol=1e-5, rtol=1e-5)
     assert weights(tmp_path / "many").keys() == weights(tmp_path / "one").keys()
+
+
+@pytest.mark.slow
+def test_num_gpus_starts_the_ranks(data, tmp_path):
+    file = projects.write_config(data, tmp_path, ["classification"])
+    command = [sys.executable, "-m", "uniperceiver", "train", "--num-gpus", "2", "--config-file", file]
+    first, again = (subprocess.run(command, capture_output=True, text=True, timeout=300) for _ in range(2))
+    assert first.returncode == 0 and "Of 2 ranks" in first.stderr and logged(tmp_path)[-1]["step"] == 4
+    assert again.returncode == 1 and "already holds a run" in again.stderr and "Traceback" not in again.stderr

@@ -11,6 +11,7 @@ from uniperceiver.config.load import Config, changes_between, dump_config, load_
 from uniperceiver.errors import InputError
 from uniperceiver.files import atomic_file, recover_folder
 from uniperceiver.model import storage
+from uniperceiver.run.given_data import DataFiles, write_data
 from uniperceiver.run.ownership import check_ours, claiming, has_list
 from uniperceiver.run.setup import SETUP
 from uniperceiver.run.splits import builtin_data, write_builtin_data
@@ -76,15 +77,19 @@ def open_folder(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def writing(config: Config, folder: Path, names: Sequence[str]) -> Iterator[None]:
-    """Take these `names` in an open folder for this run, unless something of a user's has one."""
-    names = [*names, *["data"] * bool(builtin_data(config))]
+def writing(config: Config, folder: Path, names: Sequence[str], given: DataFiles) -> Iterator[None]:
+    """Take these `names` in an open folder for this run, unless something of a user's has one.
+
+    It also writes the data that are built in, or `given` in memory.
+    """
+    names = [*names, *["data"] * bool(builtin_data(config)), *{path.parent.name for path in given}]
     if _is_of_an_earlier_release(folder):
         names += [*training_files(config), *score_files(config, "before/"), *score_files(config, "eval_only/"), "best"]
     else:
         check_ours(folder, names)
     with claiming(folder, names):
         write_builtin_data(config)
+        write_data(given)
         yield
 
 

@@ -10,6 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from uniperceiver import comm
 from uniperceiver.config.load import Config, with_keys
@@ -41,6 +42,7 @@ from uniperceiver.run.folder import (
     write_config,
     writing,
 )
+from uniperceiver.run.given_data import DataFiles, GivenData, place_data
 from uniperceiver.run.setup import digest_splits, has_setup, held_out, read_digests, read_setup, write_setup
 from uniperceiver.run.splits import read_splits
 from uniperceiver.run.summary import describe_run, report_best, report_changes, write_cards
@@ -63,27 +65,37 @@ def train(
     *,
     resume: bool = False,
     eval_only: bool = False,
+    data: GivenData | None = None,
     task_types: Mapping[str, type[Task]] = TASK_TYPES,
 ) -> Scores:
     """Train and evaluate as `config` says, into its `OUTPUT_DIR`. Returns each task's final metrics.
 
+    `data` stands in for the config's `DATA`: records, dicts of columns or a Hugging Face `Dataset`; a dict of those
+    by split; or a dict of either by task.
+
     Under torchrun, or in a process group that is already set up, every rank calls it.
     """
     folder, timeout = Path(config.OUTPUT_DIR).expanduser(), timedelta(seconds=config.PARALLEL.TIMEOUT)
+    files: DataFiles = {}
+    if data is not None:
+        config, files = place_data(config, data, folder / ("given_eval_data" if eval_only else "given_data"))
     with joining_ranks(pick_device(config.MODEL.DEVICE), timeout) as device, _first_rank_speaks():
         build_parallelism(config).check_ranks(comm.size(comm.world()))
         with _on_first_rank(open_folder(folder)):
             if eval_only:
-                return _evaluate(config, folder, resume, task_types, device)
+                return _evaluate(config, folder, resume, task_types, device, files)
             on_first(comm.world(), lambda: check_folder(config, folder, resume))
-            with _on_first_rank(writing(config, folder, training_files(config))):
-                trainer = _build_trainer(config, folder, resume, task_types, device)
-                return _run(config, trainer)
+            with _on_first_rank(writing(config, folder, training_files(config), files)):
+                trainer, digests = _build_trainer(config, folder, resume, task_types, device)
+                _start(config, trainer, digests, resume)
+                trainer.train()
+                return _finish(config, trainer)
 
 
 def _build_trainer(
     config: Config, folder: Path, resume: bool, task_types: Mapping[str, type[Task]], device: torch.device
-) -> Trainer:
+) -> tuple[Trainer, dict[str, Tensor]]:
+    """Also returns the digests of its records, for `write_setup`."""
     world = comm.world()
     goes_on = resume and on_first(world, lambda: has_setup(folder) and has_run(folder))
     earlier = read_digests(folder) if goes_on else {}
@@ -109,16 +121,21 @@ def _build_trainer(
         tasks,
         solver,
         folder,
+        ModelSaver(sharded, processor, base_folder(config, sharded.shapes)),
         seed=config.SEED,
         workers=default_workers(device) if config.DATALOADER.NUM_WORKERS is None else config.DATALOADER.NUM_WORKERS,
         max_bad_files=config.DATALOADER.MAX_BAD_FILES,
         cache=_cache_images(config, sharded, tasks, folder),
-        saver=ModelSaver(sharded, processor, base_folder(config, sharded.shapes)),
         identity=identity,
     )
     if config.MODEL.WEIGHTS is not None:
         warn_of_unfrozen_towers(trainer.solver)
+    return trainer, digests
 
+
+def _start(config: Config, trainer: Trainer, digests: Mapping[str, Tensor], resume: bool) -> None:
+    """Score the starting model, go on from a checkpoint, and record how the run is set up."""
+    folder, world, tasks = trainer.folder, comm.world(), trainer.tasks.values()
     first = [data for data in tasks if config.EVAL.BEFORE or (config.MODEL.WEIGHTS and not data.train)]
     if first and not (resume and on_first(world, (folder / "before" / "eval.json").exists)):
         logger.info("Scoring the starting model.")
@@ -129,18 +146,16 @@ def _build_trainer(
         on_first(world, lambda: keep_finished_models(folder))
     if not trainer.is_done or not on_first(world, (folder / "config.yaml").exists):
         on_first(world, lambda: write_config(config, folder))
-        on_first(world, lambda: write_setup(folder, architecture, processor, digests))
-    return trainer
+        on_first(world, lambda: write_setup(folder, trainer.model.config, trainer.saver.processor, digests))
 
 
-def _run(config: Config, trainer: Trainer) -> Scores:
+def _finish(config: Config, trainer: Trainer) -> Scores:
+    """Save the model, score it, and say how it went."""
     folder, model, tasks = trainer.folder, trainer.model, list(trainer.tasks.values())
-    trainer.train()
     for data in tasks:
         if model.config.vocabulary == "encoded" and isinstance(data.task, Caption | MaskedWords):
             with evaluating(model):  # It is stored with the model, for a quick first prediction.
                 trainer.sharded.call(model.vocabularies.get, data.task.card.route_name)
-    assert trainer.saver is not None
     trainer.saver.save(folder / "model")
     report_best(trainer)
     scores = trainer.evaluator.write_scores(tasks, folder, trainer.model_step)
@@ -151,7 +166,12 @@ def _run(config: Config, trainer: Trainer) -> Scores:
 
 
 def _evaluate(
-    config: Config, folder: Path, resume: bool, task_types: Mapping[str, type[Task]], device: torch.device
+    config: Config,
+    folder: Path,
+    resume: bool,
+    task_types: Mapping[str, type[Task]],
+    device: torch.device,
+    files: DataFiles,
 ) -> Scores:
     world = comm.world()
     own, weights, is_run = folder / "model", config.MODEL.WEIGHTS, on_first(world, lambda: has_run(folder))
@@ -159,7 +179,9 @@ def _evaluate(
         weights = str(own)
     if weights is None and (is_run or not (config.MODEL.INIT.IMAGE or config.MODEL.INIT.TEXT)):
         raise InputError(f"--eval-only needs MODEL.WEIGHTS, or a finished run in {folder}.")
-    with _on_first_rank(writing(config, folder, score_files(config) + score_files(config, "eval_only/") * is_run)):
+    with _on_first_rank(
+        writing(config, folder, score_files(config) + score_files(config, "eval_only/") * is_run, files)
+    ):
         held = held_out(read_digests(folder)) if is_run and has_setup(folder) else None
         scored = with_keys(config, {"MODEL.WEIGHTS": weights})
         sharded, _, tasks = build(scored, training=False, task_types=task_types, device=device, held=held)

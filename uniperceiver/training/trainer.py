@@ -49,12 +49,12 @@ class Trainer:
         tasks: Sequence[TaskData],
         config: SolverConfig,
         folder: Path,
+        saver: ModelSaver,
         *,
         seed: int = 0,
         workers: int = 0,
         max_bad_files: int = 0,
         cache: ImageCache | None = None,
-        saver: ModelSaver | None = None,
         identity: str = "",
     ) -> None:
         self.sharded, self.model, self.mesh = sharded, sharded.model, sharded.mesh
@@ -196,7 +196,7 @@ class Trainer:
         tasks, began = list(self.tasks.values()), time.monotonic()
         with self.solver.averaged():
             scores = validate(self.evaluator, tasks, self.step, self.solver.dtype)
-            if record_validation(self.progress, tasks, self.step, scores) and self.saver is not None:
+            if record_validation(self.progress, tasks, self.step, scores):
                 self.saver.save(self.folder / "best")
         self.evaluator.forget(but=(self.step, self.progress.best_step))
         self._validating += time.monotonic() - began
