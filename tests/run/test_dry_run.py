@@ -206,7 +206,7 @@ def test_built_in_data_leaves_nothing(tmp_path):
 def run_example():
     names = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/scaling.md").read_text(), re.S)[1], names)
-    return names["weights"], sum(part.value.numel() for part in names["placed"].parts.values())
+    return names["weights"], sum(part.value.numel() for part in names["sharded"].parts.values())
 
 
 def test_the_manuals_example_gives_one_processs_weights():
