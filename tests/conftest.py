@@ -1,8 +1,16 @@
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
+
+
+def pytest_configure(config):
+    """Models that the tests convert stay out of the user's cache. The hub client reads this when it is imported."""
+    folder = tempfile.TemporaryDirectory()
+    config.add_cleanup(folder.cleanup)
+    os.environ["HF_ASSETS_CACHE"] = folder.name
 
 
 @pytest.fixture(scope="session")
@@ -33,6 +41,14 @@ def trained(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     projects.run(data, folder, projects.TASKS, "SOLVER.MAX_ITER 150 SOLVER.TASKS_PER_STEP 4 SOLVER.LOG_PERIOD 50")
     return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def outside(tmp_path_factory):
+    """By family, the folder of a small random model that transformers saved."""
+    import outside_models
+
+    return outside_models.Folders(tmp_path_factory.mktemp("outside"))
 
 
 @pytest.fixture(autouse=True)

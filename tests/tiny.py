@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from uniperceiver.model import (
+    ChatConfig,
     ExpertConfig,
     ImageConfig,
     ModelConfig,
@@ -25,6 +26,18 @@ CONFIG = ModelConfig(
     experts=ExpertConfig("attribute", num_experts=4, top_k=2, layers=(0, 2), tasks=("caption", "retrieval")),
 )
 
+LLAMA = TowerConfig(
+    1.5, "silu", projection=False, gated_mlp=True, heads=4, kv_heads=2, head_width=6, norm="rms", bias=False,
+    rotary=(1.0, 0.1, 0.01),
+)  # fmt: skip
+CHAT = replace(
+    CONFIG,
+    image=ImageConfig(size=16, patch=4, tower=TowerConfig(width=12, heads=3), lead_tokens=0, pool="mean", connector=2),
+    text=replace(CONFIG.text, tower=LLAMA, first_layer=1, causal=True, lead_tokens=0, pool="mean", untied=True),
+    chat=ChatConfig(opening=(3, 4), before_image=(5,), after_image=(6,), closing=(7, 8)),
+    experts=ExpertConfig("task", 2, layers=(0, 1, 2), rank=2, towers=("text",), stages=(("caption",),) * 2),
+)
+
 VARIANTS = {
     "dense": replace(CONFIG, experts=ExpertConfig()),
     "next_token": CONFIG,
@@ -42,6 +55,9 @@ VARIANTS = {
     "token": replace(CONFIG, experts=replace(CONFIG.experts, router="token"), shared=TowerConfig(gated_mlp=True)),
     "context": replace(CONFIG, captions="probe", experts=replace(CONFIG.experts, router="context", top_k=1)),
     "late_image": replace(CONFIG, image=replace(CONFIG.image, first_layer=1)),
+    "differences": replace(CONFIG, experts=replace(CONFIG.experts, base=True)),
+    "low_rank": replace(CONFIG, experts=replace(CONFIG.experts, rank=2)),
+    "chat": CHAT,
 }
 
 

@@ -8,14 +8,16 @@ from uniperceiver.errors import InputError
 if TYPE_CHECKING:
     from uniperceiver.inference.folding import fold
     from uniperceiver.inference.predictor import Predictor
+    from uniperceiver.inference.shipping import export_task
     from uniperceiver.model import UniPerceiver
     from uniperceiver.processing.processor import UniPerceiverProcessor
 
-__all__ = ["InputError", "Predictor", "UniPerceiver", "UniPerceiverProcessor", "fold"]
+__all__ = ["InputError", "Predictor", "UniPerceiver", "UniPerceiverProcessor", "export_task", "fold"]
 __version__ = "0.1.0"
 
 # Imported on first use: PyTorch and transformers take seconds to load, and `--help` needs neither.
 _LAZY = {
+    "export_task": "uniperceiver.inference.shipping",
     "fold": "uniperceiver.inference.folding",
     "Predictor": "uniperceiver.inference.predictor",
     "UniPerceiver": "uniperceiver.model",

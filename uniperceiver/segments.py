@@ -70,6 +70,25 @@ class EncodedImage(NamedTuple):
         return EncodedImage(self.pooled.to(device), self.keys_values.to(device))
 
 
+class ImageStates(NamedTuple):
+    """An image's hidden states where the frozen part of its tower ends: at a connector, or at the first experts."""
+
+    states: Tensor
+    """[B, L, D]"""
+
+    def to(self, device: torch.device | str) -> "ImageStates":
+        return ImageStates(self.states.to(device))
+
+
+Visual = Tensor | EncodedImage | ImageStates
+"""Images or clips: pixels, or what a frozen tower made of them."""
+
+
+def first_tensor(data: Visual) -> Tensor:
+    """A tensor with a row for each sample, on the device of the data."""
+    return data if isinstance(data, Tensor) else data[0]
+
+
 @dataclass(frozen=True)
 class Segment:
     """A run of positions of one modality. Video is the image modality with several frames.
@@ -78,12 +97,12 @@ class Segment:
     group up to its own. A `probe` sees those strictly before its own, and itself; nothing else sees a probe.
     """
 
-    data: Tensor | EncodedImage
-    """Token ids [B, L], or normalised pixels [B, 3, S, S] or [B, T, 3, S, S]."""
+    data: Visual
+    """Token ids [B, L], or normalised pixels [B, 3, S, S] or [B, T, 3, S, S]. Once embedded, vectors [B, L, D]."""
     route: Route
     attend: Attend = "full"
     real: Tensor | None = None
-    """[B, L], false on padding. By default there is none."""
+    """The padding mask [B, L], false on padding. By default there is none."""
     positions: Tensor | None = None
     """[B, L] token positions or [B, T] frame positions. By default they count from 0."""
     groups: Tensor | None = None
@@ -97,17 +116,23 @@ class Segment:
     def modality(self) -> Modality:
         return self.route.modality
 
-    @property
-    def _rows(self) -> Tensor:
-        return self.data.pooled if isinstance(self.data, EncodedImage) else self.data
-
     def __len__(self) -> int:
         return self.batch
 
     @property
     def batch(self) -> int:
         """The number of rows. Unlike `len`, it stays symbolic while a graph is traced."""
-        return self._rows.shape[0]
+        return first_tensor(self.data).shape[0]
+
+    @property
+    def length(self) -> int:
+        """The number of positions of a text, or of any segment that has been embedded."""
+        data = self.data
+        return data.keys_values.shape[-2] if isinstance(data, EncodedImage) else first_tensor(data).shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return first_tensor(self.data).device
 
     def __getitem__(self, rows: slice | Tensor) -> "Segment":
         return self._map(lambda tensor: tensor[rows])
@@ -120,8 +145,8 @@ class Segment:
         changed: dict[str, Any] = {}
         for field in fields(self):
             value = getattr(self, field.name)
-            if isinstance(value, EncodedImage):
-                changed[field.name] = EncodedImage(*map(change, value))
+            if isinstance(value, EncodedImage | ImageStates):
+                changed[field.name] = type(value)(*map(change, value))
             elif isinstance(value, Tensor):
                 changed[field.name] = change(value)
         return replace(self, **changed)

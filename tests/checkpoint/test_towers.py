@@ -182,7 +182,9 @@ def test_a_whole_contrastive_model_keeps_its_similarities_through_saving(tmp_pat
         tokens = save_clip_tokenizer(folder)(TEXTS, padding=True, return_tensors="pt").input_ids
     else:
         tokenizer = save_word_tokenizer(folder, pad_token="</s>")
-        tokens = tokenizer(TEXTS, padding="max_length", max_length=12, return_tensors="pt").input_ids
+        tokens = tokenizer(
+            [text.lower() for text in TEXTS], padding="max_length", max_length=12, return_tensors="pt"
+        ).input_ids
     for part in from_towers(image=str(folder), text=f"{folder}/"):
         part.save_pretrained(tmp_path / "ours")
     model = UniPerceiver.from_pretrained(tmp_path / "ours")
@@ -303,7 +305,7 @@ def test_other_layouts_of_the_weights(tmp_path, layout):
         ({"model_type": "dinov3_vit"}, {}, "rotary"),
         ({"model_type": "gpt2"}, {}, "cannot be the image tower"),
         ({"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}, {}, "These types can: vit"),
-        ({"hidden_act": "silu"}, {}, "activation is silu"),
+        ({"hidden_act": "mish"}, {}, "activation is mish"),
         ({"num_channels": 1}, {}, "1 channels"),
         ({"patch_size": [8, 4]}, {}, "not square"),
         ({"hidden_size": "wide"}, {}, "not valid"),

@@ -116,7 +116,7 @@ def test_a_bad_file_is_reported_and_the_rest_are_done(model, data, tmp_path, cap
     [
         ("caption nowhere a.png", "nowhere does not exist"),
         ("caption {data} a.png", "not a model folder"),
-        ("caption {model} {data}/classes --beams 0", "beams is 0"),
+        ("caption {model} {data}/classes --beams 0", "(--beams) is 0"),
         ("caption {model} {data}/classes --device tpu", "tpu"),
         ("caption {model} {data}/classes --as captoin", "Did you mean caption"),
         ("fill {model} nothing", "[MASK]"),

@@ -18,10 +18,10 @@ QUESTION = Route.of("caption", "text", reads=("image", "text"))
 def naive_states(model, segments):
     """One concatenated sequence, explicit attention, and each expert applied by itself before the outputs are mixed."""
     encoder = model.encoder
-    pieces = encoder.embeddings(segments)
-    x = torch.cat([piece.states for piece in pieces], dim=1)
-    routes = [piece.run.route for piece in pieces for _ in range(piece.run.length)]
-    causal = torch.tensor([piece.run.attend == "causal" for piece in pieces for _ in range(piece.run.length)])
+    embedded = sum(encoder.begin(segments).segments, [])
+    x = torch.cat([each.data for each in embedded], dim=1)
+    routes = [each.route for each in embedded for _ in range(each.length)]
+    causal = torch.tensor([each.attend == "causal" for each in embedded for _ in range(each.length)])
     allowed = ~causal[None] | (causal[:, None] & torch.ones(len(routes), len(routes)).tril().bool())
     for layer, block in enumerate(encoder.blocks):
         branch = block.branch("text")

@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from uniperceiver import InputError
+from uniperceiver.layers import attention
 from uniperceiver.model import captions
 from uniperceiver.moe import FusedExperts
 from uniperceiver.segments import Segment
@@ -107,4 +108,56 @@ def test_encoded_vocabulary_expires_when_a_weight_changes():
 )
 def test_impossible_options_are_refused(options):
     with pytest.raises(InputError):
+        tiny.model().generate(tiny.pixels(1), **options)
+
+
+@pytest.mark.parametrize("variant", ["next_token", "probe_encoded", "chat"])
+def test_prompts_of_any_length_share_a_batch_and_a_cache(variant):
+    model, images, prompts = tiny.model(tiny.VARIANTS[variant]), tiny.pixels(3), [[3, 4, 5, 9], [], [10]]
+    options = {"num_beams": 2, "max_new_tokens": 5, "return_dict_in_generate": True}
+    together = model.generate(images, prompt_ids=prompts, **options)
+    assert_close(model.generate(images, prompt_ids=prompts, use_cache=False, **options), together, atol=1e-4, rtol=0)
+    for row, prompt in enumerate(prompts):
+        alone = model.generate(images[[row]], prompt_ids=[prompt], **options)
+        assert_close(alone.logprobs, together.logprobs[[row]], atol=1e-4, rtol=0)
+    assert not together.logprobs[0].allclose(model.generate(images, **options).logprobs[0])
+
+
+def test_repetition_rules_equal_those_of_transformers():
+    from transformers import NoRepeatNGramLogitsProcessor, RepetitionPenaltyLogitsProcessor
+
+    model, image = tiny.model(), tiny.pixels(1)
+    rules = {
+        "no_repeat_ngram_size": (NoRepeatNGramLogitsProcessor, [1, 2]),
+        "repetition_penalty": (RepetitionPenaltyLogitsProcessor, [3.0]),
+    }
+    plain = model.generate(image, min_new_tokens=9, max_new_tokens=9)[0].tolist()
+    for option, value, rule in [(name, x, kind(x)) for name, (kind, values) in rules.items() for x in values]:
+        ids = []
+        while len(ids) < 9:
+            words, _ = captions.teacher_forced(model.config, "caption", [[[*ids, 0]]])
+            inputs = [Segment(image, captions.image_route("caption")), *words]
+            logits = rule(
+                torch.tensor([ids]).long(), model.word_logits(inputs, model.config.card("caption"))[-1:].detach()
+            )
+            ids.append(int(logits.index_fill(1, torch.tensor(tiny.END), -torch.inf).argmax()))
+        assert model.generate(image, min_new_tokens=9, max_new_tokens=9, **{option: value})[0].tolist() == ids != plain
+
+
+def test_many_beams_read_only_the_keys_that_they_see(monkeypatch):
+    model, keys, attend = tiny.model(), [], attention.attend
+    options = {"num_beams": 500, "max_new_tokens": 6, "min_new_tokens": 6, "return_dict_in_generate": True}
+    monkeypatch.setattr(attention, "attend", lambda q, kv, mask: keys.append(kv[0].shape[2]) or attend(q, kv, mask))
+    sparse = model.generate(tiny.pixels(1), **options)
+    assert 0 < max(keys) <= 5 + 64 * 6
+    monkeypatch.setattr(attention, "_BEAMS_AT_ONCE", 500)
+    assert_close(sparse, model.generate(tiny.pixels(1), **options))
+
+
+@pytest.mark.parametrize(
+    ("options", "flag"),
+    [({"num_beams": 100_000}, "--beams"), ({"do_sample": True, "temperature": 1e-45}, "--temperature")],
+)
+def test_options_past_their_limits_are_refused_by_name(options, flag):
+    with pytest.raises(InputError, match=flag):
         tiny.model().generate(tiny.pixels(1), **options)

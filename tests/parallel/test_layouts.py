@@ -182,7 +182,7 @@ def test_the_first_holders_cover_every_value_once(plan):
     for name, parameter in model.named_parameters():
         seen, counts = set(), torch.zeros(parameter.shape)
         for rank in range(12):
-            held = holding(name, parameter.shape, CONFIG, plan, rank, 12)
+            held = holding(model.roles[name], CONFIG, plan, rank, 12)
             key = tuple(getattr(plan.locate(rank, 12), each) for each in held.same)
             if held.stored is not None and key not in seen and math.prod(held.stored.local_shape):
                 seen.add(key)

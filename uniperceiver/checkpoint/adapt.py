@@ -24,30 +24,38 @@ def adapt_weights(
 ) -> dict[str, Tensor]:
     """The weights of a `stored` model for a `wanted` one.
 
-    Position tables are resized, a dense model gets experts that keep its outputs, and new prompts and temperatures
-    are left to be initialised. Any other misfit is an error or, with `partial`, is left to be initialised too.
+    Position tables are resized, and a dense model gets experts that keep its outputs. New prompts, temperatures and
+    low-rank experts are left to be initialised. Any other misfit is an error or, with `partial`, is initialised too.
     """
     with torch.device("meta"):
-        expected = UniPerceiver(wanted).state_dict()
+        model = UniPerceiver(wanted)
+    expected, adds_stage = model.state_dict(), wanted.experts.stages != stored.experts.stages
     fitted = dict(weights)
     if stored.image.patch == wanted.image.patch and stored.width == wanted.width:
         if len(fitted[SPATIAL]) != len(expected[SPATIAL]):
             fitted[SPATIAL] = resize_positions(fitted[SPATIAL], wanted.image.size // wanted.image.patch)
             logger.info("Interpolated the image positions from %d px to %d px.", stored.image.size, wanted.image.size)
-        if (frames := len(expected[TEMPORAL])) != len(fitted[TEMPORAL]):
+        if (frames := len(expected[TEMPORAL])) != len(fitted[TEMPORAL]) and adds_stage:
+            fitted[TEMPORAL] = F.pad(fitted[TEMPORAL], (0, 0, 0, frames - len(fitted[TEMPORAL])))
+        elif frames != len(fitted[TEMPORAL]):
             logger.info("Interpolated the frame positions from %d to %d.", len(fitted[TEMPORAL]), frames)
-            fitted[TEMPORAL] = F.interpolate(fitted[TEMPORAL].T[None], frames, mode="linear", align_corners=True)[0].T
-    if stored.experts.router == "none" and wanted.experts.router != "none":
+            fitted[TEMPORAL] = F.interpolate(
+                fitted[TEMPORAL].float().T[None], frames, mode="linear", align_corners=True
+            )[0].T
+    if stored.experts.router == "none" and wanted.experts.router != "none" and not adds_stage:
         fitted = upcycle(fitted, wanted, seed)
         logger.info("Turned the dense projections into experts that give the same outputs.")
     if stored.prompted_labels() and stored.prompted_labels() != wanted.prompted_labels():
         fitted = {name: value for name, value in fitted.items() if not re.search("(label|fc|similarity)_prompt", name)}
         logger.warning("The label and FC prompts of %s belong to other classes, so they start anew.", source)
-    problems = {
-        name: problem
-        for name, problem in mismatches(expected, fitted).items()
-        if name in fitted or not ("prompt" in name or name.startswith("logit_scales."))
+    new = {
+        name
+        for name, role in model.roles.items()
+        if "prompt" in name
+        or role.place == "scoring"
+        or (adds_stage and (role.place == "gates" or role.expert is not None))
     }
+    problems = {name: why for name, why in mismatches(expected, fitted).items() if name in fitted or name not in new}
     if stored.heads != wanted.heads:  # No shape shows it.
         problems["MODEL.HEADS"] = f"is {wanted.heads}, but the weights were trained with {stored.heads}"
     if problems and not partial:

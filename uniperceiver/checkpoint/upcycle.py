@@ -36,7 +36,7 @@ def upcycle(weights: Mapping[str, Tensor], config: ModelConfig, seed: int = 0) -
     Everything else passes through. Outputs stay the same up to rounding, which `merge_in_half` makes coarser.
     """
     with torch.device("meta"):
-        expected = UniPerceiver(config).state_dict()
+        expected = UniPerceiver(config).roles
     result: dict[str, Tensor] = {}
     added = set()
     single = config.experts.top_k == 1
@@ -59,7 +59,7 @@ def upcycle(weights: Mapping[str, Tensor], config: ModelConfig, seed: int = 0) -
         if name.startswith(tuple(added)):
             is_zero = name.endswith((".score.weight", ".mlp.shared.down.weight"))
             scale = _FAINT if single and name.endswith(".router.weight") else 1
-            result[name] = torch.zeros(like.shape) if is_zero else scale * initial_value(config, name, like.shape, seed)
+            result[name] = torch.zeros(like.shape) if is_zero else scale * initial_value(config, name, like, seed)
     return result
 
 
@@ -77,7 +77,7 @@ def add_experts(model: UniPerceiver, experts: ExpertConfig, seed: int = 0) -> Un
         )
     if experts.by_token and experts.token.mlp_ratio not in (0, config.shared.mlp_ratio):
         raise InputError("Token experts start as copies of the dense MLP, so leave their `mlp_ratio` at 0.")
-    weights = upcycle({name: value.clone() for name, value in model.state_dict().items()}, config, seed)
+    weights = upcycle(model.state_dict(), config, seed)
     return UniPerceiver(config, weights, seed).to(model.device, model.dtype).train(model.training)
 
 

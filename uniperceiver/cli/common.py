@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a model folder, the run that holds one, or a Hugging Face id")
+    parser.add_argument("--revision", help="the branch, tag or commit of a Hugging Face id")
 
 
 def add_device_argument(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +38,7 @@ def add_predictor_arguments(parser: argparse.ArgumentParser) -> None:
     add_dtype_argument(parser)
     parser.add_argument("--batch-size", type=int, default=16, metavar="N")
     parser.add_argument(
-        "--as", dest="trained_task", metavar="NAME", help="the trained task whose experts and settings to use"
+        "--as", dest="trained_task", metavar="NAME", help="the trained task to use, or `base` for the starting model"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object per line")
 

@@ -33,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from uniperceiver.inference.devices import pick_device
-    from uniperceiver.model import UniPerceiver, storage
+    from uniperceiver.model import UniPerceiver
+    from uniperceiver.model.locating import find_folder
     from uniperceiver.processing.media_files import find_media
     from uniperceiver.processing.processor import UniPerceiverProcessor
     from uniperceiver.report.history import is_run, model_of, read_history
@@ -48,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
         raise InputError(f"--samples is {options.samples}, but must be at least 0.")
     if options.data_root and (history is None or options.files):
         raise InputError("--data-root is for the held-out data of a run. Leave it out with a model or with files.")
-    folder = storage.find_folder(options.source) if history is None else model_of(source)
+    folder = find_folder(options.source) if history is None else model_of(source)
     model = None if folder is None else UniPerceiver.from_pretrained(folder, device=pick_device(options.device))
     tasks, notes, task_types = [], [], load_task_types(options.plugin)
     if folder is None or model is None:

@@ -38,9 +38,9 @@ _COMMANDS = (
     ("eval", "Score a model on labelled data.", evaluate.add_arguments, evaluate.run),
     ("score", "Score captions in COCO's files.", score.add_arguments, score.run),
     ("check-data", "Find problems in data before a long run.", check_data.add_arguments, check_data.run),
-    ("convert", "Turn a published checkpoint into a model folder.", convert.add_arguments, convert.run),
+    ("convert", "Turn a checkpoint of the original into a model folder.", convert.add_arguments, convert.run),
     ("fold", "Keep only the dense weights that some tasks use.", fold.add_arguments, fold.run),
-    ("export", "Write a model as ONNX, for ONNX Runtime.", export.add_arguments, export.run),
+    ("export", "Write a model as ONNX, or a task for transformers or PEFT.", export.add_arguments, export.run),
     ("index", "Embed a folder of photos and clips for search.", search.add_index_arguments, search.index),
     ("search", "Find indexed files by text or by example.", search.add_search_arguments, search.search),
     ("inspect", "Write an HTML report on a run or a model.", inspection.add_arguments, inspection.run),
@@ -82,6 +82,10 @@ def main(
         sys.stdout.reconfigure(errors="backslashreplace")
     with logging_to_stderr():
         try:
+            if getattr(options, "revision", None):
+                from uniperceiver.model.locating import at_revision
+
+                options.model = at_revision(options.model, options.revision)
             return options.run(options)
         except BrokenPipeError:  # The reader has left, as `head` does.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -24,9 +24,12 @@ def _add_files(parser: argparse.ArgumentParser) -> None:
 
 def add_caption_arguments(parser: argparse.ArgumentParser) -> None:
     _add_files(parser)
+    parser.add_argument("--prompt", metavar="TEXT", help="the instruction, for a model that follows them")
     parser.add_argument("--beams", type=int, metavar="N", help="1 is greedy; by default as stored with the model")
     parser.add_argument("--length-penalty", type=float, metavar="X", help="higher favours longer captions")
-    parser.add_argument("--max-tokens", type=int, metavar="N")
+    parser.add_argument("--max-tokens", type=int, metavar="N", help="the longest caption")
+    parser.add_argument("--no-repeat-ngram", type=int, metavar="N", help="write no run of N tokens twice")
+    parser.add_argument("--repetition-penalty", type=float, metavar="X", help="above 1, discourage repeated tokens")
     sampling = parser.add_argument_group("sampling", "Any of the first three turns it on.")
     sampling.add_argument("--temperature", type=float, metavar="X")
     sampling.add_argument("--top-k", type=int, metavar="N")
@@ -50,7 +53,9 @@ def add_match_arguments(parser: argparse.ArgumentParser) -> None:
 def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
     _add_files(parser)
     parser.add_argument("--question", required=True)
-    parser.add_argument("--answers", nargs="+", metavar="TEXT", help="by default those that the model was trained on")
+    parser.add_argument(
+        "--answers", nargs="+", metavar="TEXT", help="choose among these, rather than the trained ones or its own words"
+    )
 
 
 def caption(options: argparse.Namespace) -> int:
@@ -64,6 +69,9 @@ def caption(options: argparse.Namespace) -> int:
         "caption",
         lambda files: predictor.caption(
             files,
+            prompt=options.prompt,
+            no_repeat_ngram=options.no_repeat_ngram,
+            repetition_penalty=options.repetition_penalty,
             beams=options.beams,
             length_penalty=options.length_penalty,
             max_tokens=options.max_tokens,

@@ -12,6 +12,7 @@ from uniperceiver.errors import InputError, import_extra
 from uniperceiver.export.calls import SCORING, GraphEncoder, Tensors, words_graph
 from uniperceiver.export.folder import read_graph_names
 from uniperceiver.model import TaskCard, UniPerceiver, storage
+from uniperceiver.model.locating import at_revision, find_folder
 from uniperceiver.segments import Segment
 
 
@@ -58,14 +59,19 @@ class ExportedModel(UniPerceiver):
 
     @classmethod
     def from_pretrained(
-        cls, model: str | os.PathLike[str], *, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+        cls,
+        model: str | os.PathLike[str],
+        *,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        revision: str | None = None,
     ) -> "ExportedModel":
         if torch.device(device).type != "cpu" or dtype != torch.float32:
             raise InputError(
                 f"{model} is an exported model, which runs on the CPU in the precision that it was exported in. "
                 "Leave out the device and dtype, or use the model that it came from."
             )
-        return cls(storage.find_folder(model))
+        return cls(find_folder(at_revision(model, revision)))
 
     @property
     def device(self) -> torch.device:

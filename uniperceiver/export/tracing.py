@@ -29,13 +29,13 @@ class _GrowingCache(LayerCache):
         super().__init__(room=0)
         self.buffer = past
 
-    def extend(self, memory: KeysValues, keep: int) -> KeysValues:
-        added = torch.stack(memory)[:, :, :, :keep]
+    def extend(self, keys_values: KeysValues, keep: int) -> KeysValues:
+        added = torch.stack(keys_values)[:, :, :, :keep]
         if self.buffer is None:
             self.buffer = added
-            return memory
+            return keys_values
         past, self.buffer = self.buffer, torch.cat([self.buffer, added], dim=3)
-        return join([(past[0], past[1]), memory], past.dtype)
+        return join([(past[0], past[1]), keys_values], past.dtype)
 
 
 def compute(encoder: Encoder, call: Call, inputs: Tensors) -> dict[str, Tensor]:

@@ -21,9 +21,10 @@ from uniperceiver.export.token_experts import traceable_copy
 from uniperceiver.export.tracing import compute, trace
 from uniperceiver.export.trials import KINDS, Sizes, Trial, run_trial, scores_words, trials_of
 from uniperceiver.files import atomic_folder, vacant_folder
-from uniperceiver.model import ModelConfig, TaskCard, UniPerceiver, storage
+from uniperceiver.model import ModelConfig, TaskCard, UniPerceiver
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.model.folding import TOLERANCE, fold_routes, relative_difference
+from uniperceiver.model.locating import find_folder
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.segments import Route
 
@@ -50,7 +51,7 @@ def export(model: str | os.PathLike[str], out: str | os.PathLike[str], *, int8: 
     """Write a model folder that runs on ONNX Runtime, for the trained tasks and for the other kinds zero-shot."""
     for module in ("onnx", "onnxruntime"):
         import_extra(module, "onnx", "Exporting")
-    out, folder = vacant_folder(out), storage.find_folder(model)
+    out, folder = vacant_folder(out), find_folder(model)
     if is_exported(folder):
         raise InputError(f"{folder} is already exported. Export the model that it came from.")
     source, processor = UniPerceiver.from_pretrained(folder), UniPerceiverProcessor.from_pretrained(folder)

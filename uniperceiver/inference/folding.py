@@ -7,6 +7,7 @@ from typing import NamedTuple
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.files import atomic_folder, vacant_folder
 from uniperceiver.model import UniPerceiver
+from uniperceiver.model.config import BASE
 from uniperceiver.model.folding import TOLERANCE, fold_routes, largest_difference
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.tasks import TASK_TYPES, Task
@@ -34,7 +35,8 @@ def fold(
     source, processor = UniPerceiver.from_pretrained(model), UniPerceiverProcessor.from_pretrained(model)
     config, cards = source.config, []
     names = [card.name for card in config.tasks]
-    for wanted in tasks or names or ("caption", "retrieval"):
+    taught = [name for name in names if name != BASE]
+    for wanted in tasks or taught or names or ("caption", "retrieval"):
         if wanted not in names and wanted not in task_types:
             raise InputError(f"The model has no task called {wanted!r}. {suggest(wanted, [*names, *task_types])}")
         by_name = [card for card in config.tasks if card.name == wanted]

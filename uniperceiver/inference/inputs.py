@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +12,6 @@ from torch import Tensor
 
 from uniperceiver.data.records import Record, Source
 from uniperceiver.errors import InputError, UnreadableInputs
-from uniperceiver.model import TaskCard
 from uniperceiver.model.cards import Media
 from uniperceiver.processing.images import ImageInput
 from uniperceiver.processing.media_files import is_video
@@ -21,8 +20,6 @@ from uniperceiver.tasks.visuals import Visual, VisualLoader
 
 Inputs = ImageInput | Iterable[ImageInput]
 Result = TypeVar("Result")
-Run = Callable[[list[Visual], list[int]], list[Result]]
-"""From a batch of views, and their places among the inputs, to a result for each."""
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +28,12 @@ def listed(inputs: Inputs) -> list[ImageInput]:
     return [inputs] if isinstance(inputs, str | os.PathLike | Image.Image | np.ndarray | Tensor) else list(inputs)
 
 
+def listed_texts(texts: str | Sequence[str] | None) -> list[str]:
+    return [texts] if isinstance(texts, str) else list(() if texts is None else texts)
+
+
 def distinct(texts: Sequence[str], what: str) -> list[str]:
-    names = list(dict.fromkeys([texts] if isinstance(texts, str) else texts))
+    names = list(dict.fromkeys(listed_texts(texts)))
     if not names:
         raise InputError(f"The list of {what} is empty.")
     return names
@@ -42,34 +43,38 @@ def in_batches(items: Sequence[Result], size: int) -> list[Sequence[Result]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def map_inputs(
-    inputs: Inputs,
-    card_for: Callable[[Media], TaskCard],
-    start: Callable[[TaskCard], tuple[Run[Result], VisualLoader]],
-    batch_size: int,
-) -> list[Result]:
-    """Images and clips each go to the task that suits them, which `start` prepares. A bad file stops no other."""
-    sources = listed(inputs)
-    by_card: dict[TaskCard, list[int]] = {}
-    cards = {media: card_for(media) for media in {_media(source) for source in sources}}
-    for place, source in enumerate(sources):
-        by_card.setdefault(cards[_media(source)], []).append(place)
-    results: dict[int, Any] = {}
-    for card, places in by_card.items():
-        run, loader = start(card)
-        for some in in_batches(places, batch_size):
-            visuals = {}
+class MediaInputs:
+    """Images and clips on their way through a prediction. A file that cannot be read stops no other."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self.sources = listed(inputs)
+        self.places: dict[Media, list[int]] = {}
+        """Where the images, and the clips, are among the inputs. Each may go to another task."""
+        for place, source in enumerate(self.sources):
+            self.places.setdefault(_media(source), []).append(place)
+        self._results: dict[int, Any] = {}
+
+    def read(self, media: Media, loader: VisualLoader, batch_size: int) -> Iterator[tuple[list[int], list[Visual]]]:
+        """Decode and preprocess a batch at a time. Yields the places of the readable inputs, and their views."""
+        for some in in_batches(self.places[media], batch_size):
+            views = {}
             for place in some:
                 try:
-                    visuals[place] = loader.views(sources[place])
+                    views[place] = loader.views(self.sources[place])
                 except InputError as error:
-                    results[place] = error
-            if visuals:
-                results.update(zip(visuals, run(list(visuals.values()), list(visuals)), strict=True))
-    ordered = [results[place] for place in range(len(sources))]
-    if any(isinstance(result, InputError) for result in ordered):
-        raise UnreadableInputs(ordered)
-    return ordered
+                    self._results[place] = error
+            if views:
+                yield list(views), list(views.values())
+
+    def keep(self, places: Sequence[int], results: Iterable[Any]) -> None:
+        self._results.update(zip(places, results, strict=True))
+
+    def results(self) -> list[Any]:
+        """In the order of the inputs."""
+        ordered = [self._results[place] for place in range(len(self.sources))]
+        if any(isinstance(result, InputError) for result in ordered):
+            raise UnreadableInputs(ordered)
+        return ordered
 
 
 def _media(source: ImageInput) -> Media:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -13,22 +13,14 @@ from uniperceiver.data.records import Source
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.export import ExportedModel
 from uniperceiver.export.folder import is_exported
+from uniperceiver.inference.abilities import caveat, warn_if_media_differ, with_prompt
 from uniperceiver.inference.devices import pick_device, pick_dtype
 from uniperceiver.inference.evaluator import evaluate
-from uniperceiver.inference.inputs import (
-    Inputs,
-    Result,
-    Run,
-    distinct,
-    in_batches,
-    listed,
-    map_inputs,
-    records_to_score,
-)
+from uniperceiver.inference.inputs import Inputs, MediaInputs, distinct, in_batches, listed_texts, records_to_score
 from uniperceiver.model import TaskCard, UniPerceiver
 from uniperceiver.model.cards import Media
 from uniperceiver.model.encoder import evaluating
-from uniperceiver.model.storage import find_folder
+from uniperceiver.model.locating import at_revision, find_folder
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.tasks import (
     TASK_TYPES,
@@ -74,12 +66,13 @@ class Predictor:
         device: str | torch.device | None = None,
         dtype: str | torch.dtype = "float32",
         batch_size: int = 16,
+        revision: str | None = None,
     ) -> "Predictor":
         """Load a model folder or a Hugging Face id, by default onto the GPU if there is one.
 
-        An exported folder runs on ONNX Runtime, on the CPU.
+        It is one of ours, or a SigLIP, CLIP or SmolVLM. An exported folder runs on ONNX Runtime, on the CPU.
         """
-        folder = find_folder(model)
+        folder = find_folder(at_revision(model, revision))
         kind, device = (ExportedModel, device or "cpu") if is_exported(folder) else (UniPerceiver, device)
         loaded = kind.from_pretrained(folder, device=pick_device(device), dtype=pick_dtype(dtype))
         return cls(loaded, UniPerceiverProcessor.from_pretrained(folder), batch_size=batch_size)
@@ -88,27 +81,34 @@ class Predictor:
         self,
         inputs: Inputs,
         *,
+        prompt: str | None = None,
         beams: int | None = None,
         length_penalty: float | None = None,
         max_tokens: int | None = None,
+        no_repeat_ngram: int | None = None,
+        repetition_penalty: float | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         generator: torch.Generator | None = None,
         task: str | None = None,
     ) -> list[str]:
-        """Options that are left out take the model's stored values. Any of the last three turns on sampling."""
+        """Options that are left out take the model's stored values. `temperature`, `top_k` or `top_p` samples."""
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
         options: dict[str, Any] = {"beams": beams, "length_penalty": length_penalty, "max_tokens": max_tokens}
+        options |= {"no_repeat_ngram": no_repeat_ngram, "repetition_penalty": repetition_penalty}
         if any(value is not None for value in sampling.values()):
             options |= {**sampling, "sample": True, "beams": 1 if beams is None else beams}
         changes = {name: value for name, value in options.items() if value is not None}
 
-        def start(card: TaskCard) -> Run[str]:
+        files = MediaInputs(inputs)
+        for media in files.places:
+            card = with_prompt(self.model.config, self._card("caption", media, task), prompt)
             captioner = self._task(Caption, replace(card, decoding=replace(card.decoding, **changes)))
-            return lambda visuals, _: captioner.predict(self.model, visuals, generator)
-
-        return self._for_each(inputs, "caption", task, start)
+            for places, pixels in files.read(media, captioner.visuals, self.batch_size):
+                tokens = captioner.generate(self.model, pixels, generator)
+                files.keep(places, self.processor.batch_decode(tokens))
+        return files.results()
 
     def classify(
         self,
@@ -121,24 +121,26 @@ class Predictor:
         """The probability of each label: any texts, or by default the trained classes. `template` holds a `{}`."""
         if template is not None and "{}" not in template:
             raise InputError(f"The template {template!r} needs a {{}} where the label goes.")
-
-        def start(card: TaskCard) -> Run[dict[str, float]]:
-            classifier = self._task(Classification, replace(card, template=template or card.template))
-            names, encoded = self._labels(classifier, labels)
-            return lambda visuals, _: _scores(names, classifier.predict(self.model, visuals, encoded))
-
-        return self._for_each(inputs, "classification", task, start)
+        files = MediaInputs(inputs)
+        with evaluating(self.model):
+            for media in files.places:
+                card = self._card("classification", media, task)
+                classifier = self._task(Classification, replace(card, template=template or card.template))
+                names, encoded = self._labels(classifier, labels)
+                for places, pixels in files.read(media, classifier.visuals, self.batch_size):
+                    files.keep(places, _scores(names, classifier.predict(self.model, pixels, encoded)))
+        return files.results()
 
     def match(self, inputs: Inputs, texts: Sequence[str], *, task: str | None = None) -> list[dict[str, float]]:
         """The cosine of each input with each text."""
-        names = distinct(texts, "texts")
-
-        def start(card: TaskCard) -> Run[dict[str, float]]:
-            matcher = self._task(Retrieval, card)
-            features = matcher.embed_texts(self.model, names)
-            return lambda visuals, _: _scores(names, matcher.embed_visuals(self.model, visuals) @ features.T)
-
-        return self._for_each(inputs, "retrieval", task, start)
+        files, names = MediaInputs(inputs), distinct(texts, "texts")
+        with evaluating(self.model):
+            for media in files.places:
+                matcher = self._task(Retrieval, self._card("retrieval", media, task))
+                features = matcher.embed_texts(self.model, names)
+                for places, pixels in files.read(media, matcher.visuals, self.batch_size):
+                    files.keep(places, _scores(names, matcher.embed_visuals(self.model, pixels) @ features.T))
+        return files.results()
 
     def answer(
         self,
@@ -150,42 +152,47 @@ class Predictor:
     ) -> list[str]:
         """Answer one question, or one per input, with one of `answers`.
 
-        By default those are the trained answers or, for a model that has none, the tokens of its vocabulary.
+        Without them, a chat model writes its own answer, and another chooses among those that it was trained on.
         """
-        sources = listed(inputs)
-        questions = [question] * len(sources) if isinstance(question, str) else list(question)
-        if len(questions) != len(sources):
-            raise InputError(f"There are {len(questions)} questions for {len(sources)} inputs.")
-
-        def start(card: TaskCard) -> Run[str]:
-            asked = self._task(VQA, card)
-            names, encoded = self._labels(asked, answers) if answers is not None or card.labels else (None, None)
-            return lambda visuals, places: [
-                asked.tokenizer.decode([best]).strip() if names is None else names[best]
-                for best in asked.predict(self.model, visuals, [questions[place] for place in places], encoded)
-            ]
-
-        return self._for_each(sources, "vqa", task, start)
+        files = MediaInputs(inputs)
+        questions = [question] * len(files.sources) if isinstance(question, str) else list(question)
+        if len(questions) != len(files.sources):
+            raise InputError(f"There are {len(questions)} questions for {len(files.sources)} inputs.")
+        with evaluating(self.model):
+            for media in files.places:
+                asked = self._task(VQA, self._card("vqa", media, task))
+                chooses = answers is not None or asked.card.labels
+                names, encoded = self._labels(asked, answers) if chooses else ([], None)
+                for places, pixels in files.read(media, asked.visuals, self.batch_size):
+                    some = [questions[place] for place in places]
+                    files.keep(places, asked.answer(self.model, pixels, some, names, encoded))
+        return files.results()
 
     def embed(
-        self, inputs: Inputs | None = None, *, texts: str | Sequence[str] | None = None, task: str | None = None
+        self,
+        inputs: Inputs | None = None,
+        *,
+        texts: str | Sequence[str] | None = None,
+        media: Media | None = None,
+        task: str | None = None,
     ) -> Tensor:
-        """Unit vectors [n, F] on the CPU, for images and clips or else for `texts`. Their products are `match`'s."""
+        """Unit vectors [n, F] on the CPU, for images and clips or else for `texts`. Their products are `match`'s.
+
+        `media`, `image` or `video`, says what the texts are to be compared with, where a model tells those apart.
+        """
         if (inputs is None) == (texts is None):
             raise InputError("Give either images and clips, or texts=.")
-
-        def start(card: TaskCard) -> Run[Tensor]:
-            matcher = self._task(Retrieval, card)
-            return lambda visuals, _: list(matcher.embed_visuals(self.model, visuals).cpu())
-
-        if inputs is not None and (rows := self._for_each(inputs, "retrieval", task, start)):
-            return torch.stack(rows)
-        if texts is not None and (queries := [texts] if isinstance(texts, str) else list(texts)):
-            with evaluating(self.model):
-                return (
-                    self._task(Retrieval, self._card("retrieval", "image", task)).embed_texts(self.model, queries).cpu()
-                )
-        return torch.zeros(0, self.model.config.feature_width or self.model.config.width)
+        files, queries = MediaInputs([] if inputs is None else inputs), listed_texts(texts)
+        with evaluating(self.model):
+            if queries:
+                warn_if_media_differ(self.model.config, task, media)
+                matcher = self._task(Retrieval, self._card("retrieval", media or "image", task))
+                return matcher.embed_texts(self.model, queries).cpu()
+            for kind in files.places:
+                matcher = self._task(Retrieval, self._card("retrieval", kind, task))
+                for places, pixels in files.read(kind, matcher.visuals, self.batch_size):
+                    files.keep(places, matcher.embed_visuals(self.model, pixels).cpu())
+        return torch.stack(files.results()) if files.sources else torch.zeros(0, self.model.config.features)
 
     def classify_text(
         self,
@@ -234,7 +241,8 @@ class Predictor:
             raise InputError(f"Unknown kind of task {kind!r}. {suggest(kind, task_types)}")
         records = records_to_score(task_types[kind], data)
         options = TaskOptions(eval_batch_size=self.batch_size, extra_metrics=tuple(extra_metrics))
-        card, found = self._card(kind, media_of(records), task), task_types[kind].find_labels(records, options)
+        card = self._card(kind, media_of(records), task)
+        found = () if kind == "vqa" and self.model.config.chat else task_types[kind].find_labels(records, options)
         if found and not (card.labels and (kind == "vqa" or set(found) <= set(card.labels))):
             logger.info("Choosing among the %d labels of the data, which are not the model's own.", len(found))
             card = replace(card, labels=found, label_texts=(), class_prompts=card.class_prompts and not card.labels)
@@ -242,15 +250,12 @@ class Predictor:
 
     def _card(self, kind: str, media: Media, name: str | None) -> TaskCard:
         config = self.model.config
-        if config.tasks and kind not in self._announced and all(card.kind != kind for card in config.tasks):
-            self._announced.add(kind)
-            logger.warning("This model was not trained on a %s task, so the result is zero-shot.", kind)
         card = config.card(kind, media, name)
-        return (
-            card
-            if card.name in (each.name for each in config.tasks)
-            else replace(card, crop=self.processor.image_format.crop)
-        )
+        if (warning := caveat(config, kind, name)) and kind not in self._announced:
+            self._announced.add(kind)
+            logger.warning("%s", warning)
+        is_stored = card.name in (each.name for each in config.tasks)
+        return card if is_stored else replace(card, crop=self.processor.image_format.crop)
 
     def _task(self, kind: type[AnyTask], card: TaskCard) -> AnyTask:
         return kind(card, self.model.config, self.processor)
@@ -260,17 +265,6 @@ class Predictor:
             raise InputError("This model stores no class names, so give some: --labels A B ..., or labels=[...].")
         names = distinct(task.card.labels if labels is None else labels, "labels")
         return names, task.encode_labels(self.model, names)
-
-    def _for_each(
-        self, inputs: Inputs, kind: str, name: str | None, start: Callable[[TaskCard], Run[Result]]
-    ) -> list[Result]:
-        with evaluating(self.model):
-            return map_inputs(
-                inputs,
-                lambda media: self._card(kind, media, name),
-                lambda card: (start(card), self._task(TASK_TYPES[kind], card).visuals),
-                self.batch_size,
-            )
 
 
 def _scores(names: Sequence[str], rows: Tensor) -> list[dict[str, float]]:

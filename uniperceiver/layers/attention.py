@@ -1,45 +1,47 @@
-"""Fused attention over several sources of keys, and the cache of past ones. d is the width of a head."""
+"""Attention, rotary positions and the KV cache. H heads of width d; keys and values may have fewer heads."""
 
 from collections.abc import Sequence
+from copy import copy
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_SHORT = 256
-
 KeysValues = tuple[Tensor, Tensor]
-"""Each [B, H, L, d]."""
+"""Each [B, key-value heads, L, d]."""
+Rotation = tuple[Tensor, Tensor]
+"""Cosines and signed sines, each [B, 1, L, d]."""
+
+_SHORT = 256
+_BEAMS_AT_ONCE = 64
 
 
-def split_heads(x: Tensor, heads: int, parts: int) -> tuple[Tensor, ...]:
-    """[B, L, parts * D] to `parts` tensors [B, H, L, d]."""
-    return x.unflatten(-1, (parts, heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
-
-
-def join(sources: Sequence[KeysValues], dtype: torch.dtype) -> KeysValues:
-    """Concatenate keys, and values, along their length."""
-    if len(sources) == 1:
-        return sources[0][0].to(dtype), sources[0][1].to(dtype)
-    keys = torch.cat([keys.to(dtype) for keys, _ in sources], dim=2)
-    return keys, torch.cat([values.to(dtype) for _, values in sources], dim=2)
-
-
-def attend(queries: Tensor, memory: KeysValues, mask: Tensor | None) -> Tensor:
-    """Queries [B, H, L, d] to [B, L, D]. `mask` covers the last keys; those before it are visible to all."""
-    keys, values = memory
-    mask = _over_all_keys(mask, keys)
+def attend(queries: Tensor, keys_values: KeysValues, mask: Tensor | None) -> Tensor:
+    """Queries [B, H, L, d] to [B, L, H * d]. `mask` covers the last keys; those before it are visible to all."""
+    keys, values = keys_values
+    mask, grouped = _over_all_keys(mask, keys), bool(keys.shape[1] != queries.shape[1])
+    trains_in_bf16 = queries.is_cpu and queries.dtype == torch.bfloat16 and queries.requires_grad
     # On a CPU, the fused kernel's bf16 backward pass is several times slower than two products on short sequences.
-    if queries.is_cpu and queries.dtype == torch.bfloat16 and queries.requires_grad and keys.shape[2] <= _SHORT:
+    if trains_in_bf16 and not grouped and keys.shape[2] <= _SHORT:
         scores = (queries * queries.shape[3] ** -0.5) @ keys.mT
         scores = scores if mask is None else scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
         attended = scores.softmax(dim=3) @ values
     else:
-        attended = F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask)
+        attended = F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask, enable_gqa=grouped)
     return attended.transpose(1, 2).flatten(2)
 
 
-def summarize(values: Tensor, mask: Tensor | None) -> Tensor:
+def attend_sparsely(queries: Tensor, keys_values: KeysValues, mask: Tensor | None) -> Tensor:
+    """The same, for many beams. Each sees few of the cached keys, and reading all would take time in their square."""
+    mask, attended = _over_all_keys(mask, keys_values[0]), []
+    assert mask is not None
+    for some, seen in zip(queries.split(_BEAMS_AT_ONCE, dim=2), mask.split(_BEAMS_AT_ONCE, dim=2), strict=True):
+        used = seen.flatten(0, 2).any(dim=0)
+        attended.append(attend(some, (keys_values[0][:, :, used], keys_values[1][:, :, used]), seen[..., used]))
+    return torch.cat(attended, dim=1)
+
+
+def mean_of_values(values: Tensor, mask: Tensor | None) -> Tensor:
     """The mean of the values [B, H, keys, d] that each query may see, [B, L or 1, D]."""
     values, mask = values.transpose(1, 2).flatten(2), _over_all_keys(mask, values)
     if mask is None:
@@ -53,17 +55,45 @@ def _over_all_keys(mask: Tensor | None, keys: Tensor) -> Tensor | None:
     return F.pad(mask, (keys.shape[2] - mask.shape[-1], 0), value=True)
 
 
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """[B, L, heads * d] to [B, heads, L, d]."""
+    return x.unflatten(-1, (heads, x.shape[-1] // heads)).transpose(1, 2)
+
+
+def join(sources: Sequence[KeysValues], dtype: torch.dtype) -> KeysValues:
+    """Concatenate keys, and values, along their length."""
+    if len(sources) == 1:
+        return sources[0][0].to(dtype), sources[0][1].to(dtype)
+    keys = torch.cat([keys.to(dtype) for keys, _ in sources], dim=2)
+    return keys, torch.cat([values.to(dtype) for _, values in sources], dim=2)
+
+
+def rotation_at(positions: Tensor, frequencies: Sequence[float]) -> Rotation:
+    """For positions [B, L] and d / 2 frequencies."""
+    angles = positions[:, None, :, None].float() * torch.tensor(frequencies).to(positions.device, non_blocking=True)
+    cosines, sines = angles.cos(), angles.sin()
+    return torch.cat([cosines, cosines], dim=3), torch.cat([-sines, sines], dim=3)
+
+
+def rotate(x: Tensor, rotation: Rotation | None, rows: slice = slice(None)) -> Tensor:
+    """Turn each pair (i, i + d / 2) of x [B, H, rows, d], as Llama does."""
+    if rotation is None:
+        return x
+    cosines, sines = (each[:, :, rows].to(x.dtype) for each in rotation)
+    return x * cosines + x.roll(x.shape[3] // 2, dims=3) * sines
+
+
 class LayerCache:
     """One layer's past keys and values, in buffers with `room` for that many more positions."""
 
-    def __init__(self, room: int) -> None:
-        self.room, self.length = room, 0
+    def __init__(self, room: int, groups: int = 1) -> None:
+        self.room, self.length, self.is_sparse = room, 0, groups > _BEAMS_AT_ONCE
         self.buffer: Tensor | None = None
-        """[2, B, H, capacity, d]"""
+        """[2, B, key-value heads, capacity, d]"""
 
-    def extend(self, memory: KeysValues, keep: int) -> KeysValues:
-        """Return the past followed by `memory`, of which the first `keep` positions join the past."""
-        keys, values = memory
+    def extend(self, keys_values: KeysValues, keep: int) -> KeysValues:
+        """Return the past followed by `keys_values`, of which the first `keep` positions join the past."""
+        keys, values = keys_values
         batch, heads, added, width = keys.shape
         if self.buffer is None:
             self.buffer = keys.new_empty(2, batch, heads, added + self.room, width)
@@ -83,9 +113,15 @@ class KVCache:
 
     def __init__(self, layers: int, room: int, groups: int = 1) -> None:
         self.groups = groups
-        self.layers = [LayerCache(room) for _ in range(layers)]
+        self.layers = [LayerCache(room, groups) for _ in range(layers)]
         self.visible: Tensor | None = None
         """[B, groups, past words]: what each group sees, besides the image before them. None until the first pass."""
+
+    def fork(self) -> "KVCache":
+        """A cache that goes on from the same past. Forks share their buffers, so use one at a time."""
+        other = copy(self)
+        other.layers = [copy(layer) for layer in self.layers]
+        return other
 
     def follow(self, parents: Tensor) -> None:
         """Give each group the past of its parent group, [B, groups]."""

@@ -1,190 +1,222 @@
-"""The one transformer block: pre-norm attention and MLP over spans, each with the weights of its route."""
+"""The one transformer block: pre-norm attention and an MLP, over spans that each use the weights of their route."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from uniperceiver.layers.attention import KeysValues, LayerCache, attend, join, split_heads, summarize
-from uniperceiver.layers.choices import Choices
-from uniperceiver.layers.layout import Span
+from uniperceiver.layers.attention import (
+    KeysValues,
+    LayerCache,
+    Rotation,
+    attend,
+    attend_sparsely,
+    join,
+    mean_of_values,
+    rotate,
+    split_heads,
+)
 from uniperceiver.moe import MLP, Decision, FusedExperts, Load, TokenMoE
 from uniperceiver.moe.fused import Choice, Projection
+from uniperceiver.segments import Modality, Route
+
+ALL = slice(None)
 
 
-class Branch(nn.Module):
-    """One tower's weights in one block."""
+class Choices(NamedTuple):
+    """What one route chose for the four projections of one block. None where it uses a dense or base weight."""
 
-    def __init__(
-        self,
-        width: int,
-        heads: int,
-        qkv: Projection,
-        out: Projection,
-        mlp: MLP | TokenMoE,
-        *,
-        norm_eps: float,
-        layer_scale: bool,
-    ) -> None:
-        super().__init__()
-        self.width, self.heads = width, heads
-        """Of the attention that is computed here, which is a part of the whole where ranks split the heads."""
-        self.norm1, self.norm2 = nn.LayerNorm(width, norm_eps), nn.LayerNorm(width, norm_eps)
-        self.qkv, self.out, self.mlp = qkv, out, mlp
-        self.scale1 = nn.Parameter(torch.ones(width)) if layer_scale else None
-        self.scale2 = nn.Parameter(torch.ones(width)) if layer_scale else None
-
-    def merge(self, choices: Choices) -> Choices:
-        """Turn decisions into dense weights, to use them many times."""
-        if isinstance(self.mlp, TokenMoE):
-            return choices
-        projections = (self.qkv, self.out, self.mlp.up, self.mlp.down)
-        return Choices(*map(_merged, projections, choices))
-
-    def project(self, x: Tensor, choice: Choice, rows: slice | None) -> tuple[Tensor | None, KeysValues]:
-        """The queries of `rows` (None for no queries), and the keys and values of all of x [B, L, D]."""
-        x = self.norm1(x)
-        if rows == slice(None):
-            queries, keys, values = split_heads(self.qkv(x, choice), self.heads, 3)
-            return queries, (keys, values)
-        choice = _merged(self.qkv, choice)
-        keys, values = split_heads(self.qkv(x, choice, slice(self.width, None)), self.heads, 2)
-        if rows is None:
-            return None, (keys, values)
-        return split_heads(self.qkv(x[:, rows], choice, slice(self.width)), self.heads, 1)[0], (keys, values)
-
-    def update(
-        self, stream: "Stream", queries: Tensor, memory: KeysValues, dropout: float, paths: Tensor | None
-    ) -> tuple[Tensor, Load | None]:
-        """Add both sub-layers to the wanted rows of a stream. `paths` [2, B, 1, 1] drops either for whole samples."""
-        span, states, choices, rows, _ = stream
-        assert states is not None and rows is not None
-        mask = None if span.mask is None else span.mask[:, :, rows]
-
-        def add(x: Tensor, change: Tensor, scale: Tensor | None, index: int) -> Tensor:
-            change = F.dropout(change, dropout) if dropout else change
-            if paths is not None:
-                scale = paths[index] if scale is None else paths[index] * scale
-            if not torch.is_grad_enabled() and change.dtype == x.dtype:  # The same values, in no new memory.
-                return (change if scale is None else change.mul_(scale)).add_(x)
-            return x + (change if scale is None else change * scale)
-
-        x = add(states[:, rows], self.out(attend(queries, memory, mask), choices.out), self.scale1, 0)
-        if isinstance(self.mlp, MLP):
-            return add(x, self.mlp(self.norm2(x), choices.up, choices.down), self.scale2, 1), None
-        # Values stand for the positions in the summary, because a cache and an encoded image hold nothing else of them.
-        context = summarize(memory[1], mask) if self.mlp.reads_context else None
-        change, load = self.mlp(self.norm2(x), None if span.real is None else span.real[:, rows], context)
-        return add(x, change, self.scale2, 1), load
+    qkv: Choice = None
+    out: Choice = None
+    up: Choice = None
+    down: Choice = None
 
 
-def _merged(projection: Projection, choice: Choice) -> Choice:
-    return projection.merge(choice) if isinstance(projection, FusedExperts) and isinstance(choice, Decision) else choice
+class Span(NamedTuple):
+    """Adjacent segments with one route, as a block sees them. A span has one product per projection."""
 
-
-class Stream(NamedTuple):
-    """One span on its way through one block."""
-
-    span: Span
+    route: Route
+    tower: Modality
+    """Whose weights it runs on. Past a connector, an image is in the text tower."""
     states: Tensor | None
-    """[B, L, D]. None if the span has not entered the stack yet, or if `memory` stands in for it."""
-    choices: Choices
-    rows: slice | None
+    """[B, L, D]. None for an encoded image, which brings `keys_values` instead."""
+    rows: slice | None = ALL
     """The positions whose new states are wanted. With None it only offers its keys and values."""
-    memory: KeysValues | None = None
+    choices: Choices = Choices()
+    sees: tuple[int, ...] = ()
+    """The spans whose keys it attends to."""
+    mask: Tensor | None = None
+    """[B, 1, L, keys of those spans], true where attention is allowed. None allows all."""
+    padding_mask: Tensor | None = None
+    """[B, L], false on padding."""
+    rotation: Rotation | None = None
+    probes: int = 0
+    """How many of its last positions are probes, which stay out of a cache."""
+    keys_values: KeysValues | None = None
 
 
 class Block(nn.Module):
-    """Spans meet in attention; everything else is done by the branch of each span's modality.
+    """Spans meet in attention. Everything else is done by the branch of each span's tower.
 
     Args:
         branches: keyed `image` or `text` for a modality's own tower, and `shared` for the rest.
-        prompts: the number of learned key/value rows, keyed `input` and, if targets have their own, `target`.
-        normalize_image_memory: text reads the image's keys and values normalised per head. A pretrained tower's
-            have scales that a new text side would spend much of a short run adapting to.
+        prompts: the number of deep prompts, keyed `input` and, if targets have their own, `target`.
+        normalize_image: text reads the image's keys and values normalised per head. A pretrained tower's have scales
+            that a new text side would spend much of a short run adapting to.
     """
 
     def __init__(
         self,
-        branches: Mapping[str, Branch],
+        branches: Mapping[str, "Branch"],
         width: int,
         *,
         prompts: Mapping[str, int],
         dropout: float = 0.0,
         drop_path: float = 0.0,
-        normalize_image_memory: bool = False,
+        normalize_image: bool = False,
     ) -> None:
         super().__init__()
         self.towers = nn.ModuleDict(branches)
         self.prompts = nn.ParameterDict({side: nn.Parameter(torch.zeros(n, width)) for side, n in prompts.items()})
-        self.dropout, self.drop_path, self.normalize_image_memory = dropout, drop_path, normalize_image_memory
-
-    def branch(self, modality: str) -> Branch:
-        branch = self.towers[modality if modality in self.towers else "shared"]
-        assert isinstance(branch, Branch)
-        return branch
-
-    def merge(self, modality: str, choices: Choices) -> Choices:
-        return self.branch(modality).merge(choices)
+        self.dropout, self.drop_path, self.normalize_image = dropout, drop_path, normalize_image
 
     def forward(
-        self, streams: list[Stream], prompt: str | None = None, cache: LayerCache | None = None, probes: int = 0
+        self, spans: list[Span], prompt: str | None = None, cache: LayerCache | None = None
     ) -> tuple[list[Tensor | None], list[Load]]:
-        """The new states [B, rows, D] of each stream, or None where none were asked for; and any token router's loads.
+        """Each span's new states [B, rows, D], or None where none are wanted; and the loads of any token router."""
+        # Every span makes its queries, keys and values with its own weights.
+        queries, own = zip(*(self.branch(span.tower).project(span) for span in spans), strict=True)
+        offered = [self._for_text(span, each) for span, each in zip(spans, own, strict=True)]
 
-        The last `probes` positions stay out of `cache`. Once it holds a past, there is one stream, which attends to it.
-        """
-        queries: dict[int, Tensor] = {}
-        own: dict[int, KeysValues] = {}
-        offered: dict[int, KeysValues] = {}
-        for index, (span, states, choices, rows, memory) in enumerate(streams):
-            if states is not None:
-                asked, memory = self.branch(span.route.modality).project(states, choices.qkv, rows)
-                own[index] = memory
-                if asked is not None:
-                    queries[index] = asked
-                if self.normalize_image_memory and span.route.modality == "image":
-                    memory = (
-                        F.layer_norm(memory[0], memory[0].shape[-1:]),
-                        F.layer_norm(memory[1], memory[1].shape[-1:]),
-                    )
-            if memory is not None:
-                offered[index] = memory
-        if not offered:
-            return [None] * len(streams), []
-
-        first = min(own or offered)
-        sample = offered[first][0]
+        # A new sequence starts with the deep prompts. A cached one goes on from its past, which holds them.
         continues = cache is not None and cache.buffer is not None
-        front = [] if continues or prompt is None else [self._prompt(prompt, streams[first], sample.shape[0])]
-        past = None
+        front = [] if continues or prompt is None else [self._deep_prompt(prompt, spans[0], len(own[0][0]))]
         if cache is not None:
-            everything = join([*front, *offered.values()], sample.dtype)
-            past = cache.extend(everything, everything[0].shape[2] - probes)
+            added = join([*front, *offered], own[0][0].dtype)
+            past = cache.extend(added, keep=added[0].shape[2] - spans[-1].probes)
+        attention = attend_sparsely if continues and cache is not None and cache.is_sparse else attend
 
-        paths = None
-        if self.training and self.drop_path:
-            survival = 1 - self.drop_path
-            paths = torch.empty(2, len(sample), 1, 1, device=sample.device).bernoulli_(survival) / survival
-        outputs: list[Tensor | None] = [None] * len(streams)
-        loads = []
-        for index, asked in queries.items():
-            span = streams[index].span
-            sources = own if span.route.modality == "image" else offered
-            memory = past if continues else join([*front, *(sources[seen] for seen in span.sees)], asked.dtype)
-            assert memory is not None
-            branch = self.branch(span.route.modality)
-            # A frozen tower cannot adapt to noise, and must give what its cached outputs would.
-            learns = self.training and any(parameter.requires_grad for parameter in branch.parameters())
-            noise = (self.dropout, paths) if learns else (0.0, None)
-            outputs[index], load = branch.update(streams[index], asked, memory, *noise)
+        # Each span attends to those that it sees, and goes through its MLP.
+        paths, outputs, loads = self._kept_paths(own[0][0]), [], []
+        for span, asked in zip(spans, queries, strict=True):
+            states, load = None, None
+            if asked is not None:
+                branch, sources = self.branch(span.tower), own if span.tower == "image" else offered
+                seen = past if continues else join([*front, *(sources[index] for index in span.sees)], asked.dtype)
+                # A frozen tower cannot adapt to noise, and must give what its cached outputs would.
+                learns = self.training and any(parameter.requires_grad for parameter in branch.parameters())
+                states, load = branch(span, asked, seen, attention, self.dropout * learns, paths if learns else None)
+            outputs.append(states)
             loads += [] if load is None else [load]
         return outputs, loads
 
-    def _prompt(self, side: str, lead: Stream, batch: int) -> KeysValues:
+    def branch(self, tower: str) -> "Branch":
+        branch = self.towers[tower if tower in self.towers else "shared"]
+        assert isinstance(branch, Branch)
+        return branch
+
+    def merge(self, tower: str, choices: Choices) -> Choices:
+        """Turn decisions into dense weights, to use them many times."""
+        return Choices(*map(_merged, self.branch(tower).projections(), choices))
+
+    def _for_text(self, span: Span, keys_values: KeysValues) -> KeysValues:
+        """A span's keys and values as text reads them. Those of an encoded image are stored in that form."""
+        if not (self.normalize_image and span.tower == "image" and span.states is not None):
+            return keys_values
+        keys, values = keys_values
+        return F.layer_norm(keys, keys.shape[-1:]), F.layer_norm(values, values.shape[-1:])
+
+    def _deep_prompt(self, side: str, first: Span, batch: int) -> KeysValues:
         """Deep prompts are keys and values only, made by the experts of the sequence's first span."""
-        branch = self.branch(lead.span.route.modality)
-        _, (keys, values) = branch.project(self.prompts[side][None], lead.choices.qkv, None)
+        span = Span(first.route, first.tower, self.prompts[side][None], None, first.choices)
+        _, (keys, values) = self.branch(span.tower).project(span)
         return keys.expand(batch, -1, -1, -1), values.expand(batch, -1, -1, -1)
+
+    def _kept_paths(self, like: Tensor) -> Tensor | None:
+        """Stochastic depth: a factor [2, B, 1, 1] on each sub-layer of each sample."""
+        if not (self.training and self.drop_path):
+            return None
+        survival = 1 - self.drop_path
+        return torch.empty(2, len(like), 1, 1, device=like.device).bernoulli_(survival) / survival
+
+
+class Branch(nn.Module):
+    """One tower's weights in one block. `qkv` packs `heads` queries, then `kv_heads` keys and as many values."""
+
+    def __init__(
+        self,
+        qkv: Projection,
+        out: Projection,
+        mlp: MLP | TokenMoE,
+        norms: tuple[nn.Module, nn.Module],
+        *,
+        width: int,
+        heads: int,
+        kv_heads: int,
+        head_width: int,
+        layer_scale: bool,
+    ) -> None:
+        super().__init__()
+        self.heads, self.kv_heads, self.head_width = heads, kv_heads, head_width
+        """Those computed here, which are a part of the whole where ranks split the heads."""
+        self.norm1, self.norm2 = norms
+        self.qkv, self.out, self.mlp = qkv, out, mlp
+        self.scale1 = nn.Parameter(torch.ones(width)) if layer_scale else None
+        self.scale2 = nn.Parameter(torch.ones(width)) if layer_scale else None
+
+    def project(self, span: Span) -> tuple[Tensor | None, KeysValues]:
+        """The queries of the span's wanted rows, and the keys and values of all its positions."""
+        if span.states is None:
+            assert span.keys_values is not None
+            return None, span.keys_values
+        x, choice, rows, edge = self.norm1(span.states), span.choices.qkv, span.rows, self.heads * self.head_width
+        if rows == ALL:
+            queries, packed = self.qkv(x, choice).split([edge, 2 * self.kv_heads * self.head_width], dim=2)
+        else:  # The q/kv split, on whole experts that are merged once for both products.
+            choice = choice if getattr(self.qkv, "rank", 0) else _merged(self.qkv, choice)
+            packed = self.qkv(x, choice, slice(edge, None))
+            queries = None if rows is None else self.qkv(x[:, rows], choice, slice(edge))
+        keys, values = split_heads(packed, 2 * self.kv_heads).chunk(2, dim=1)
+        if rows is not None:
+            queries = rotate(split_heads(queries, self.heads), span.rotation, rows)
+        return queries, (rotate(keys, span.rotation), values)
+
+    def forward(
+        self,
+        span: Span,
+        queries: Tensor,
+        seen: KeysValues,
+        attention: Callable[[Tensor, KeysValues, Tensor | None], Tensor],
+        dropout: float,
+        paths: Tensor | None,
+    ) -> tuple[Tensor, Load | None]:
+        """Add both sub-layers to the wanted rows of a span."""
+        assert span.states is not None and span.rows is not None
+        x, choices, load = span.states[:, span.rows], span.choices, None
+        mask = None if span.mask is None else span.mask[:, :, span.rows]
+
+        def scaled(change: Tensor, scale: Tensor | None, sublayer: int) -> Tensor:
+            change = F.dropout(change, dropout) if dropout else change
+            if paths is not None:
+                scale = paths[sublayer] if scale is None else paths[sublayer] * scale
+            return change if scale is None else change * scale
+
+        x = x + scaled(self.out(attention(queries, seen, mask), choices.out), self.scale1, 0)
+        if isinstance(self.mlp, MLP):
+            change = self.mlp(self.norm2(x), choices.up, choices.down)
+        else:
+            # Values stand for the context, because a cache and an encoded image hold nothing else of it.
+            context = mean_of_values(seen[1], mask) if self.mlp.reads_context else None
+            real = None if span.padding_mask is None else span.padding_mask[:, span.rows]
+            change, load = self.mlp(self.norm2(x), real, context)
+        return x + scaled(change, self.scale2, 1), load
+
+    def projections(self) -> tuple[Projection, ...]:
+        """In the order of `Choices`. Token experts make their own choices, and are left out."""
+        return (self.qkv, self.out, self.mlp.up, self.mlp.down) if isinstance(self.mlp, MLP) else (self.qkv, self.out)
+
+
+def _merged(projection: Projection, choice: Choice) -> Choice:
+    return projection.merge(choice) if isinstance(projection, FusedExperts) and isinstance(choice, Decision) else choice

@@ -27,13 +27,14 @@ def resize_positions(table: Tensor, grid: int) -> Tensor:
 class PatchEmbedding(nn.Module):
     """Patches with their place and frame. An image is a clip of one frame."""
 
-    def __init__(self, width: int, size: int, patch: int, frames: int, *, lead: int, norm: nn.Module) -> None:
+    def __init__(self, width: int, size: int, patch: int, frames: int, *, class_tokens: int, norm: nn.Module) -> None:
         super().__init__()
         self.size = size
         self.patches = nn.Conv2d(3, width, patch, stride=patch)
         self.spatial = nn.Parameter(torch.zeros((size // patch) ** 2, width))
         self.temporal = nn.Parameter(torch.zeros(frames, width))
-        self.lead = nn.Parameter(torch.zeros(lead, width)) if lead else None
+        self.lead = nn.Parameter(torch.zeros(class_tokens, width)) if class_tokens else None
+        """The class tokens, under the name that they are stored with."""
         self.norm = norm
 
     def forward(self, pixels: Tensor, frames: Tensor | None = None) -> Tensor:
@@ -50,17 +51,30 @@ class PatchEmbedding(nn.Module):
 
 
 class WordEmbedding(nn.Module):
-    """Tokens with their position. `marker_id` is the token that stands for a word to be predicted."""
+    """Tokens with their position. `marker_id` is the mask token, which stands for a word to be predicted.
+
+    With `rotary` there is no table of positions: attention applies them.
+    """
 
     def __init__(
-        self, width: int, words: int, length: int, *, marker_id: int, marker_prompt: bool, lead: int, norm: nn.Module
+        self,
+        width: int,
+        words: int,
+        length: int,
+        *,
+        marker_id: int,
+        marker_prompt: bool,
+        class_tokens: int,
+        norm: nn.Module,
+        rotary: bool = False,
     ) -> None:
         super().__init__()
-        self.marker_id = marker_id
+        self.marker_id, self.length = marker_id, length
         self.words = nn.Parameter(torch.zeros(words, width))
-        self.positions = nn.Parameter(torch.zeros(length, width))
+        self.positions = None if rotary else nn.Parameter(torch.zeros(length, width))
         self.marker_prompt = nn.Parameter(torch.zeros(width)) if marker_prompt else None
-        self.lead = nn.Parameter(torch.zeros(lead, width)) if lead else None
+        self.lead = nn.Parameter(torch.zeros(class_tokens, width)) if class_tokens else None
+        """The class tokens, under the name that they are stored with."""
         self.norm = norm
 
     def look_up(self, ids: Tensor) -> Tensor:
@@ -72,7 +86,9 @@ class WordEmbedding(nn.Module):
 
     def forward(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
         """[B, L], with optional positions [B, L], to [B, L, D]."""
-        if positions is None and ids.shape[1] > len(self.positions):
-            raise InputError(f"A text has {ids.shape[1]} tokens, but this model reads at most {len(self.positions)}.")
+        if positions is None and ids.shape[1] > self.length:
+            raise InputError(f"A text has {ids.shape[1]} tokens, but this model reads at most {self.length}.")
+        if self.positions is None:
+            return self.norm(self.look_up(ids))
         places = self.positions[: ids.shape[1]] if positions is None else F.embedding(positions, self.positions)
         return self.norm(self.look_up(ids) + places)

@@ -25,8 +25,8 @@ class AttentionPool(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """[B, L, D] to [B, D]."""
-        (query,) = split_heads(self.q(self.query).expand(x.shape[0], 1, -1), self.heads, 1)
-        keys, values = split_heads(self.kv(x), self.heads, 2)
+        query = split_heads(self.q(self.query).expand(x.shape[0], 1, -1), self.heads)
+        keys, values = split_heads(self.kv(x), 2 * self.heads).chunk(2, dim=1)
         pooled = self.out(attend(query, (keys, values), None))[:, 0]
         return pooled + self.mlp(self.norm(pooled))
 
@@ -41,18 +41,18 @@ class Head(nn.Module):
         self.norm, self.attention, self.projection = norm, attention, projection
         self.norm_after_pool = norm_after_pool
 
-    def pool(self, x: Tensor, real: Tensor, lead: int, pool: Pool) -> Tensor:
-        """[B, L, D] to [B, D], or [B, 2D] for `lead_mean`. A mean leaves out padding and the first `lead` rows."""
+    def pool(self, x: Tensor, padding_mask: Tensor, class_tokens: int, pool: Pool) -> Tensor:
+        """[B, L, D] to [B, D], or [B, 2D] for `lead_mean`. `lead` is the first class token; a mean leaves those out."""
         if pool == "lead":
             return self.norm(x[:, 0])
         if pool == "last":
-            last = (real * torch.arange(x.shape[1], device=x.device)).argmax(dim=1)
+            last = (padding_mask * torch.arange(x.shape[1], device=x.device)).argmax(dim=1)
             return self.norm(x[torch.arange(x.shape[0], device=x.device), last])
         if self.attention is not None:
             return self.attention(self.norm(x))
         x = x if self.norm_after_pool else self.norm(x)
-        counted = real[:, lead:, None]
-        mean = (x[:, lead:] * counted).sum(dim=1) / counted.sum(dim=1).clamp(min=1)
+        counted = padding_mask[:, class_tokens:, None]
+        mean = (x[:, class_tokens:] * counted).sum(dim=1) / counted.sum(dim=1).clamp(min=1)
         if pool == "lead_mean":
             return torch.cat([x[:, 0], mean], dim=1)
         return self.norm(mean) if self.norm_after_pool else mean

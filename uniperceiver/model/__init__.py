@@ -2,6 +2,7 @@
 
 from uniperceiver.model.cards import Clips, Decoding, TaskCard
 from uniperceiver.model.config import (
+    ChatConfig,
     ExpertConfig,
     ImageConfig,
     ModelConfig,
@@ -13,6 +14,7 @@ from uniperceiver.model.config import (
 from uniperceiver.model.uniperceiver import Features, UniPerceiver
 
 __all__ = [
+    "ChatConfig",
     "Clips",
     "Decoding",
     "ExpertConfig",

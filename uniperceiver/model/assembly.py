@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from uniperceiver.layers.block import Block, Branch
+from uniperceiver.layers.connector import Connector
 from uniperceiver.layers.head import AttentionPool, Head
-from uniperceiver.model.config import ModelConfig
+from uniperceiver.model.config import ModelConfig, TowerConfig
 from uniperceiver.moe import MLP, Capacity, Dense, DynamicPadding, FusedExperts, TokenMoE
 from uniperceiver.moe.fused import Projection
 from uniperceiver.segments import Modality
@@ -21,30 +22,41 @@ def build_block(config: ModelConfig, layer: int) -> Block:
     ramp = 1.0 if config.constant_drop_path else layer / max(config.depth - 1, 1)
     return Block(
         {
-            name: _build_branch(config, modality, name == "shared" and config.has_experts(layer))
+            name: _build_branch(config, modality, config.has_experts(layer, modality))
             for name, modality in towers.items()
         },
         config.width,
         prompts={side: length for side, length in lengths.items() if length},
         dropout=config.dropout,
         drop_path=config.drop_path * ramp,
-        normalize_image_memory=config.image.normalize_memory and layer >= config.text.first_layer,
+        normalize_image=config.image.normalize_memory and layer >= config.text.first_layer,
     )
 
 
+def build_norm(tower: TowerConfig, width: int) -> nn.Module:
+    return (nn.RMSNorm if tower.norm == "rms" else nn.LayerNorm)(width, tower.norm_eps)
+
+
 def _build_branch(config: ModelConfig, modality: Modality, routed: bool) -> Branch:
-    width, tower, experts = config.width, config.tower(modality), config.experts
-    inner = round(width * tower.mlp_ratio)
+    tower, shape, experts = config.tower(modality), config.shape(modality), config.experts
+    width, inner = shape.width, round(shape.width * tower.mlp_ratio)
+    folded = len(experts.folded_in(config.tower_name(modality)))
 
     def projection(inputs: int, outputs: int, wanted: bool) -> Projection:
+        built: Projection
         if not (routed and wanted) or experts.by_token:
-            dense = Dense(inputs, outputs)
-            # Pretrained weights magnify rounding past 1e-4, so a tower multiplies as its source does.
-            if config.side(modality).tower is not None:
-                dense.product = F.linear
-            return dense
-        merge_dtype = torch.float16 if experts.merge_in_half else None
-        return FusedExperts(inputs, outputs, len(experts.folded) or experts.num_experts, merge_dtype=merge_dtype)
+            built = Dense(inputs, outputs, tower.bias)
+        elif experts.folded:
+            built = FusedExperts(inputs, outputs, folded, bias=tower.bias)
+        else:
+            half = torch.float16 if experts.merge_in_half else None
+            built = FusedExperts(
+                inputs, outputs, experts.total, base=experts.base, rank=experts.rank, bias=tower.bias, merge_dtype=half
+            )
+        # Pretrained weights magnify rounding past 1e-4, so a tower multiplies as its source does.
+        if config.side(modality).tower is not None:
+            built.product = F.linear
+        return built
 
     mlp: MLP | TokenMoE
     if routed and experts.by_token:
@@ -59,12 +71,14 @@ def _build_branch(config: ModelConfig, modality: Modality, routed: bool) -> Bran
             activation_dropout=tower.activation_dropout,
         )
     return Branch(
-        width,
-        config.heads,
-        projection(width, 3 * width, experts.attention),
-        projection(width, width, experts.attention),
+        projection(width, sum(shape.qkv), experts.attention),
+        projection(shape.qkv[0], width, experts.attention),
         mlp,
-        norm_eps=tower.norm_eps,
+        (build_norm(tower, width), build_norm(tower, width)),
+        width=width,
+        heads=shape.heads,
+        kv_heads=shape.kv_heads,
+        head_width=shape.head_width,
         layer_scale=tower.layer_scale > 0,
     )
 
@@ -96,12 +110,16 @@ def _build_token_experts(config: ModelConfig) -> TokenMoE:
 
 
 def build_head(config: ModelConfig, modality: Modality) -> Head:
-    width, tower = config.width, config.tower(modality)
+    tower, (width, heads, _, _) = config.tower(modality), config.shape(modality)
     attention = None
     if config.side(modality).pool == "attention":
-        attention = AttentionPool(width, config.heads, round(width * tower.mlp_ratio), tower.activation, tower.norm_eps)
-    projection = (
-        Dense(config.pooled_width(modality), config.feature_width or width) if tower.projection else nn.Identity()
-    )
-    norm = nn.LayerNorm(width, tower.norm_eps) if tower.final_norm else nn.Identity()
+        attention = AttentionPool(width, heads, round(width * tower.mlp_ratio), tower.activation, tower.norm_eps)
+    projection = Dense(config.pooled_width(modality), config.features) if tower.projection else nn.Identity()
+    norm = build_norm(tower, width) if tower.final_norm else nn.Identity()
     return Head(norm, projection, attention, norm_after_pool=tower.norm_after_pool)
+
+
+def build_connector(config: ModelConfig) -> Connector:
+    image, width = config.image, config.shape("image").width
+    norm = build_norm(config.tower("image"), width)
+    return Connector(norm, width, config.shape("text").width, image.size // image.patch, image.connector)

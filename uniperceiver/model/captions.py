@@ -1,10 +1,11 @@
-"""The segments of a caption, for teacher forcing and for one step of generation."""
+"""The segments of a caption or a written answer, for teacher forcing and for one step of generation."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from uniperceiver.errors import InputError
 from uniperceiver.model.config import ModelConfig
 from uniperceiver.segments import Route, Segment
 
@@ -15,6 +16,18 @@ def image_route(task: str) -> Route:
 
 def word_route(task: str) -> Route:
     return Route.of(task, "text", reads=("image", "text"), causal=True)
+
+
+def prompt_segments(config: ModelConfig, task: str, prompts: Sequence[Sequence[int]]) -> list[Segment]:
+    """What stands between each image and its answer: the prompt, and the end of a chat template. It may be nothing."""
+    rows = [[*ids, *(config.chat.closing if config.chat else ())] for ids in prompts]
+    lengths = [len(row) for row in rows]
+    if not any(lengths):
+        return []
+    if max(lengths) > config.text.max_length:
+        raise InputError(f"A prompt has {max(lengths)} tokens, but this model reads at most {config.text.max_length}.")
+    ids = torch.tensor([row + [0] * (max(lengths) - len(row)) for row in rows])
+    return [Segment(ids, word_route(task), "causal", torch.arange(max(lengths)) < torch.tensor(lengths)[:, None])]
 
 
 def teacher_forced(

@@ -1,11 +1,24 @@
 """What a model remembers of each task, so that its folder alone is enough to predict."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 from uniperceiver.errors import InputError
 
 Media = Literal["image", "video", "text"]
+
+_LIMITS = {
+    "beams": (1, 1024),
+    "length_penalty": (-100, 100),
+    "max_tokens": (1, math.inf),
+    "min_tokens": (0, math.inf),
+    "temperature": (1e-20, math.inf),
+    "top_k": (0, math.inf),
+    "top_p": (1e-20, 1),
+    "no_repeat_ngram": (0, math.inf),
+    "repetition_penalty": (0.01, 100),
+}
 
 
 @dataclass(frozen=True)
@@ -21,13 +34,16 @@ class Decoding:
     top_k: int = 0
     """0 keeps every word."""
     top_p: float = 1.0
+    no_repeat_ngram: int = 0
+    """No run of this many tokens is written twice; 0 for no such rule."""
+    repetition_penalty: float = 1.0
+    """Divides the positive logits, and multiplies the negative ones, of tokens that were already written."""
 
     def __post_init__(self) -> None:
-        for name, least in (("beams", 1), ("max_tokens", 1), ("min_tokens", 0), ("top_k", 0)):
-            if getattr(self, name) < least:
-                raise InputError(f"{name} is {getattr(self, name)}, but must be at least {least}.")
-        if not self.temperature > 0 or not 0 < self.top_p <= 1:
-            raise InputError(f"Need temperature > 0 and 0 < top_p <= 1, not {self.temperature} and {self.top_p}.")
+        for name, (least, most) in _LIMITS.items():
+            if not least <= (value := getattr(self, name)) <= most:
+                allowed = f"be at least {least}" if most == math.inf else f"lie between {least} and {most}"
+                raise InputError(f"{name} (--{name.replace('_', '-')}) is {value}, but must {allowed}.")
         if self.sample and self.beams > 1:
             raise InputError(f"Sampling follows one caption per image, so it cannot use {self.beams} beams.")
         if not self.sample and (self.temperature, self.top_k, self.top_p) != (1.0, 0, 1.0):
@@ -77,6 +93,10 @@ class TaskCard:
     """The share of the short side that the evaluation crop keeps."""
     clips: Clips = Clips()
     decoding: Decoding = Decoding()
+    prompt: str = ""
+    """The instruction that follows the image, or the question."""
+    prompt_ids: tuple[int, ...] = ()
+    """Its tokens, so that the model can follow it without a tokenizer."""
 
     @property
     def route_name(self) -> str:

@@ -1,15 +1,19 @@
-"""The architecture, as plain frozen values. Our own models, published ones and pretrained towers all fit it."""
+"""The architecture, as plain frozen values. Our own models, the original's and pretrained ones all fit it."""
 
-import re
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.layers.head import Pool
 from uniperceiver.model.cards import Media, TaskCard
+from uniperceiver.model.checks import check
 from uniperceiver.moe.capacity import Priority
 from uniperceiver.moe.mlp import Activation
 from uniperceiver.segments import Modality, Route
+
+BASE = "base"
+"""The task name under which a starting model's own abilities stay available."""
+MODALITIES: tuple[Modality, ...] = ("image", "text")
 
 _RELATED = {
     "classification": "retrieval",
@@ -36,6 +40,31 @@ class TowerConfig:
     sub_norm: bool = False
     """A norm over the MLP's inner width."""
     activation_dropout: float = 0.0
+    width: int = 0
+    """0 for that of the model. So are `heads`."""
+    heads: int = 0
+    kv_heads: int = 0
+    """Heads of keys and values, each shared by a group of queries; 0 for as many as `heads`."""
+    head_width: int = 0
+    """0 for `width` / `heads`."""
+    norm: Literal["layer", "rms"] = "layer"
+    bias: bool = True
+    rotary: tuple[float, ...] = ()
+    """The frequencies of rotary positions, `head_width` / 2 of them. With none, positions come from a table."""
+
+
+class Shape(NamedTuple):
+    """A tower's sizes, with the defaults filled in."""
+
+    width: int
+    heads: int
+    kv_heads: int
+    head_width: int
+
+    @property
+    def qkv(self) -> tuple[int, int, int]:
+        """The rows of the queries, keys and values in the packed projection."""
+        return self.heads * self.head_width, self.kv_heads * self.head_width, self.kv_heads * self.head_width
 
 
 @dataclass(frozen=True)
@@ -55,6 +84,8 @@ class ImageConfig:
     pool: Pool = "lead"
     feature_dropout: float = 0.0
     """Dropout on the pooled feature, before its projection."""
+    connector: int = 0
+    """Above 0, the tower ends where text begins, and squares of this many patches a side become text tokens."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +107,23 @@ class TextConfig:
     embed_norm: bool = True
     pool: Pool = "lead"
     feature_dropout: float = 0.0
+    untied: bool = False
+    """Whether words are scored by a table of their own, rather than by their embeddings."""
+
+
+@dataclass(frozen=True)
+class ChatConfig:
+    """The token ids of a chat template: opening, (before_image, image, after_image) per frame, prompt, closing.
+
+    The template's last token is `TextConfig.marker_id`, from which every answer starts.
+    """
+
+    opening: tuple[int, ...] = ()
+    before_image: tuple[int, ...] = ()
+    after_image: tuple[int, ...] = ()
+    closing: tuple[int, ...] = ()
+    reply_prefix: str = ""
+    """What the template puts before the text of an answer, such as a space."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +146,7 @@ class TokenConfig:
 
 @dataclass(frozen=True)
 class ExpertConfig:
-    """The gated experts of the shared tower."""
+    """The gated experts."""
 
     router: Literal["none", "attribute", "modality", "task", "token", "context"] = "none"
     num_experts: int = 8
@@ -115,16 +163,48 @@ class ExpertConfig:
     token: TokenConfig = TokenConfig()
     folded: tuple[str, ...] = ()
     """In a folded model, the `route_key` of each dense weight that has taken the place of the gates and experts."""
+    base: bool = False
+    """Whether experts are differences from a weight that all routes share."""
+    rank: int = 0
+    """Above 0, they are low-rank differences."""
+    towers: tuple[str, ...] = ("shared",)
+    """The towers that have experts."""
+    stages: tuple[tuple[str, ...], ...] = ()
+    """The tasks that were taught to a starting model, run by run. Each run adds gates and `num_experts` experts, and
+    a task of no run uses the base weights alone. With no stages, one set of experts serves all tasks."""
 
     @property
     def by_token(self) -> bool:
         return self.router in ("token", "context")
 
+    @property
+    def total(self) -> int:
+        """The experts of one projection, over all stages."""
+        return self.num_experts * max(len(self.stages), 1)
+
+    def stages_of(self, task: str) -> list[int]:
+        """The stages whose gates decide for a task."""
+        return [stage for stage, tasks in enumerate(self.stages) if task in tasks] if self.stages else [0]
+
     def route_key(self, route: Route) -> str:
-        """Equal for the routes that this router cannot tell apart."""
+        """Equal for the routes that get the same weights."""
+        if not self.stages_of(route.task):
+            return BASE
         if self.router == "task":
             return f"{route.task}:{'target' if route.attributes.is_target else 'input'}"
-        return route.modality if self.router == "modality" else "".join(str(int(flag)) for flag in route.attributes)
+        return f"{route.task}:" * bool(self.stages) + (
+            route.modality if self.router == "modality" else "".join(str(int(flag)) for flag in route.attributes)
+        )
+
+    def folded_key(self, route: Route, tower: str) -> str:
+        """What `folded` calls the weights of a route in a tower."""
+        return self.route_key(route) if tower == "shared" else f"{tower}/{self.route_key(route)}"
+
+    def folded_in(self, tower: str) -> list[str]:
+        """The entries of `folded` that belong to a tower, in the order of its weights."""
+        return [
+            key for key in self.folded if tower == next((t for t in MODALITIES if key.startswith(f"{t}/")), "shared")
+        ]
 
 
 @dataclass(frozen=True)
@@ -173,53 +253,12 @@ class ModelConfig:
     constant_drop_path: bool = False
     """Whether every layer has the full rate, rather than a ramp from 0."""
     tasks: tuple[TaskCard, ...] = ()
+    chat: ChatConfig | None = None
+    """For a model that follows instructions. It writes its answers, where others choose among given ones."""
 
     def check(self) -> None:
         """Refuse values that do not fit together."""
-        image, text, experts, prompts = self.image, self.text, self.experts, self.prompts
-        sizes = [self.width, self.heads, image.size, image.patch, image.max_frames, text.vocab_size, text.max_length]
-        lengths = [self.feature_width, image.lead_tokens, text.lead_tokens, text.end_id, text.marker_id, text.lead_id]
-        lengths += [prompts.input_length, prompts.target_length, prompts.target_tokens, prompts.classes]
-        counts = [self.depth, experts.num_experts, experts.top_k]
-        if min(sizes + counts) < 1 or min(lengths) < 0 or max(sizes + lengths) > 2**22 or max(counts) > 1024:
-            raise InputError("Impossible model: one of its sizes is below 1, or far too large.")
-        rules = [
-            (all(0 < self.tower(side).mlp_ratio < 1000 for side in ("image", "text")), "an MLP has no usable width"),
-            (all(re.fullmatch(r"[\w-]+", name) for name in self.temperatures),
-             "the name of a TEMPERATURE may hold only letters, digits, _ and -"),
-            (self.width % self.heads == 0, f"the width {self.width} is not a multiple of the {self.heads} heads"),
-            (image.size >= image.patch, f"the image size {image.size} is below the patch size {image.patch}"),
-            (experts.router == "none" or experts.top_k <= experts.num_experts,
-             f"top-k is {experts.top_k}, with only {experts.num_experts} experts"),
-            (not (experts.by_token and (experts.folded or not experts.mlp)),
-             f"the {experts.router} router needs MLP experts, and cannot be folded"),
-            (0 <= experts.token.mlp_ratio < 1000 and 0 <= experts.token.shared_experts <= 1024,
-             "a token expert has no usable width"),
-            (all(0 <= layer < self.depth for layer in experts.layers),
-             f"the expert layers {list(experts.layers)} must lie between 0 and {self.depth - 1}"),
-            (0 <= image.first_layer < self.depth and 0 <= text.first_layer < self.depth,
-             f"a modality's first layer must lie between 0 and {self.depth - 1}"),
-            (text.target_first_layer <= self.depth, f"targets cannot enter after layer {self.depth}"),
-            (max(text.end_id, text.marker_id, text.lead_id) < text.vocab_size,
-             "the end, marker or lead token is not in the vocabulary"),
-            (text.pool not in ("lead_mean", "attention"), f"text cannot be pooled by {text.pool}"),
-            (image.tower is not None or (image.pool not in ("lead_mean", "attention") and not image.normalize_memory),
-             "pooling by lead_mean or attention, and normalised memory, need an image tower of its own"),
-            (all(side.lead_tokens or "lead" not in side.pool for side in (image, text)),
-             "a modality with no lead token cannot be pooled at its lead"),
-            (not (text.causal or text.target_first_layer == self.depth) or text.pool != "lead",
-             "the lead does not see a text that is causal or skips every layer; pool by last or mean"),
-            (not self.share_embed_norm or (image.embed_norm and text.embed_norm),
-             "sharing the embedding norm needs both modalities to have one"),
-            (not (self.prompts.label or self.prompts.fc) or self.prompts.classes > 0,
-             "label and FC prompts need a classification task"),
-        ]  # fmt: skip
-        for modality in ("image", "text"):
-            fits = self.tower(modality).projection or self.pooled_width(modality) == (self.feature_width or self.width)
-            rules.append((fits, f"{modality} features need a projection to reach the feature width"))
-        for holds, problem in rules:
-            if not holds:
-                raise InputError(f"Impossible model: {problem}.")
+        check(self)
 
     def side(self, modality: str) -> ImageConfig | TextConfig:
         return self.image if modality == "image" else self.text
@@ -230,8 +269,23 @@ class ModelConfig:
     def tower(self, modality: str) -> TowerConfig:
         return self.side(modality).tower or self.shared
 
+    def shape(self, modality: str) -> Shape:
+        tower = self.tower(modality)
+        width, heads = tower.width or self.width, tower.heads or self.heads
+        return Shape(width, heads, tower.kv_heads or heads, tower.head_width or width // heads)
+
+    @property
+    def features(self) -> int:
+        """The width of the space where inputs meet targets."""
+        return self.feature_width or self.width
+
+    @property
+    def text_reads_images(self) -> bool:
+        """False for towers that never meet, as CLIP's, which only compare their pooled features."""
+        return bool(self.image.connector) or self.shape("image")[2:] == self.shape("text")[2:]
+
     def pooled_width(self, modality: str) -> int:
-        return self.width * (2 if self.side(modality).pool == "lead_mean" else 1)
+        return self.shape(modality).width * (2 if self.side(modality).pool == "lead_mean" else 1)
 
     def first_layer(self, route: Route) -> int:
         first = self.side(route.modality).first_layer
@@ -241,13 +295,36 @@ class ModelConfig:
             else first
         )
 
-    def modalities_in(self, layer: int) -> list[Modality]:
-        both: tuple[Modality, ...] = ("image", "text")
-        return [modality for modality in both if self.side(modality).first_layer <= layer]
+    def runs_on(self, modality: Modality, layer: int) -> Modality:
+        """Whose weights a modality uses in a layer. Past a connector, an image is in the text tower."""
+        return "text" if self.image.connector and layer >= self.text.first_layer else modality
 
-    def has_experts(self, layer: int) -> bool:
-        shared = any(self.tower_name(modality) == "shared" for modality in self.modalities_in(layer))
-        return shared and self.experts.router != "none" and layer in self.experts.layers
+    def modalities_in(self, layer: int) -> list[Modality]:
+        """Those whose towers have this layer."""
+        entered = [modality for modality in MODALITIES if self.side(modality).first_layer <= layer]
+        return [modality for modality in entered if self.runs_on(modality, layer) == modality]
+
+    def has_experts(self, layer: int, modality: Modality | None = None) -> bool:
+        """Whether that modality's tower, or any, has experts in a layer."""
+        experts, present = self.experts, [each for each in self.modalities_in(layer) if modality in (None, each)]
+        routed = experts.router != "none" and layer in experts.layers
+        return routed and any(self.tower_name(each) in experts.towers for each in present)
+
+    def expert_tower(self, route: Route, layer: int) -> str | None:
+        """The name of the tower in which a route meets experts in a layer, if it does."""
+        tower = self.runs_on(route.modality, layer)
+        return self.tower_name(tower) if self.first_layer(route) <= layer and self.has_experts(layer, tower) else None
+
+    def serves(self, route: Route) -> bool:
+        """False for a route whose weights a folded model has left out."""
+        towers = filter(None, (self.expert_tower(route, layer) for layer in range(self.depth)))
+        return not self.experts.folded or all(self.experts.folded_key(route, t) in self.experts.folded for t in towers)
+
+    @property
+    def image_states_layer(self) -> int | None:
+        """The layer that `ImageStates` enter: the image tower's first with experts, or else that after a connector."""
+        after = self.text.first_layer if self.image.connector else None
+        return next((layer for layer in range(self.depth) if self.has_experts(layer, "image")), after)
 
     def prompted_labels(self) -> tuple[str, ...]:
         """The classes that the label and FC prompts belong to, where their names are known."""
@@ -265,8 +342,10 @@ class ModelConfig:
             raise InputError(f"The model has no task called {name!r}. {suggest(name, (c.name for c in self.tasks))}")
         if not candidates:
             return TaskCard(kind, kind, media, max_length=self.text.max_length)
-        best = min(candidates, key=lambda card: (card.kind != kind, card.media != media))
+        best = min(candidates, key=lambda card: (card.kind != kind, card.name == BASE, card.media != media))
         if best.kind == kind:
             return best
-        unlabelled = replace(best, labels=(), label_texts=(), template="{}", class_prompts=False)
+        unlabelled = replace(
+            best, labels=(), label_texts=(), template="{}", class_prompts=False, prompt="", prompt_ids=()
+        )
         return replace(unlabelled, kind=kind, temperature=best.temperature_name)

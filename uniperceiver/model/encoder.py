@@ -1,8 +1,14 @@
-"""The shared encoder: segments in, features out. F is the feature width."""
+"""The encoder: segments in, features out.
 
+`begin` embeds the segments, `advance` runs the blocks, and `finish` reads the result. F is the feature width.
+"""
+
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -10,33 +16,34 @@ from torch import Tensor, nn
 
 from uniperceiver import comm
 from uniperceiver.errors import InputError
-from uniperceiver.layers.attention import KVCache
-from uniperceiver.layers.block import Stream
-from uniperceiver.layers.choices import Choices
+from uniperceiver.layers import masks
+from uniperceiver.layers.attention import KVCache, rotation_at
+from uniperceiver.layers.block import ALL, Choices, Span
 from uniperceiver.layers.head import Head
-from uniperceiver.layers.layout import Span, span_members
-from uniperceiver.model.assembly import build_block, build_head
+from uniperceiver.model.assembly import build_block, build_connector, build_head
 from uniperceiver.model.config import ModelConfig
-from uniperceiver.model.embedder import Embedder, Piece
+from uniperceiver.model.embedder import Embedder
 from uniperceiver.model.routing import Gates, Routing
-from uniperceiver.model.visibility import lay_out_pieces, remember
-from uniperceiver.model.weight_cache import Derived
+from uniperceiver.model.weight_cache import WeightCache
 from uniperceiver.moe import Load
 from uniperceiver.moe.products import product_dtype
-from uniperceiver.segments import EncodedImage, Modality, Route, Segment, to_device
+from uniperceiver.segments import EncodedImage, ImageStates, Modality, Route, Segment, first_tensor, to_device
 
 
 @dataclass(frozen=True)
 class Pass:
-    """A batch of sequences on its way through the blocks."""
+    """A batch of sequences on its way through the blocks. Each list has an entry per span."""
 
-    pieces: list[Piece]
-    spans: list[range]
-    """The pieces of each span."""
+    segments: list[list[Segment]]
+    """As they were embedded."""
     states: list[Tensor | None]
-    """[B, L, D] for each span. None for an image that came encoded, and at the end for a span that nothing needs."""
-    rows: list[slice | None]
-    """The positions of each span that the last block computes."""
+    """[B, L, D]. None for an encoded image, and at the end for a span that nothing needs."""
+    first_layers: list[int]
+    batch: int
+    class_tokens: int
+    """How many positions open the sequence, and are left out of a mean."""
+    wanted: Literal["features", "all", "nothing"] = "features"
+    """What the last block is to compute."""
     loads: Mapping[int, Load] = field(default_factory=dict)
     """By layer, of the token routers that it has passed."""
 
@@ -48,171 +55,251 @@ class Encoder(nn.Module):
         self.embeddings = Embedder(config)
         self.gates = Gates(config)
         self.blocks = nn.ModuleList(build_block(config, layer) for layer in range(config.depth))
+        self.connector = build_connector(config) if config.image.connector else None
         towers = {config.tower_name(modality): modality for modality in config.modalities_in(config.depth)}
         self.heads = nn.ModuleDict({name: build_head(config, modality) for name, modality in towers.items()})
+        self.output_words = nn.Parameter(torch.zeros_like(self.embeddings.text.words)) if config.text.untied else None
         self.group: comm.Group = None
         """Where weights are split over ranks, those that must all make each pass, with or without rows."""
-        self.merged: Derived[tuple[object, ...], list[Choices]] = Derived()
-
-    def train(self, mode: bool = True) -> "Encoder":
-        if mode:
-            self.merged.clear()
-        return super().train(mode)
-
-    def head(self, modality: Modality) -> Head:
-        head = self.heads[self.config.tower_name(modality)]
-        assert isinstance(head, Head)
-        return head
-
-    def routing(self, routes: Iterable[Route]) -> Routing:
-        """The weights of these routes. In evaluation without gradients they are merged once, until a weight changes."""
-        if self.training or torch.is_grad_enabled() or not len(self.gates):
-            return self.gates(routes)
-        config, words = self.config, self.embeddings.text.words
-        known = self.merged.valid_for(self)
-        keys = {
-            route: (
-                config.experts.route_key(route),
-                route.modality,
-                config.first_layer(route),
-                words.device,
-                words.dtype,
-            )
-            for route in routes
-        }
-        for route, key in keys.items():
-            if key not in known:
-                known[key] = [
-                    block.merge(route.modality, chosen) if any(chosen) else chosen  # type: ignore[operator]
-                    for block, chosen in zip(self.blocks, self.gates([route]).choices[route], strict=True)
-                ]
-        return Routing({route: known[key] for route, key in keys.items()}, torch.zeros(()))
+        self.merged: WeightCache[tuple[object, ...], Choices] = WeightCache()
 
     def forward(
         self, segments: Sequence[Segment], routing: Routing, cache: KVCache | None = None, *, project: bool = True
     ) -> Tensor:
         """One feature per `read` position, [n, F] in row-major order, or else one per sequence, [B, F].
 
-        Without `project` they stop after the final norm, where the `tied` word table meets them.
+        Without `project` they stop after the final norm, where the word table meets them.
         """
         return self.finish(self.advance(self.begin(segments, cache), routing, cache), project=project)
 
-    def prefill(self, segments: Sequence[Segment], routing: Routing, cache: KVCache) -> None:
-        """Put the opening segments of a sequence into an empty cache, and compute nothing else."""
-        begun = self.begin(segments)
-        self.advance(replace(begun, rows=[None] * len(begun.spans)), routing, cache)
-
-    def encode_image(self, image: Segment, routing: Routing) -> EncodedImage:
-        """All that later passes need of images in a tower of their own, which text cannot influence."""
-        if self.config.image.tower is None or self.config.prompts.input_length:
-            raise InputError("Images can be encoded ahead only in a tower of their own, with no deep prompts.")
-        cache = KVCache(self.config.depth, room=0)
-        pooled = self._pool(self.advance(self.begin([image]), routing, cache))
-        memory = [layer.buffer for layer in cache.layers if layer.buffer is not None]
-        return EncodedImage(pooled, torch.stack(memory).permute(2, 0, 1, 3, 4, 5))
-
-    def hidden_states(self, segments: Sequence[Segment]) -> Tensor:
-        """[depth + 1, B, L, D]: the whole sequence, lead included, before the first block and after each."""
-        routing, begun = self.gates(segment.route for segment in segments), self.begin(segments)
-        passes = [replace(begun, rows=[slice(None)] * len(begun.spans))]
-        for layer in range(self.config.depth):
-            passes.append(self.advance(passes[-1], routing, layers=range(layer, layer + 1)))
-        return torch.stack([torch.cat([x for x in each.states if x is not None], dim=1) for each in passes])
-
     def begin(self, segments: Sequence[Segment], cache: KVCache | None = None) -> Pass:
-        """Embed the segments, and work out which positions will be needed at the end."""
-        pieces = self.embeddings(segments, opens=cache is None or cache.visible is None)
-        spans = span_members([piece.run for piece in pieces])
-        embedded = [[each for index in span if isinstance(each := pieces[index].states, Tensor)] for span in spans]
-        rows: list[slice | None] = [None] * len(spans)
-        for index, span in enumerate(spans):
-            if (first := _first_read(pieces, span)) is not None:
-                rows[index] = slice(sum(piece.run.length for piece in pieces[span.start : first]) or None, None)
-        if not any(rows) and embedded[0]:
-            rows[0] = slice(1) if self.config.side(segments[0].modality).pool == "lead" else slice(None)
-        return Pass(pieces, spans, [torch.cat(each, dim=1) if each else None for each in embedded], rows)
+        """Embed the segments, and join neighbours with one route into spans."""
+        config, opens = self.config, cache is None or cache.visible is None
+        if not config.text_reads_images and len({segment.modality for segment in segments}) > 1:
+            raise InputError("This model's towers never meet, so it cannot read an image and a text together.")
+        embedded = [self.embeddings(segment, opens and index == 0) for index, segment in enumerate(segments)]
+        spans = [list(span) for _, span in groupby(sum(embedded, []), key=lambda segment: segment.route)]
+        class_tokens = sum(segment.length for segment in embedded[0][:-1])
+        if isinstance(segments[0].data, ImageStates) and not config.image.connector:
+            class_tokens = segments[0].length % len(self.embeddings.image.spatial)
+        states = [
+            None if isinstance(span[0].data, EncodedImage) else torch.cat([first_tensor(s.data) for s in span], dim=1)
+            for span in spans
+        ]
+        return Pass(spans, states, [self._first_layer(span[0]) for span in spans], segments[0].batch, class_tokens)
 
     def advance(self, begun: Pass, routing: Routing, cache: KVCache | None = None, layers: range | None = None) -> Pass:
         """Run the blocks: all of them, or those of one stage of a pipeline."""
-        config, pieces, states, loads = self.config, begun.pieces, begun.states, dict(begun.loads)
-        if cache is None and not any(begun.rows):  # Nothing is wanted but the pooled feature of an encoded image.
+        config, done = self.config, begun
+        if cache is None and all(states is None for states in begun.states):  # An encoded image is already pooled.
             return begun
-        leads = [pieces[span.start] for span in begun.spans]
-        routes = [piece.run.route for piece in leads]
-        side = "target" if routes[0].attributes.is_target and not config.prompts.shared else "input"
+        side = "target" if begun.segments[0][0].route.attributes.is_target and not config.prompts.shared else "input"
         prompt = side if getattr(config.prompts, f"{side}_length") else None
-        probes = sum(piece.run.length for piece in pieces if piece.run.attend == "probe")
-        first_memory = max(config.image.first_layer, config.text.first_layer)
-        layouts: dict[tuple[bool, ...], list[Span]] = {}
+        spans: dict[int, Span] = {}
         for layer in range(config.depth) if layers is None else layers:
-            entered = tuple(config.first_layer(route) <= layer for route in routes)
-            if entered not in layouts:
-                layouts[entered] = lay_out_pieces(config, pieces, layer, cache)
-            rows = begun.rows if layer == config.depth - 1 else [slice(None)] * len(routes)
-            streams = []
-            for index, span in enumerate(layouts[entered]):
-                known, memory = leads[index].states, None
-                if isinstance(known, EncodedImage) and layer >= first_memory:
-                    dtype = product_dtype(self.embeddings.text.words)
-                    keys, values = known.keys_values[:, layer - first_memory].to(dtype).unbind(dim=1)
-                    memory = keys, values
-                x = states[index] if entered[index] else None
-                streams.append(Stream(span, x, routing.choices[span.route][layer], rows[index], memory))
+            if self.connector is not None and layer == config.text.first_layer:
+                done = self.connect(done)
+            # Masks change only where a span enters the stack, or leaves it through a connector.
+            if not spans or layer in (*done.first_layers, config.text.first_layer):
+                spans = self.lay_out(done, layer, cache)
+            if not spans:
+                continue
+            inputs = [self._for_block(span, done, index, layer, routing) for index, span in spans.items()]
             past = cache.layers[layer] if cache is not None and layer >= config.text.first_layer else None
-            updated, routed = self.blocks[layer](streams, prompt, past, probes)
-            states = [new if inside else old for new, old, inside in zip(updated, states, entered, strict=True)]
-            loads |= {layer: Load.total(routed)} if routed else {}
+            outputs, loads = self.blocks[layer](inputs, prompt, past)
+            new = dict(zip(spans, outputs, strict=True))
+            states = [new.get(index, old) for index, old in enumerate(done.states)]
+            done = replace(done, states=states, loads={**done.loads, layer: Load.total(loads)} if loads else done.loads)
         if cache is not None:
-            remember(cache, pieces)
-        return replace(begun, states=states, loads=loads)
+            segments = sum(done.segments, [])
+            masks.record_in_cache(cache, segments, [self._last_tower(each) == "text" for each in segments])
+        return done
 
     def finish(self, done: Pass, *, project: bool = True) -> Tensor:
         """The features of a pass that has been through every block."""
-        reading = [piece for piece in done.pieces if piece.read is not None]
-        modality = (reading[-1] if reading else done.pieces[0]).run.route.modality
+        reading = [segment for span in done.segments for segment in span if segment.read is not None]
+        tower = self._last_tower(reading[-1] if reading else done.segments[0][0])
         if reading:
-            features = self.head(modality).norm(_read(done))
+            features = self.head(tower).norm(_states_read(done))
         else:
-            features = F.dropout(self._pool(done), self.config.side(modality).feature_dropout, self.training)
-        return self.head(modality).projection(features) if project else features
+            features = F.dropout(self._pool(done), self.config.side(tower).feature_dropout, self.training)
+        return self.head(tower).projection(features) if project else features
+
+    def lay_out(self, done: Pass, layer: int, cache: KVCache | None = None) -> dict[int, Span]:
+        """The spans that have entered by `layer`, by their index, with their masks and positions."""
+        config, entered = self.config, [index for index, first in enumerate(done.first_layers) if first <= layer]
+        segments, past = [done.segments[index] for index in entered], masks.visible_past(cache, done.segments)
+        towers = [config.runs_on(span[0].modality, layer) for span in segments]
+        texts = [at for at, tower in enumerate(towers) if tower == "text"]
+        rotations = {}
+        if texts and (frequencies := config.tower("text").rotary):
+            positions = masks.rotary_positions([segments[at] for at in texts], past)
+            rotations = {at: rotation_at(each, frequencies) for at, each in zip(texts, positions, strict=True)}
+        spans = {}
+        for at, (index, own, tower) in enumerate(zip(entered, segments, towers, strict=True)):
+            # An image in a tower of its own sees no text.
+            among = [
+                other for other in range(len(segments)) if config.tower_name(tower) != "image" or other not in texts
+            ]
+            sees, mask = masks.attention_mask(segments, at, among)
+            spans[index] = Span(
+                own[0].route,
+                tower,
+                states=None,
+                sees=sees,
+                mask=mask if past is None else masks.after_past(past, mask),
+                padding_mask=masks.padding_mask(own) if any(each.real is not None for each in own) else None,
+                rotation=rotations.get(at),
+                probes=sum(each.length for each in own if each.attend == "probe"),
+            )
+        return spans
+
+    def connect(self, done: Pass) -> Pass:
+        """Turn each image that has been through its tower into a span of text tokens."""
+        segments, states = list(done.segments), list(done.states)
+        for index, (span, x) in enumerate(zip(done.segments, done.states, strict=True)):
+            if span[0].modality == "image" and span[0].attend == "full":
+                assert self.connector is not None and x is not None
+                tokens = self.connector(x) if done.first_layers[index] < self.config.text.first_layer else x
+                frames = tokens.shape[0] // done.batch if done.batch else 1
+                image = self.embeddings.image_as_text(tokens.unflatten(0, (done.batch, frames)), span[0].route)
+                segments[index], states[index] = [image], first_tensor(image.data)
+        return replace(done, segments=segments, states=states, class_tokens=0)
+
+    def output_rows(self, done: Pass, index: int) -> slice | None:
+        """The positions of a span that `finish` needs, and so the only ones that the last block computes."""
+        if done.wanted != "features":
+            return ALL if done.wanted == "all" else None
+        if (first := _first_read(done.segments[index])) is not None:
+            return slice(sum(each.length for each in done.segments[index][:first]), None) if first else ALL
+        if index > 0 or any(_first_read(span) is not None for span in done.segments):
+            return None
+        return slice(1) if self.config.side(self._last_tower(done.segments[0][0])).pool == "lead" else ALL
+
+    def _for_block(self, span: Span, done: Pass, index: int, layer: int, routing: Routing) -> Span:
+        """A laid-out span with what it brings to one block."""
+        if isinstance(image := done.segments[index][0].data, EncodedImage):
+            stored = image.keys_values[:, layer - done.first_layers[index]].to(product_dtype(self.word_table))
+            return span._replace(rows=None, keys_values=(stored[:, 0], stored[:, 1]))
+        rows = self.output_rows(done, index) if layer == self.config.depth - 1 else ALL
+        return span._replace(states=done.states[index], rows=rows, choices=routing.choices[span.route][layer])
+
+    def _first_layer(self, segment: Segment) -> int:
+        config = self.config
+        if isinstance(segment.data, EncodedImage):  # It holds the layers in which text can read it.
+            return max(config.image.first_layer, config.text.first_layer)
+        if isinstance(segment.data, ImageStates):
+            assert config.image_states_layer is not None
+            return config.image_states_layer
+        return config.first_layer(segment.route)
+
+    def _last_tower(self, segment: Segment) -> Modality:
+        return self.config.runs_on(segment.modality, self.config.depth)
 
     def _pool(self, done: Pass) -> Tensor:
-        own = [done.pieces[index] for index in done.spans[0]]
-        if isinstance(own[0].states, EncodedImage):
-            return own[0].states.pooled.to(self.embeddings.text.words.dtype)
-        modality, states = own[0].run.route.modality, done.states[0]
+        span, states = done.segments[0], done.states[0]
+        if isinstance(span[0].data, EncodedImage):
+            return span[0].data.pooled.to(self.word_table.dtype)
         assert states is not None
-        lead = sum(piece.run.length for piece in own if piece.is_lead)
-        real = torch.cat([piece.filled(piece.run.real, True) for piece in own], dim=1)
-        return self.head(modality).pool(states, real, lead, self.config.side(modality).pool)
+        tower = self._last_tower(span[0])
+        return self.head(tower).pool(states, masks.padding_mask(span), done.class_tokens, self.config.side(tower).pool)
+
+    def head(self, modality: Modality) -> Head:
+        head = self.heads[self.config.tower_name(modality)]
+        assert isinstance(head, Head)
+        return head
+
+    @property
+    def word_table(self) -> Tensor:
+        """[V, D]: what scores the words."""
+        return self.embeddings.text.words if self.output_words is None else self.output_words
+
+    def routing(self, routes: Iterable[Route]) -> Routing:
+        """The weights of these routes. In evaluation without gradients they are merged once, until a weight changes."""
+        if self.training or torch.is_grad_enabled() or not len(self.gates):
+            return self.gates(routes)
+        config, known, choices = self.config, self.merged.valid_for(self), {}
+        for route in routes:
+            towers = [config.expert_tower(route, layer) for layer in range(config.depth)]
+            common = config.experts.route_key(route), self.word_table.device, self.word_table.dtype
+            keys = [(layer, tower, *common) for layer, tower in enumerate(towers)]
+            if any(key not in known for key in keys):
+                for key, block, chosen in zip(keys, self.blocks, self.gates([route]).choices[route], strict=True):
+                    if key not in known:
+                        known[key] = block.merge(key[1], chosen) if any(chosen) else chosen  # type: ignore[operator]
+            choices[route] = [known[key] for key in keys]
+        return Routing(choices, torch.zeros(()))
+
+    def train(self, mode: bool = True) -> "Encoder":
+        if mode:
+            self.merged.clear()
+        return super().train(mode)
+
+    def prefill(self, segments: Sequence[Segment], routing: Routing, cache: KVCache) -> None:
+        """Put the opening segments of a sequence into an empty cache, and compute nothing else."""
+        self.advance(replace(self.begin(segments), wanted="nothing"), routing, cache)
+
+    def encode_image(self, image: Segment, routing: Routing) -> EncodedImage | ImageStates:
+        """All that later passes need of still images in a tower of their own, as far as no task changes it."""
+        config, begun = self.config, self.begin([image])
+        if config.image.tower is None or config.prompts.input_length:
+            raise InputError("Images can be encoded ahead only in a tower of their own, with no deep prompts.")
+        if (layer := config.image_states_layer) is not None:
+            (states,) = self.advance(begun, routing, layers=range(layer)).states
+            assert states is not None
+            connects = self.connector is not None and layer == config.text.first_layer
+            return ImageStates(self.connector(states) if connects else states)  # type: ignore[misc]
+        cache = KVCache(config.depth, room=0)
+        pooled = self._pool(self.advance(begun, routing, cache))
+        keys_values = [layer.buffer for layer in cache.layers if layer.buffer is not None]
+        return EncodedImage(pooled, torch.stack(keys_values).permute(2, 0, 1, 3, 4, 5))
+
+    def hidden_states(self, segments: Sequence[Segment]) -> Tensor:
+        """[layers + 1, B, L, D]: the whole sequence before the first block and after each, from any connector on."""
+        routing, begun, first = self.gates(segment.route for segment in segments), self.begin(segments), 0
+        if self.connector is not None:
+            first = self.config.text.first_layer
+            begun = self.connect(self.advance(begun, routing, layers=range(first)))
+        passes = [replace(begun, wanted="all")]
+        for layer in range(first, self.config.depth):
+            passes.append(self.advance(passes[-1], routing, layers=range(layer, layer + 1)))
+        return torch.stack([torch.cat([x for x in each.states if x is not None], dim=1) for each in passes])
 
 
-def _first_read(pieces: list[Piece], span: range) -> int | None:
-    return next((index for index in span if pieces[index].read is not None), None)
+def _first_read(span: Sequence[Segment]) -> int | None:
+    return next((index for index, segment in enumerate(span) if segment.read is not None), None)
 
 
-def _read(done: Pass) -> Tensor:
+def _states_read(done: Pass) -> Tensor:
     """The states [n, D] at the `read` positions. Those are found on the host, where `Segment.to` leaves them."""
-    reads = [
-        torch.zeros(piece.batch, piece.run.length, dtype=torch.bool) if piece.read is None else piece.read.cpu()
-        for span in done.spans
-        if (first := _first_read(done.pieces, span)) is not None
-        for piece in done.pieces[first : span.stop]
-    ]
-    states = torch.cat([x for x in done.states if x is not None], dim=1).flatten(0, 1)
+    reads, states = [], []
+    for span, x in zip(done.segments, done.states, strict=True):
+        if (first := _first_read(span)) is not None and x is not None:
+            states.append(x)
+            for each in span[first:]:
+                unread = each.read is None
+                reads.append(torch.zeros(each.batch, each.length, dtype=torch.bool) if unread else each.read.cpu())  # type: ignore[union-attr]
     places = torch.cat(reads, dim=1).flatten().nonzero()[:, 0]
-    return states.index_select(0, to_device(places, states.device))
+    return torch.cat(states, dim=1).flatten(0, 1).index_select(0, to_device(places, states[0].device))
+
+
+_SWITCHING = threading.Lock()
 
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Run without gradients, dropout or gate noise, and then go back to the mode that the module was in."""
-    was_training = module.training
-    if was_training:
-        module.eval()
+    """Run without gradients, dropout or gate noise. The last thread to leave puts a training module back as it was."""
+    with _SWITCHING:
+        inside = vars(module).get("_evaluations", 0)
+        switches = bool(inside or module.training)
+        if switches:
+            vars(module.eval())["_evaluations"] = inside + 1
     try:
         with torch.no_grad():
             yield
     finally:
-        if was_training:
-            module.train()
+        with _SWITCHING:
+            if switches:
+                vars(module)["_evaluations"] -= 1
+                if not vars(module)["_evaluations"]:
+                    module.train()

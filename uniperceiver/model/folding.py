@@ -1,6 +1,5 @@
 """Replacing gates and experts by one dense weight for each route in use."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -10,13 +9,10 @@ from torch import Tensor
 from uniperceiver.errors import InputError
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.model.uniperceiver import UniPerceiver
-from uniperceiver.moe import Merged
 from uniperceiver.segments import Route, Segment
 
 TOLERANCE = 1e-4
 """The largest `relative_difference` of a folded or exported model from its source, in fp32."""
-
-_PROJECTIONS = ("qkv", "out", "mlp.up", "mlp.down")
 
 
 def fold_routes(model: UniPerceiver, routes: Iterable[Route], tasks: Iterable[str]) -> UniPerceiver:
@@ -28,31 +24,37 @@ def fold_routes(model: UniPerceiver, routes: Iterable[Route], tasks: Iterable[st
             f"This model cannot be folded: its `{experts.router}` router picks experts by each token's content, so no "
             "one set of weights serves a task. The attribute, modality and task routers can be."
         )
-    by_key: dict[str, Route] = {}
     # Of the routes that share weights, the one that enters first has them in every layer.
-    for route in sorted(routes, key=config.first_layer) if layers else ():
-        if config.tower_name(route.modality) == "shared":
-            by_key.setdefault(experts.route_key(route), route)
-    weights = {
-        name: value.clone() for name, value in model.state_dict().items() if not re.search(r"\.(experts|gates)\.", name)
-    }
-    own = dict(model.named_parameters())
-    with evaluating(model):
-        choices = model.encoder.gates(by_key.values()).choices
-        for index, route in enumerate(by_key.values()):
-            for layer in layers:
-                merged = model.encoder.blocks[layer].merge(route.modality, choices[route][layer])  # type: ignore[operator]
-                for name, dense in zip(_PROJECTIONS, merged, strict=True):
-                    stem = f"encoder.blocks.{layer}.towers.shared.{name}.experts"
-                    if f"{stem}.0.weight" in own:
-                        # A route that enters the stack later has no decision here, and never reads these.
-                        unused = own[f"{stem}.0.weight"], own[f"{stem}.0.bias"]
-                        weight, bias = dense if isinstance(dense, Merged) else unused
-                        weights |= {f"{stem}.{index}.weight": weight.clone(), f"{stem}.{index}.bias": bias.clone()}
+    by_key: dict[str, Route] = {}
+    for route in sorted(routes, key=config.first_layer):
+        for met in filter(None, (config.expert_tower(route, layer) for layer in layers)):
+            by_key.setdefault(experts.folded_key(route, met), route)
     if layers and not by_key:
         raise InputError("None of these tasks passes through the experts, so there are no weights to fold.")
     cards = tuple(card for card in config.tasks if card.name in kept)
-    folded = UniPerceiver(replace(config, experts=replace(experts, folded=tuple(by_key)), tasks=cards), weights)
+    config = replace(config, experts=replace(experts, folded=tuple(by_key)), tasks=cards)
+    with torch.device("meta"):
+        roles = UniPerceiver(config).roles
+    own, weights = model.state_dict(), {}
+    with evaluating(model):
+        decided = model.encoder.gates(by_key.values()).choices
+        choices = {
+            (key, layer): model.encoder.blocks[layer].merge(tower, decided[route][layer])  # type: ignore[operator]
+            for key, route in by_key.items()
+            for layer in layers
+            if (tower := config.expert_tower(route, layer)) and experts.folded_key(route, tower) == key
+        }
+    for name, role in roles.items():
+        if role.expert is None:
+            weights[name] = own[name]
+            continue
+        key = config.experts.folded_in(str(role.tower))[role.expert]
+        merged = getattr(choices.get((key, role.layer or 0)), str(role.part), None)
+        if merged is None:  # The route uses the base weight, or enters the stack later and never reads this one.
+            weights[name] = own.get(name.replace(f".experts.{role.expert}.", "."), torch.zeros(role.shape))
+        else:
+            weights[name] = getattr(merged, role.attribute)
+    folded = UniPerceiver(config, weights)
     folded.to(model.device, model.dtype).eval().vocabularies.adopt(model.vocabularies.current())
     return folded
 

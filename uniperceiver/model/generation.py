@@ -1,10 +1,12 @@
-"""Greedy, beam and sampled decoding as one search. K beams, V words."""
+"""Greedy, beam and sampled decoding as one search, and the likelihood of given texts. K beams, V words."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from uniperceiver import comm
 from uniperceiver.layers.attention import KVCache
@@ -13,6 +15,8 @@ from uniperceiver.model.cards import Decoding
 from uniperceiver.model.config import ModelConfig
 from uniperceiver.model.routing import Routing
 from uniperceiver.segments import Route, Segment
+
+_TEXTS_AT_ONCE = 32
 
 
 class Stepper(Protocol):
@@ -53,8 +57,7 @@ def search(
     have ended or run out of room, and that sample then leaves the batch.
     """
     config, beams, steps = encoder.config, decoding.beams, decoding.max_tokens
-    end, batch, data = config.text.end_id, len(prefix[0]), prefix[0].data
-    device = (data if isinstance(data, Tensor) else data.pooled).device
+    end, batch, device = config.text.end_id, len(prefix[0]), prefix[0].device
     project = config.vocabulary == "encoded"
     routing = encoder.routing([*(segment.route for segment in prefix), captions.word_route(task)])
     cache = KVCache(config.depth, room=(steps + 1) * beams, groups=beams) if use_cache else None
@@ -79,9 +82,8 @@ def search(
     scores = torch.full((batch, beams), -torch.inf, device=device)
     scores[:, 0] = 0  # The search starts from one empty caption.
     for step in range(steps):
-        options = (
-            word_logits(next_features(history, samples)).float().log_softmax(dim=1).unflatten(0, (len(samples), beams))
-        )
+        logits = word_logits(next_features(history, samples)).float().unflatten(0, (len(samples), beams))
+        options = _without_repeats(_penalized(logits, history, decoding).log_softmax(dim=2), history, decoding)
         if step < decoding.min_tokens:
             options[:, :, end] = -torch.inf
         options = options.masked_fill(ended[:, :, None], -torch.inf)
@@ -107,9 +109,54 @@ def search(
             if cache is not None:
                 cache.select(~done)
         # A rank that has finished goes on with no rows for as long as another needs its weights.
-        if not comm.largest([len(samples)], encoder.group)[0]:
+        if not comm.all_reduce_max([len(samples)], encoder.group)[0]:
             break
     return result
+
+
+def log_likelihoods(
+    encoder: Stepper,
+    prefix: Sequence[Segment],
+    task: str,
+    word_logits: Callable[[Tensor], Tensor],
+    texts: Sequence[Sequence[int]],
+) -> Tensor:
+    """[B, texts]: the log-probability that each `prefix` goes on with exactly each text. It is encoded once for all."""
+    config, batch, device = encoder.config, len(prefix[0]), prefix[0].device
+    routing = encoder.routing([*(segment.route for segment in prefix), captions.word_route(task)])
+    beams, scores = min(len(texts), _TEXTS_AT_ONCE), []
+    start = KVCache(config.depth, room=(max(map(len, texts)) + 1) * beams, groups=beams)
+    encoder.prefill(prefix, routing, start)
+    for at in range(0, len(texts), beams):
+        some = [torch.tensor(texts[min(index, len(texts) - 1)]) for index in range(at, at + beams)]
+        ids = pad_sequence(some, batch_first=True, padding_value=-1).to(device).expand(batch, -1, -1)
+        cache, total = start.fork(), torch.zeros(batch, beams, device=device)
+        for step in range(ids.shape[2]):
+            segments = captions.next_step(config, task, ids[:, :, :step].clamp(min=0))
+            logits = word_logits(encoder(segments, routing, cache, project=config.vocabulary == "encoded")).float()
+            total -= F.cross_entropy(logits, ids[:, :, step].flatten(), ignore_index=-1, reduction="none").view_as(
+                total
+            )
+        scores.append(total)
+    return torch.cat(scores, dim=1)[:, : len(texts)]
+
+
+def _penalized(logits: Tensor, history: Tensor, decoding: Decoding) -> Tensor:
+    """Apply the repetition penalty to logits [B, K, V], given what each beam has written [B, K, t]."""
+    if decoding.repetition_penalty == 1:
+        return logits
+    used, penalty = logits.gather(2, history), decoding.repetition_penalty
+    return logits.scatter(2, history, torch.where(used < 0, used * penalty, used / penalty))
+
+
+def _without_repeats(logprobs: Tensor, history: Tensor, decoding: Decoding) -> Tensor:
+    """Rule out each token that would complete an n-gram which its beam has already written."""
+    size, written = decoding.no_repeat_ngram, history.shape[2]
+    if not 0 < size <= written:
+        return logprobs
+    ngrams = history.unfold(2, size, 1)
+    repeats = (ngrams[..., :-1] == history[:, :, None, written - size + 1 :]).all(dim=3)
+    return logprobs.scatter_add(2, ngrams[..., -1], torch.where(repeats, -torch.inf, 0.0))
 
 
 def _extend(past: Tensor, parents: Tensor, new: Tensor) -> Tensor:

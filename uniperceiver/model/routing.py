@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from uniperceiver.errors import InputError
-from uniperceiver.layers.choices import Choices
+from uniperceiver.layers.block import Choices
 from uniperceiver.model.config import ModelConfig
 from uniperceiver.moe import Decision, SegmentGate, balance_loss
+from uniperceiver.moe.stages import Reuse
 from uniperceiver.seeding import generator
 from uniperceiver.segments import Route
 
@@ -22,61 +23,82 @@ class Routing(NamedTuple):
 
 
 class Gates(nn.ModuleDict):
-    """Keyed by layer, then by `attention`, `mlp` and, where the MLP's second product decides for itself, `mlp_down`."""
+    """Keyed by layer, then by `attention`, `mlp` and, where the MLP's second product decides for itself, `mlp_down`.
+
+    A later stage s of tasks has the gates `attention_s` and so on, each with a `reuse_attention_s`.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config, experts = config, config.experts
-        if experts.router == "none" or experts.folded or experts.router == "token" or experts.router == "context":
-            return
         wanted = {"attention": experts.attention, "mlp": experts.mlp}
         wanted["mlp_down"] = experts.mlp and not experts.share_mlp_decision
+        self.names = [name for name in wanted if wanted[name]]
+        if experts.router == "none" or experts.folded or experts.router == "token" or experts.router == "context":
+            return
+        stages = experts.stages or (experts.tasks,)
         for layer in filter(config.has_experts, range(config.depth)):
-            gates = {
-                name: SegmentGate(
-                    config.width,
-                    experts.num_experts,
-                    experts.top_k,
-                    router=experts.router,
-                    tasks=experts.tasks,
-                    noise=experts.noise,
-                    activation=experts.gate_activation,
-                )
-                for name in wanted
-                if wanted[name]
-            }
-            self[str(layer)] = nn.ModuleDict(gates)
+            gates = self[str(layer)] = nn.ModuleDict()
+            for stage, tasks in enumerate(stages):
+                for name in self.names:
+                    gates[_key(name, stage)] = SegmentGate(
+                        config.width,
+                        experts.num_experts,
+                        experts.top_k,
+                        router=experts.router,
+                        tasks=tasks,
+                        noise=experts.noise if stage == len(stages) - 1 else 0.0,
+                        activation=experts.gate_activation,
+                    )
+                    if stage:
+                        gates[f"reuse_{_key(name, stage)}"] = Reuse(tasks, stage * experts.num_experts)
 
     def forward(self, routes: Iterable[Route], noise_seed: int | None = None) -> Routing:
         """Training noise is keyed by `noise_seed`, the gate and the route, so every microbatch gets the same."""
-        choices = {route: [Choices()] * self.config.depth for route in routes}
-        shared = [route for route in choices if self.config.tower_name(route.modality) == "shared"]
-        for route in shared if self.config.experts.folded else ():
-            choices[route] = self._folded(route)
-        balances = []
-        for layer, gates in self.items():
-            present = [route for route in shared if self.config.first_layer(route) <= int(layer)]
-            decided: dict[Route, dict[str, Decision]] = {route: {} for route in present}
-            for name, gate in gates.named_children():
-                for route in present:
-                    noise = None if noise_seed is None else generator(noise_seed, layer, name, route)
-                    decided[route][name] = gate(route, noise)
-                if present:
-                    balances.append(balance_loss([decided[route][name] for route in present]))
-            for route, decision in decided.items():
-                attention, mlp = decision.get("attention"), decision.get("mlp")
-                choices[route][int(layer)] = Choices(attention, attention, mlp, decision.get("mlp_down", mlp))
+        config = self.config
+        balances: list[Tensor] = []
+        choices = {
+            route: self._folded(route) if config.experts.folded else [Choices()] * config.depth for route in routes
+        }
+        taught = [route for route in choices if config.experts.stages_of(route.task)]
+        for layer in map(int, self):
+            present = [route for route in taught if config.expert_tower(route, layer)]
+            decided = {name: [self._decide(layer, name, route, noise_seed) for route in present] for name in self.names}
+            balances += map(balance_loss, decided.values()) if present else ()
+            for at, route in enumerate(present):
+                choices[route][layer] = _choices({name: each[at] for name, each in decided.items()})
         return Routing(choices, torch.stack(balances).mean() if balances else torch.zeros((), device="cpu"))
 
+    def _decide(self, layer: int, name: str, route: Route, noise_seed: int | None) -> Decision:
+        gates, decision = self[str(layer)], None
+        for stage in self.config.experts.stages_of(route.task):
+            noise = None if noise_seed is None else generator(noise_seed, str(layer), name, route)
+            own = gates.get_submodule(_key(name, stage))(route, noise)
+            decision = gates.get_submodule(f"reuse_{_key(name, stage)}")(route, decision, own) if stage else own
+        assert decision is not None
+        return decision
+
     def _folded(self, route: Route) -> list[Choices]:
-        experts = self.config.experts
-        if experts.route_key(route) not in experts.folded:
-            raise InputError(
-                f"This model was folded for {', '.join(card.name for card in self.config.tasks) or 'other routes'}, "
-                "and lacks the weights for what was asked. Use the model that it was folded from, or fold that for "
-                "more tasks."
-            )
-        own = Decision((experts.folded.index(experts.route_key(route)),), None)
-        attention, mlp = own if experts.attention else None, own if experts.mlp else None
-        chosen = Choices(attention, attention, mlp, mlp)
-        return [chosen if self.config.has_experts(layer) else Choices() for layer in range(self.config.depth)]
+        config, experts, choices = self.config, self.config.experts, []
+        for tower in (config.expert_tower(route, layer) for layer in range(config.depth)):
+            if tower is None:
+                choices.append(Choices())
+                continue
+            if experts.folded_key(route, tower) not in experts.folded:
+                raise InputError(
+                    f"This model was folded for {', '.join(card.name for card in config.tasks) or 'other routes'}, "
+                    "and lacks the weights for what was asked. Use the model that it was folded from, or fold that "
+                    "for more tasks."
+                )
+            own = Decision((experts.folded_in(tower).index(experts.folded_key(route, tower)),), None)
+            choices.append(_choices(dict.fromkeys(self.names, own)))
+        return choices
+
+
+def _key(name: str, stage: int) -> str:
+    return f"{name}_{stage}" if stage else name
+
+
+def _choices(decisions: Mapping[str, Decision]) -> Choices:
+    attention, mlp = decisions.get("attention"), decisions.get("mlp")
+    return Choices(attention, attention, mlp, decisions.get("mlp_down", mlp))

@@ -1,9 +1,7 @@
 """The model's files in a model folder: `config.json`, `model.safetensors` and perhaps `vocabulary.safetensors`."""
 
 import dataclasses
-import logging
 import os
-import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,15 +13,13 @@ from torch import Tensor
 
 from uniperceiver.errors import InputError
 from uniperceiver.files import atomic_file, atomic_folder, checksum, read_versioned_json, restore, write_json
-from uniperceiver.hub import hub_error
 from uniperceiver.model.config import ModelConfig
+from uniperceiver.model.locating import CONFIG, MODEL_TYPE, Source, find_folder
 
 FORMAT_VERSION = 1
-CONFIG, WEIGHTS, VOCABULARY = "config.json", "model.safetensors", "vocabulary.safetensors"
+WEIGHTS, VOCABULARY = "model.safetensors", "vocabulary.safetensors"
 EXPORT = "export.json"
 """Marks a folder that holds ONNX graphs in place of the weights."""
-
-logger = logging.getLogger(__name__)
 
 
 class Stored(NamedTuple):
@@ -31,34 +27,6 @@ class Stored(NamedTuple):
     weights: dict[str, Tensor]
     vocabularies: dict[str, Tensor]
     """Encoded vocabularies [V, F] that were computed from exactly these weights."""
-
-
-def find_folder(model: str | os.PathLike[str]) -> Path:
-    """A model folder, given as itself, as the run that holds it, or as a Hugging Face id."""
-    path = Path(model).expanduser()
-    if (path / CONFIG).is_file():
-        return path
-    if (path / "model" / CONFIG).is_file():
-        other = f" The one that validated best is {path / 'best'}." * (path / "best" / CONFIG).is_file()
-        logger.info("Using the run's final model, %s.%s", path / "model", other)
-        return path / "model"
-    if path.is_file():
-        raise InputError(f"{path} is a file, not a model folder. `uniperceiver convert` reads the original's files.")
-    if path.is_dir():
-        raise InputError(f"{path} is not a model folder: it has no {CONFIG}. A finished run leaves one in model/.")
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(model)) or path.parent.is_dir():
-        raise InputError(f"The model folder {path} does not exist.")
-    return download(str(model), ["*.json", "*.safetensors", "*.onnx", "*.data"], {})
-
-
-def download(model: str, patterns: list[str], options: Mapping[str, Any]) -> Path:
-    """The folder with those files of a hub id that match `patterns`. `options` go to `snapshot_download`."""
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(model, allow_patterns=patterns, **options))
-    except Exception as error:  # The hub client's errors have no common base.
-        raise hub_error(model, error) from error
 
 
 def read_tensors(path: Path, *, mapped: bool = False) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -121,6 +89,8 @@ def lineage(folder: Path) -> list[Path]:
     found = [folder.resolve()]
     while (base := read_versioned_json(found[-1] / CONFIG, FORMAT_VERSION).get("base")) is not None:
         base = base if isinstance(base, dict) else {}
+        if "id" in base:
+            return [*found, _converted_base(found[-1], base)]
         places = [(found[-1] / str(base.get(key))).resolve() for key in ("relative_path", "path")]
         places += [_earlier(place, str(base.get("checksum"))) for place in places]
         there = (place for place in places if place not in found and (place / WEIGHTS).is_file())
@@ -131,6 +101,21 @@ def lineage(folder: Path) -> list[Path]:
             )
         found.append(match)
     return found
+
+
+def _converted_base(folder: Path, base: dict[str, Any]) -> Path:
+    """The outside model that `folder` refers to, which is fetched and converted if need be."""
+    wanted = restore(Source, base, f"{folder / CONFIG}: base")
+    try:
+        place = find_folder(wanted.name)
+    except InputError as error:
+        raise InputError(f"{folder} holds only what was learned, and needs its starting model. {error}") from error
+    if (source := Source.of(place)) is None or source.checksum != wanted.checksum:
+        raise InputError(
+            f"{folder} holds only what was learned, and the weights of {wanted.name} are no longer those that it "
+            f"started from. Put those back, or give their new place as base.id in {folder / CONFIG}."
+        )
+    return place.resolve()
 
 
 def _earlier(folder: Path, weights_checksum: str) -> Path:
@@ -160,10 +145,11 @@ def write(folder: Path, stored: Stored, base: Path | None = None) -> None:
         weights = {
             name: value
             for name, value in weights.items()
-            if name not in original or not value.cpu().equal(original[name])
+            if name not in original or not value.cpu().equal(original[name].to(value.dtype))
         }
         places = {"path": str(base), "relative_path": os.path.relpath(base, folder.resolve())}
-        reference = {**places, "checksum": checksum(base / WEIGHTS)}
+        source = Source.of(base)
+        reference = dataclasses.asdict(source) if source else {**places, "checksum": checksum(base / WEIGHTS)}
     write_tensors(folder / WEIGHTS, weights)
     if stored.vocabularies:
         write_tensors(folder / VOCABULARY, stored.vocabularies, {"weights": checksum(folder / WEIGHTS)})
@@ -173,7 +159,7 @@ def write(folder: Path, stored: Stored, base: Path | None = None) -> None:
 
 
 def write_config(folder: Path, config: ModelConfig, base: Mapping[str, str] | None = None) -> None:
-    description = {"model_type": "uniperceiver", "format_version": FORMAT_VERSION} | ({"base": base} if base else {})
+    description = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION} | ({"base": base} if base else {})
     write_json(folder / CONFIG, {**description, "architecture": dataclasses.asdict(config)})
 
 

@@ -17,12 +17,14 @@ from uniperceiver.model import captions, storage
 from uniperceiver.model.cards import Media, TaskCard
 from uniperceiver.model.config import ModelConfig
 from uniperceiver.model.encoder import Encoder, Pass, evaluating
-from uniperceiver.model.generation import Generation, search
+from uniperceiver.model.generation import Generation, log_likelihoods, search
 from uniperceiver.model.initialization import initial_value
+from uniperceiver.model.locating import at_revision, find_folder
+from uniperceiver.model.roles import parameter_roles
 from uniperceiver.model.vocabulary import Vocabularies
 from uniperceiver.moe import Load
 from uniperceiver.moe.products import full_precision, linear
-from uniperceiver.segments import EncodedImage, Route, Segment
+from uniperceiver.segments import Route, Segment, Visual
 
 
 class Features(NamedTuple):
@@ -38,7 +40,7 @@ class Features(NamedTuple):
 
 
 class UniPerceiver(nn.Module):
-    """A model with the `weights` given and, for the rest, initial ones drawn from `seed`.
+    """A model with a copy of the `weights` given and, for the rest, initial ones drawn from `seed`.
 
     Under `torch.device("meta")` nothing is allocated.
     """
@@ -51,32 +53,33 @@ class UniPerceiver(nn.Module):
             self.encoder = Encoder(config)
             self.logit_scales = nn.ParameterDict({name: nn.Parameter(torch.zeros(())) for name in config.temperatures})
             with_fc = config.prompts.fc
-            self.fc_prompt = (
-                nn.Linear(config.feature_width or config.width, config.prompts.classes) if with_fc else None
-            )
+            self.fc_prompt = nn.Linear(config.features, config.prompts.classes) if with_fc else None
             self.similarity_prompt = nn.Parameter(torch.ones(())) if with_fc else None
-        self.vocabularies = Vocabularies(self.encoder)
+        self.vocabularies, self.roles = Vocabularies(self.encoder), parameter_roles(self)
         expected, weights = self.state_dict(), weights or {}
         if problems := storage.mismatches({name: expected[name] for name in weights if name in expected}, weights):
             raise InputError(f"The weights do not fit the model: {storage.describe_mismatches(problems)}.")
         device = torch.get_default_device()
         if device.type == "meta":
             return
-        values = {
-            name: (weights[name] if name in weights else initial_value(config, name, like.shape, seed))
-            for name, like in expected.items()
-        }
-        self.load_state_dict(
-            {name: x.detach().to(device, torch.float32).contiguous() for name, x in values.items()}, assign=True
-        )
+        values = {}
+        for name, role in self.roles.items():
+            value = weights[name].detach() if name in weights else initial_value(config, name, role, seed)
+            values[name] = value.to(device, torch.float32, copy=name in weights).contiguous()
+        self.load_state_dict(values, assign=True)
 
     @classmethod
     def from_pretrained(
-        cls, model: str | os.PathLike[str], *, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+        cls,
+        model: str | os.PathLike[str],
+        *,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        revision: str | None = None,
     ) -> "UniPerceiver":
         """Load a model folder or a Hugging Face id, strictly, in evaluation mode."""
-        folder = storage.find_folder(model)
-        stored = storage.read(folder)
+        folder = find_folder(at_revision(model, revision))
+        stored = storage.read(folder, mapped=True)
         with torch.device("meta"):
             expected = cls(stored.config).state_dict()
         if problems := storage.mismatches(expected, stored.weights):
@@ -93,7 +96,7 @@ class UniPerceiver(nn.Module):
         With `base`, a model folder, only the weights that differ from it are stored, and loading needs it too.
         """
         stored = storage.Stored(self.config, self.state_dict(), self.vocabularies.current())
-        storage.write(Path(folder), stored, None if base is None else storage.find_folder(base))
+        storage.write(Path(folder), stored, None if base is None else find_folder(base))
 
     @property
     def device(self) -> torch.device:
@@ -136,7 +139,7 @@ class UniPerceiver(nn.Module):
         `classes` [targets] says which rows of the FC prompt, if the model has one, the targets stand for.
         """
         if targets is None:
-            return linear(inputs, self.encoder.embeddings.text.words).float()
+            return linear(inputs, self.encoder.word_table).float()
         # Half precision resolves a cosine to about 0.004, which a scale of 100 would turn into large errors.
         with full_precision(inputs.device):
             inputs = inputs.float()
@@ -151,7 +154,16 @@ class UniPerceiver(nn.Module):
         if temperature not in self.logit_scales:
             initial = min(1 / self.config.initial_temperature, self.config.max_logit_scale)
             return torch.full((), initial, device=self.device)
-        return self.logit_scales[temperature].float().clamp(max=math.log(self.config.max_logit_scale)).exp()
+        scale = self.logit_scales[temperature].float()
+        # The gradient passes the limit, or a scale that had reached it could never come down again.
+        return (scale.detach().clamp(max=math.log(self.config.max_logit_scale)) + (scale - scale.detach())).exp()
+
+    @torch.no_grad()
+    def limit_logit_scales(self) -> None:
+        """After an update, bring back any scale that has gone past its limit, where it would go on growing unseen."""
+        for scale in self.logit_scales.values():
+            if scale.requires_grad:
+                scale.clamp_(max=math.log(self.config.max_logit_scale))
 
     def word_logits(self, inputs: Sequence[Segment], card: TaskCard) -> Tensor:
         """[n, V] over the whole vocabulary at each `read` position, for evaluation."""
@@ -183,7 +195,7 @@ class UniPerceiver(nn.Module):
     @torch.no_grad()
     def generate(
         self,
-        pixel_values: Tensor | EncodedImage,
+        pixel_values: Visual,
         *,
         num_beams: int | None = None,
         length_penalty: float | None = None,
@@ -193,6 +205,9 @@ class UniPerceiver(nn.Module):
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
+        no_repeat_ngram_size: int | None = None,
+        repetition_penalty: float | None = None,
+        prompt_ids: Sequence[Sequence[int]] | None = None,
         use_cache: bool = True,
         generator: torch.Generator | None = None,
         task: str | TaskCard | None = None,
@@ -200,6 +215,7 @@ class UniPerceiver(nn.Module):
     ) -> Tensor | Generation:
         """Caption images or clips. Options that are left out take the values stored with the caption task.
 
+        `prompt_ids` holds the tokens of an instruction or a question for each image, without any chat template.
         Returns token ids [B, max_new_tokens], filled up with the end token; with `return_dict_in_generate`, their
         log-probabilities too.
         """
@@ -213,20 +229,42 @@ class UniPerceiver(nn.Module):
             "temperature": temperature,
             "top_k": top_k,
             "top_p": top_p,
+            "no_repeat_ngram": no_repeat_ngram_size,
+            "repetition_penalty": repetition_penalty,
         }
         decoding = replace(card.decoding, **{name: value for name, value in given.items() if value is not None})
         if decoding.max_tokens > self.config.text.max_length:
             raise InputError(
                 f"This model writes at most {self.config.text.max_length} tokens, not {decoding.max_tokens}."
             )
-        image = Segment(pixel_values, captions.image_route(card.route_name))
+        prefix = self._prefix(pixel_values, prompt_ids, card)
         with evaluating(self):
             scorer = self.word_scorer(card)
             result = search(
-                self.encoder, [image], card.route_name, scorer, decoding, use_cache=use_cache, generator=generator
+                self.encoder, prefix, card.route_name, scorer, decoding, use_cache=use_cache, generator=generator
             )
         return result if return_dict_in_generate else result.sequences
 
+    def log_likelihoods(
+        self,
+        pixel_values: Visual,
+        texts: Sequence[Sequence[int]],
+        card: TaskCard,
+        prompt_ids: Sequence[Sequence[int]] | None = None,
+    ) -> Tensor:
+        """[B, texts]: the log-probability that `generate` writes each of these token sequences."""
+        with evaluating(self):
+            prefix = self._prefix(pixel_values, prompt_ids, card)
+            return log_likelihoods(self.encoder, prefix, card.route_name, self.word_scorer(card), texts)
 
-def media_of_pixels(pixels: Tensor | EncodedImage) -> Media:
+    def _prefix(self, pixels: Visual, prompt_ids: Sequence[Sequence[int]] | None, card: TaskCard) -> list[Segment]:
+        image = Segment(pixels, captions.image_route(card.route_name))
+        prompts = [card.prompt_ids] * max(len(image), 1) if prompt_ids is None else prompt_ids
+        if prompt_ids is not None and len(prompts) != len(image):
+            raise InputError(f"There are {len(prompts)} prompts for {len(image)} images.")
+        texts = captions.prompt_segments(self.config, card.route_name, prompts)
+        return [image, *(text[: len(image)].to(image.device) for text in texts)]
+
+
+def media_of_pixels(pixels: Visual) -> Media:
     return "video" if isinstance(pixels, Tensor) and pixels.dim() == 5 and pixels.shape[1] > 1 else "image"

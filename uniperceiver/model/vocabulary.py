@@ -7,7 +7,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from uniperceiver.model.encoder import Encoder, evaluating
-from uniperceiver.model.weight_cache import Derived
+from uniperceiver.model.weight_cache import WeightCache
 from uniperceiver.segments import Route, Segment
 
 _CHUNK = 1024
@@ -23,7 +23,7 @@ class Vocabularies:
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
-        self._tables: Derived[str, Tensor] = Derived()
+        self._tables: WeightCache[str, Tensor] = WeightCache()
 
     def adopt(self, tables: Mapping[str, Tensor]) -> None:
         """Take `tables` as belonging to the weights as they are now."""
@@ -36,8 +36,9 @@ class Vocabularies:
         return dict(self._tables.valid_for(self.encoder)) if self._tables else {}
 
     def get(self, task: str) -> Tensor:
-        """The vocabulary as `task` sees it. Only the `task` router tells tasks apart."""
-        key = f"task.{task}" if self.encoder.config.experts.router == "task" else "words"
+        """The vocabulary as `task` sees it."""
+        experts = self.encoder.config.experts
+        key = f"task.{task}" if experts.router == "task" or experts.stages else "words"
         tables = self._tables.valid_for(self.encoder)
         tables[key] = (tables[key] if key in tables else self._encode(task)).to(
             self.encoder.embeddings.text.words.device

@@ -9,7 +9,7 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
-class Derived(Generic[Key, Value]):
+class WeightCache(Generic[Key, Value]):
     def __init__(self) -> None:
         self._values: dict[Key, Value] = {}
         self._stamp: list[Any] = []

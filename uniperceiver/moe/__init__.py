@@ -1,5 +1,6 @@
 """Experts and their gates. They take plain arguments and fit into any model."""
 
+from uniperceiver.moe.attach import AttachedExperts, attach_experts, load_experts
 from uniperceiver.moe.capacity import Capacity, DynamicPadding
 from uniperceiver.moe.counting import apply_global_capacity, count_tokens, limit_counts, prune_ids, token_positions
 from uniperceiver.moe.fused import Dense, FusedExperts, Merged
@@ -10,6 +11,7 @@ from uniperceiver.moe.tokens import TokenMoE
 
 __all__ = [
     "MLP",
+    "AttachedExperts",
     "Capacity",
     "Decision",
     "Dense",
@@ -20,9 +22,11 @@ __all__ = [
     "SegmentGate",
     "TokenMoE",
     "apply_global_capacity",
+    "attach_experts",
     "balance_loss",
     "count_tokens",
     "limit_counts",
+    "load_experts",
     "prune_ids",
     "token_positions",
 ]

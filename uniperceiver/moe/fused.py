@@ -1,8 +1,9 @@
-"""Linear layers: a dense one, and experts that merge into one linear map."""
+"""Experts that merge into one linear map. E experts, k choices, r the rank of a low-rank expert."""
 
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uniperceiver import comm
@@ -11,14 +12,119 @@ from uniperceiver.moe.gates import Decision
 from uniperceiver.moe.products import Product, full_precision, linear
 
 
+class FusedExperts(nn.Module):
+    """Replaces a linear layer. A gate's decision mixes the experts' weights, and one product follows.
+
+    With gate weights g, the layer's weight is one of:
+
+        sum of g W_e          whole experts
+        W + sum of g W_e      with `base`: differences from a weight that all routes share
+        W + sum of g B_e A_e  with `rank`: low-rank differences
+
+    Differences start at zero. Each expert is its own module, so one that was not chosen has no gradient and costs the
+    optimizer nothing.
+
+    Args:
+        merge_dtype: mix in this precision. The result returns to that of the parameters.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        num_experts: int,
+        *,
+        base: bool = False,
+        rank: int = 0,
+        bias: bool = True,
+        merge_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.num_experts, self.rank, self.merge_dtype = num_experts, rank, merge_dtype
+        self.group: comm.Group = None
+        self.product: Product = linear
+        shared = nn.Linear(in_features, out_features, bias) if base or rank else None
+        self.weight: Tensor | None = None if shared is None else shared.weight
+        self.bias: Tensor | None = None if shared is None else shared.bias
+        experts = [
+            LowRankExpert(in_features, out_features, rank) if rank else nn.Linear(in_features, out_features, bias)
+            for _ in range(num_experts)
+        ]
+        self.experts = (LowRankExperts if rank else WholeExperts)({str(i): each for i, each in enumerate(experts)})
+        for parameter in self.experts.parameters() if base and not rank else ():
+            nn.init.zeros_(parameter)
+
+    def forward(self, x: Tensor, choice: "Choice", rows: slice | None = None) -> Tensor:
+        """[..., in] to [..., out], or to the output `rows` alone, such as the queries of a packed QKV.
+
+        With no choice, the base weight is used as it is.
+        """
+        if self.rank and isinstance(choice, Decision):
+            # Merging here would make a gradient of the size of the base weight.
+            a, b = self.factors(choice)
+            update = F.linear(F.linear(x, a), b if rows is None else b[rows])
+            return _on_rows(self.product, x, *self.merge(None), rows) + update
+        weight, bias = choice if isinstance(choice, Merged) else self.merge(choice)
+        return _on_rows(self.product, x, weight, bias, rows)
+
+    def merge(self, decision: Decision | None) -> "Merged":
+        """Mix once, for use in many calls. The result is out of date as soon as a parameter changes."""
+        if decision is None:
+            if self.weight is None:
+                raise InputError("These experts have no base weight, so they need a gate's decision.")
+            return Merged(self.weight, self.bias)
+        if self.rank:
+            assert self.weight is not None
+            a, b = self.factors(decision)
+            with full_precision(a.device):
+                return Merged(torch.addmm(self.weight, b, a), self.bias)
+        weight, bias = self.experts(decision, self.merge_dtype)
+        return Merged(self._total(weight, self.weight), None if bias is None else self._total(bias, self.bias))
+
+    def _total(self, own: Tensor, base: Tensor | None) -> Tensor:
+        """The base is added after the sum over the expert group, so that it counts once."""
+        total = comm.all_reduce(own, self.group)
+        return total if base is None else base + total
+
+    def factors(self, decision: Decision) -> tuple[Tensor, Tensor]:
+        """A [k * r, in] and B [out, k * r], whose product is what low-rank experts add to the base weight."""
+        a, b = self.experts(decision, self.merge_dtype)
+        return comm.all_reduce(a, self.group), comm.all_reduce(b, self.group)
+
+    def spread(self, group: comm.Group) -> None:
+        """Keep only this rank's experts. The ranks of `group` must then merge together, on equal decisions."""
+        self.group = group
+        self.experts = type(self.experts)({str(i): self.experts[str(i)] for i in own_experts(self.num_experts, group)})
+
+
 class Merged(NamedTuple):
     """The dense weight [out, in] and bias [out] that a decision amounts to."""
 
     weight: Tensor
-    bias: Tensor
+    bias: Tensor | None
 
 
 Choice = Decision | Merged | None
+
+
+class Dense(nn.Linear):
+    """A linear layer that is called like `FusedExperts`, and has no choice to make."""
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        super().__init__(in_features, out_features, bias)
+        self.product: Product = linear
+
+    def forward(self, x: Tensor, choice: Choice = None, rows: slice | None = None) -> Tensor:
+        return _on_rows(self.product, x, self.weight, self.bias, rows)
+
+
+Projection = Dense | FusedExperts
+
+
+def _on_rows(matmul: Product, x: Tensor, weight: Tensor, bias: Tensor | None, rows: slice | None) -> Tensor:
+    if rows is None:
+        return matmul(x, weight, bias)
+    return matmul(x, weight[rows], None if bias is None else bias[rows])
 
 
 def own_experts(num_experts: int, group: comm.Group) -> range:
@@ -32,24 +138,44 @@ def own_experts(num_experts: int, group: comm.Group) -> range:
     return range(comm.rank(group) * each, (comm.rank(group) + 1) * each)
 
 
-class Dense(nn.Linear):
-    """A linear layer that is called like `FusedExperts`, and has no choice to make."""
+class LowRankExpert(nn.Module):
+    """The difference B A, which starts at zero because B does."""
 
-    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
-        super().__init__(in_features, out_features, bias)
-        self.product: Product = linear
-
-    def forward(self, x: Tensor, choice: Choice = None, rows: slice | None = None) -> Tensor:
-        if rows is None:
-            return self.product(x, self.weight, self.bias)
-        return self.product(x, self.weight[rows], None if self.bias is None else self.bias[rows])
+    def __init__(self, in_features: int, out_features: int, rank: int) -> None:
+        super().__init__()
+        self.a = nn.Parameter(torch.randn(rank, in_features) * in_features**-0.5)
+        self.b = nn.Parameter(torch.zeros(out_features, rank))
 
 
-class _Held(nn.ModuleDict):
-    """The experts that this rank holds, keyed by their global index. Calling it mixes those that were chosen."""
+class LowRankExperts(nn.ModuleDict):
+    """The experts that this rank holds, by their global index. Calling it lays the chosen factors side by side.
+
+    Their product is then the sum of g B A. Summing the factors would multiply one expert's B with another's A.
+    """
+
+    def forward(self, decision: Decision, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
+        like: Any = next(iter(self.values()))
+        a, b = [], []
+        for place, index in enumerate(decision.experts):
+            held: Any = getattr(self, str(index), None)
+            # Zeros stand for another rank's expert. Their gradient keeps this rank's backward pass in step.
+            a.append(torch.zeros_like(like.a, requires_grad=True) if held is None else held.a)
+            own = torch.zeros_like(like.b, requires_grad=True) if held is None else held.b
+            b.append(own if decision.weights is None else own * decision.weights[place].to(own.dtype))
+        return _rounded(torch.cat(a), dtype), _rounded(torch.cat(b, dim=1), dtype)
+
+
+def _rounded(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Only the value is rounded. Without a loss scale, small gradients would vanish in fp16."""
+    return x if dtype is None else x.detach().to(dtype).to(x.dtype) + (x - x.detach())
+
+
+class WholeExperts(nn.ModuleDict):
+    """The experts that this rank holds, by their global index. Calling it mixes those that were chosen."""
 
     def forward(self, decision: Decision, dtype: torch.dtype | None) -> Merged:
-        return Merged(self._mix("weight", decision, dtype), self._mix("bias", decision, dtype))
+        has_bias = next(iter(self.values())).bias is not None
+        return Merged(self._mix("weight", decision, dtype), self._mix("bias", decision, dtype) if has_bias else None)
 
     def _mix(self, name: str, decision: Decision, dtype: torch.dtype | None) -> Tensor:
         parts = {place: getattr(self[str(i)], name) for place, i in enumerate(decision.experts) if str(i) in self}
@@ -65,9 +191,8 @@ class _Held(nn.ModuleDict):
                 rounded = _weighted_sum(parts, decision.weights, dtype).to(like.dtype)
             if not torch.is_grad_enabled():
                 return rounded
-            # Only the value is rounded. Without a loss scale, small gradients would vanish in fp16.
             exact = _weighted_sum(parts, decision.weights, like.dtype)
-            return rounded + (exact - exact.detach())
+            return rounded + (exact - exact.detach())  # The gradient is not rounded, as in `_rounded`.
 
 
 def _weighted_sum(parts: dict[int, Tensor], shares: Tensor, dtype: torch.dtype) -> Tensor:
@@ -91,40 +216,3 @@ class _WeightedSum(torch.autograd.Function):
         (shares, *parts), wanted, gradient = ctx.saved_tensors, ctx.needs_input_grad, gradient.contiguous()
         for_shares = torch.stack([gradient.flatten().dot(part.flatten()) for part in parts]) if wanted[0] else None
         return for_shares, *(gradient * shares[i] if wanted[i + 1] else None for i in range(len(parts)))
-
-
-class FusedExperts(nn.Module):
-    """Replaces a linear layer: the chosen experts' weights and biases are mixed, and one product follows.
-
-    Each expert is its own `nn.Linear`, so one that was not chosen has no gradient and costs the optimizer nothing.
-
-    Args:
-        merge_dtype: mix in this precision. The result returns to that of the parameters.
-    """
-
-    def __init__(
-        self, in_features: int, out_features: int, num_experts: int, *, merge_dtype: torch.dtype | None = None
-    ) -> None:
-        super().__init__()
-        self.num_experts, self.merge_dtype = num_experts, merge_dtype
-        self.group: comm.Group = None
-        self.product: Product = linear
-        self.experts = _Held({str(index): nn.Linear(in_features, out_features) for index in range(num_experts)})
-
-    def spread(self, group: comm.Group) -> None:
-        """Keep only this rank's experts. The ranks of `group` must then merge together, on equal decisions."""
-        self.group = group
-        self.experts = _Held({str(i): self.experts[str(i)] for i in own_experts(self.num_experts, group)})
-
-    def merge(self, decision: Decision) -> Merged:
-        """Mix once, for use in many calls. The result is out of date as soon as a parameter changes."""
-        weight, bias = self.experts(decision, self.merge_dtype)
-        return Merged(comm.all_reduce(weight, self.group), comm.all_reduce(bias, self.group))
-
-    def forward(self, x: Tensor, choice: Decision | Merged, rows: slice | None = None) -> Tensor:
-        """[..., in] to [..., out], or to the output `rows` alone, such as the queries of a packed QKV."""
-        weight, bias = self.merge(choice) if isinstance(choice, Decision) else choice
-        return self.product(x, weight, bias) if rows is None else self.product(x, weight[rows], bias[rows])
-
-
-Projection = Dense | FusedExperts

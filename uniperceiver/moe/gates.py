@@ -18,6 +18,7 @@ class Decision(NamedTuple):
     """The experts chosen for one segment, best first.
 
     Training on a GPU lists all experts, with weight 0 for those not chosen, because naming them would stall the host.
+    So does compiled code, where it would break the graph.
     """
 
     experts: tuple[int, ...]
@@ -90,7 +91,7 @@ class SegmentGate(nn.Module):
         probabilities = scores.softmax(0)
         # Renormalising a single weight would make it 1 and leave the gate without a gradient.
         weights = probabilities[chosen] if self.top_k == 1 else scores[chosen].softmax(0)
-        if self.training and not decides_on_host(device):
+        if torch.compiler.is_compiling() or (self.training and not decides_on_host(device)):
             everyone = tuple(range(len(scores)))
             return Decision(everyone, torch.zeros_like(scores).scatter(0, chosen, weights), probabilities)
         return Decision(tuple(chosen.tolist()), weights, probabilities)

@@ -18,15 +18,15 @@ Activation = Literal["gelu", "gelu_new", "quick_gelu", "relu", "silu"]
 Step = Callable[[Tensor], Tensor]
 
 
-def activate(x: Tensor, activation: Activation, *, spent: bool = False) -> Tensor:
-    """`spent` allows x to be overwritten, which spares a CPU the fresh pages of a second large tensor."""
+def activate(x: Tensor, activation: Activation, *, inplace: bool = False) -> Tensor:
+    """Overwriting x spares a CPU the fresh pages of a second large tensor."""
     if activation == "relu":
-        return F.relu(x, inplace=spent)
+        return F.relu(x, inplace=inplace)
     if activation == "silu":
-        return F.silu(x, inplace=spent)
+        return F.silu(x, inplace=inplace)
     if activation == "quick_gelu":
         return x * torch.sigmoid(1.702 * x)
-    gelu = torch.ops.aten.gelu_ if spent and not torch.jit.is_tracing() else F.gelu
+    gelu = torch.ops.aten.gelu_ if inplace and not torch.jit.is_tracing() else F.gelu
     return gelu(x, approximate="tanh" if activation == "gelu_new" else "none")
 
 
@@ -70,7 +70,8 @@ class MLP(nn.Module):
                 hidden, gate = hidden.chunk(2, dim=-1)
                 hidden = activate(hidden, self.activation) * gate
             else:
-                hidden = activate(hidden, self.activation, spent=not torch.is_grad_enabled())
+                inplace = not torch.is_grad_enabled() and not _is_hooked(self.up)
+                hidden = activate(hidden, self.activation, inplace=inplace)
             hidden = F.dropout(hidden, self.activation_dropout, self.training)
             return hidden if norm is None else norm(hidden)
 
@@ -78,6 +79,11 @@ class MLP(nn.Module):
         frees = self.recompute_activation and hidden.requires_grad and hidden.numel() > 0
         output = _without_keeping(inner, hidden, down) if frees else down(inner(hidden))
         return F.dropout(output, self.dropout, self.training)
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    """Whether a forward hook may have kept the module's output. PyTorch has no public way to ask."""
+    return bool(module._forward_hooks or nn.modules.module._global_forward_hooks)
 
 
 class _Saved(torch.autograd.Function):

@@ -1,13 +1,14 @@
-"""Which part of each parameter a rank holds. It follows from the name and the layout, with no communication."""
+"""Which part of each parameter a rank holds. It follows from its role and the layout, with no communication."""
 
-import re
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from uniperceiver.model import ModelConfig
+from uniperceiver.model.roles import Role
 from uniperceiver.parallel.plan import Parallelism
 
 
@@ -40,12 +41,10 @@ class Region(NamedTuple):
     def paste(self, part: Tensor, whole: Tensor) -> None:
         whole[... if self.is_whole else self._indices()] = part
 
-    def split(self, dim: int, index: int, count: int, packed: int = 1) -> "Region":
-        """Share `index` of `count` of each of the `packed` tensors that lie end to end along a whole dimension."""
-        each = self.shape[dim] // packed
-        runs = tuple(
-            (at + each * index // count, at + each * (index + 1) // count) for at in range(0, each * packed, each)
-        )
+    def split(self, dim: int, index: int, count: int, packed: Sequence[int] = (1,)) -> "Region":
+        """Share `index` of `count` of each tensor that is packed along a whole dimension, in those proportions."""
+        edges = [self.shape[dim] * end // sum(packed) for end in accumulate(packed, initial=0)]
+        runs = tuple((a + (b - a) * index // count, a + (b - a) * (index + 1) // count) for a, b in pairwise(edges))
         return self._replace(runs=(*self.runs[:dim], runs, *self.runs[dim + 1 :]))
 
     def chunk(self, index: int, count: int) -> "Region":
@@ -69,33 +68,37 @@ class Holding(NamedTuple):
     """The size of its FSDP2 group."""
 
 
-def holding(name: str, shape: Sequence[int], config: ModelConfig, plan: Parallelism, rank: int, world: int) -> Holding:
-    at, region, held = plan.locate(rank, world), Region.whole(shape), True
+def holding(role: Role, config: ModelConfig, plan: Parallelism, rank: int, world: int) -> Holding:
+    at, region, held = plan.locate(rank, world), Region.whole(role.shape), True
     same: list[str] = []
-    if block := re.match(r"encoder\.blocks\.(\d+)\.", name):
-        same, held = ["stage"], plan.stage_of(int(block[1]), config.depth) == at.stage
-    expert = re.search(r"\.experts\.(\d+)\.", name) if plan.expert > 1 else None
-    if expert:
-        same, held = [*same, "expert"], held and int(expert[1]) * plan.expert // config.experts.num_experts == at.expert
+    layer = role.layer if role.place == "blocks" else None
+    if layer is not None:
+        same, held = ["stage"], plan.stage_of(layer, config.depth) == at.stage
+    if expert := role.expert is not None and plan.expert > 1:
+        same, held = [*same, "expert"], held and (role.expert or 0) * plan.expert // config.experts.total == at.expert
 
-    found = re.search(r"\.towers\.(\w+)\.(qkv|out|mlp\.up|mlp\.norm|mlp\.down)\.", name)
-    if found and plan.grid > 1:
-        tower = config.shared if found[1] == "shared" else config.tower(found[1])
+    if layer is not None and plan.grid > 1:
+        modality = next(each for each in config.modalities_in(layer) if config.tower_name(each) == role.tower)
         heads, x, y = (at.x * plan.tensor[1] + at.y, plan.grid), (at.x, plan.tensor[0]), (at.y, plan.tensor[1])
         # For the output and the input dimension: the coordinates, this rank's share, and the tensors packed in it.
-        splits: dict[str, list[tuple[str, tuple[int, int], int] | None]] = {
-            "qkv": [("xy", heads, 3), None],
-            "out": [None, ("xy", heads, 1)],
-            "mlp.up": [("x", x, 1 + tower.gated_mlp), ("y", y, 1)],
-            "mlp.norm": [("x", x, 1), None],
-            "mlp.down": [("y", y, 1), ("x", x, 1)],
+        splits: dict[str | None, list[tuple[str, tuple[int, int], Sequence[int]] | None]] = {
+            "qkv": [("xy", heads, config.shape(modality).qkv), None],
+            "out": [None, ("xy", heads, [1])],
         }
-        for dim, split in enumerate(splits[found[2]][: len(shape)]):
+        if not (
+            config.experts.by_token and config.has_experts(layer, modality)
+        ):  # The grid leaves token experts whole.
+            splits |= {
+                "up": [("x", x, [1] * (1 + config.tower(modality).gated_mlp)), ("y", y, [1])],
+                "norm": [("x", x, [1]), None],
+                "down": [("y", y, [1]), ("x", x, [1])],
+            }
+        for dim, split in enumerate(splits.get(role.part, [])[: len(role.shape)]):
             if split is not None:
                 same, region = [*same, *split[0]], region.split(dim, *split[1], split[2])
 
     stored, shards = region, 1
-    if plan.shard > 1 and name.startswith("encoder."):
+    if plan.shard > 1 and role.place != "scoring":
         coordinate, shards = ("expert_shard", plan.expert_shard(world)) if expert else ("shard", plan.shard)
         same, stored = [*same, coordinate], region.chunk(getattr(at, coordinate), shards)
     return Holding(region if held else None, stored if held else None, tuple(same), shards)

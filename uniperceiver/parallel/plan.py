@@ -110,7 +110,8 @@ class Parallelism:
     def check_model(self, config: ModelConfig) -> None:
         """Refuse a layout that does not divide this model."""
         (x, y), count, experts = self.tensor, self.pipeline * self.virtual_stages, config.experts
-        inner = [round(config.width * config.tower(side).mlp_ratio) for side in ("image", "text")]
+        towers = [(config.shape(side), config.tower(side).mlp_ratio) for side in ("image", "text")]
+        sizes = [(shape.kv_heads, shape.width, round(shape.width * ratio)) for shape, ratio in towers]
         _refuse(
             (self.expert > 1 and not any(map(config.has_experts, range(config.depth))),
              "PARALLEL.EXPERT needs a model with experts; set MOE.ROUTER"),
@@ -118,10 +119,14 @@ class Parallelism:
              "a folded model cannot be split by PARALLEL.EXPERT or SHARD; use the one that it was folded from"),
             (experts.num_experts % self.expert > 0,
              f"of PARALLEL.EXPERT {self.expert} and MOE.NUM_EXPERTS {experts.num_experts}, one must divide the other"),
-            (config.heads % self.grid > 0,
-             f"the {config.heads} heads cannot be dealt out to the {self.grid} ranks of PARALLEL.TENSOR"),
-            (any(each % x for each in inner) or config.width % y > 0,
-             f"in PARALLEL.TENSOR [{x}, {y}], x must divide the MLP's {inner[0]} and y the width of {config.width}"),
+            *((heads % self.grid > 0,
+               f"the {heads} heads of keys and values cannot be dealt out to the {self.grid} ranks of PARALLEL.TENSOR")
+              for heads, _, _ in sizes),
+            *((inner % x > 0 or width % y > 0,
+               f"in PARALLEL.TENSOR [{x}, {y}], x must divide the MLP's {inner} and y the width of {width}")
+              for _, width, inner in sizes),
+            (self.grid > 1 and experts.rank > 0 and not experts.folded,
+             "PARALLEL.TENSOR cannot split low-rank experts; use SHARD, EXPERT or PIPELINE"),
             (count > config.depth, f"PARALLEL.PIPELINE has {count} stages for only {config.depth} layers"),
             (bool(self.stage_layers) and (len(self.stage_layers), sum(self.stage_layers)) != (count, config.depth),
              f"PARALLEL.STAGE_LAYERS must be {count} numbers that add up to the {config.depth} layers"),

@@ -4,8 +4,7 @@ One rule covers every layout. The loss is the sum of the ranks' losses, and ever
 its backward pass, so the gradient of a part is the sum of its gradients on the ranks that hold it.
 """
 
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -19,6 +18,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.layers.block import Branch
 from uniperceiver.model import UniPerceiver
 from uniperceiver.model.initialization import initial_value
+from uniperceiver.model.roles import Role
 from uniperceiver.moe import FusedExperts, TokenMoE
 from uniperceiver.parallel.fsdp import Root, shard_block
 from uniperceiver.parallel.mesh import Mesh
@@ -63,21 +63,23 @@ def parallelize(
     mesh, config, encoder = mesh or Mesh(device=model.device), model.config, model.encoder
     plan, whole = mesh.plan, dict(model.named_parameters())
     plan.check_model(config)
-    holdings = {name: holding(name, each.shape, config, plan, mesh.rank, mesh.size) for name, each in whole.items()}
+    holdings = {name: holding(role, config, plan, mesh.rank, mesh.size) for name, role in model.roles.items()}
     holders = {same: mesh.group(*same) for same in dict.fromkeys(each.same for each in holdings.values())}
     experts, grid = mesh.group("stage", "x", "y", "expert_set"), mesh.group("stage", "data")
     x, y = mesh.group("stage", "data", "y"), mesh.group("stage", "data", "x")
     shapes = {name: each.shape for name, each in whole.items()}
     learning = [name for name, each in whole.items() if each.requires_grad]
     del whole
-    if plan.expert > 1:
-        _check_experts_learn_alike(shapes, set(learning))
+    if plan.expert > 1 and not config.experts.rank:
+        _check_experts_learn_alike(model.roles, set(learning))
 
-    def fill(wanted: Callable[[str], bool]) -> None:
+    def fill(layer: int | None) -> None:
+        """The parameters of one block, or those of none."""
         for name, old in list(model.named_parameters()):
-            used = holdings[name].used if wanted(name) else None
+            role = model.roles[name]
+            used = holdings[name].used if (role.layer if role.place == "blocks" else None) == layer else None
             if used is not None and (weights or old.device != mesh.device or not used.is_whole):
-                value = weights(name) if weights else initial_value(config, name, old.shape, 0) if old.is_meta else old
+                value = weights(name) if weights else initial_value(config, name, role, 0) if old.is_meta else old
                 part = used.cut(value.detach()).to(mesh.device, old.dtype, copy=True).contiguous()
                 owner, _, leaf = name.rpartition(".")
                 setattr(model.get_submodule(owner), leaf, nn.Parameter(part, old.requires_grad))
@@ -92,11 +94,11 @@ def parallelize(
                 module.spread(experts)
             if isinstance(module, Branch) and grid is not None:
                 split_branch(module, x, y, grid, plan.overlap)
-        fill(partial(_starts_with, f"encoder.blocks.{layer}."))
+        fill(layer)
         apply_recompute(block, mode, communicates=mesh.size > 1)
         if plan.shard > 1:
             shard_block(block, mesh)
-    fill(lambda name: not name.startswith("encoder.blocks."))
+    fill(None)
     encoder.group = mesh.data if max(plan.expert, plan.shard) > 1 else None
     if plan.pipeline > 1:
         relay_between_stages(encoder.blocks, mesh)
@@ -112,17 +114,16 @@ def parallelize(
     return ShardedModel(model, mesh, parts, shapes, learning, list(holders.values()), root)
 
 
-def _check_experts_learn_alike(names: Iterable[str], learning: set[str]) -> None:
+def _check_experts_learn_alike(roles: Mapping[str, Role], learning: set[str]) -> None:
     """A rank whose own experts are all frozen would stay out of a backward pass that the others wait in."""
-    for name in names:
-        if (name in learning) != (re.sub(r"\.experts\.\d+\.", ".experts.0.", name) in learning):
+    first: dict[Role, bool] = {}
+    for name, role in roles.items():
+        if role.expert is not None and first.setdefault(role._replace(expert=0), name in learning) != (
+            name in learning
+        ):
             raise InputError(
                 f"With PARALLEL.EXPERT, a layer's experts must be frozen alike, but {name} differs from the first."
             )
-
-
-def _starts_with(prefix: str, name: str) -> bool:
-    return name.startswith(prefix)
 
 
 class ShardedModel:
@@ -201,7 +202,10 @@ class ShardedModel:
         own = {name: part.value.grad if gradients else part.value for name, part in self.parts.items()}
         present = comm.all_reduce_max([own.get(name) is not None for name in self.shapes], mesh.world)
         for (name, shape), exists in zip(self.shapes.items(), present, strict=True):
-            first, value = holding(name, shape, self.model.config, mesh.plan, 0, mesh.size).stored, own.get(name)
+            first, value = (
+                holding(self.model.roles[name], self.model.config, mesh.plan, 0, mesh.size).stored,
+                own.get(name),
+            )
             if exists and (first is None or not first.is_whole):
                 total = torch.zeros(shape)
                 if value is not None and self.parts[name].is_first:

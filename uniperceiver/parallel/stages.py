@@ -8,8 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from uniperceiver import comm
-from uniperceiver.layers.block import Stream
-from uniperceiver.layers.choices import Choices
+from uniperceiver.layers.block import Choices, Span
 from uniperceiver.moe import Load
 from uniperceiver.parallel.mesh import Mesh
 
@@ -17,13 +16,11 @@ from uniperceiver.parallel.mesh import Mesh
 class RemoteBlock(nn.Module):
     """Stands in for a block of another stage, with outputs of the right shapes for the relay to fill."""
 
-    def merge(self, modality: str, choices: Choices) -> Choices:
+    def merge(self, tower: str, choices: Choices) -> Choices:
         return choices
 
-    def forward(
-        self, streams: list[Stream], prompt: str | None, cache: object, probes: int
-    ) -> tuple[list[Tensor | None], list[Load]]:
-        return [None if each.states is None or each.rows is None else each.states[:, each.rows] for each in streams], []
+    def forward(self, spans: list[Span], prompt: str | None, cache: object) -> tuple[list[Tensor | None], list[Load]]:
+        return [None if each.states is None or each.rows is None else each.states[:, each.rows] for each in spans], []
 
 
 def relay_between_stages(blocks: nn.ModuleList, mesh: Mesh) -> None:

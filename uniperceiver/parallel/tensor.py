@@ -22,7 +22,7 @@ from uniperceiver.moe.products import full_precision, linear, product_dtype
 
 def split_branch(branch: Branch, x: comm.Group, y: comm.Group, grid: comm.Group, overlap: bool) -> None:
     """Make a branch compute with the parts of its weights that `holding` gives to this rank."""
-    branch.width, branch.heads = branch.width // comm.size(grid), branch.heads // comm.size(grid)
+    branch.heads, branch.kv_heads = branch.heads // comm.size(grid), branch.kv_heads // comm.size(grid)
     branch.out.product = lambda x, weight, bias: _plus(comm.all_reduce(linear(x, weight), grid), bias)
     if isinstance(branch.mlp, MLP):
         branch.mlp = _GridMLP(branch.mlp, x, y, overlap)

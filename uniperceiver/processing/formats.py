@@ -11,15 +11,17 @@ class ImageFormat:
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     resize: Literal["crop", "squash"] = "crop"
     """Fit the short side and crop the centre, or stretch the whole picture to a square."""
-    interpolation: Literal["bicubic", "bilinear"] = "bicubic"
+    interpolation: Literal["bicubic", "bilinear", "lanczos"] = "bicubic"
     crop: float = 1.0
     """The share of the short side that a task keeps unless it says otherwise."""
     crop_rounding: Literal["even", "down"] = "even"
     """Where a centre crop starts when the excess is odd: as in torchvision, or as in transformers."""
     video_mean: tuple[float, ...] = ()
-    """With `video_std`, marks a model whose clips are prepared as the published ones were: resized bilinearly with no
+    """With `video_std`, marks a model whose clips are prepared as the original's were: resized bilinearly with no
     antialiasing, and normalised by these. Left empty, frames are treated exactly as images are."""
     video_std: tuple[float, ...] = ()
+    longest_edge: int = 0
+    """Above 0, a picture's long side is first resized to this, as Idefics3's processor does."""
 
 
 @dataclass(frozen=True)

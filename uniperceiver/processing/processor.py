@@ -15,7 +15,8 @@ from uniperceiver.errors import InputError
 from uniperceiver.files import atomic_file, read_versioned_json, restore, write_json
 from uniperceiver.model import Clips, ModelConfig, TaskCard
 from uniperceiver.model.cards import Media
-from uniperceiver.model.storage import find_folder, read_config
+from uniperceiver.model.locating import at_revision, find_folder
+from uniperceiver.model.storage import read_config
 from uniperceiver.processing.formats import ImageFormat, TextFormat
 from uniperceiver.processing.images import ImageInput, load_image, prepare_image
 from uniperceiver.processing.tokenizer import TextTokenizer
@@ -35,8 +36,8 @@ class UniPerceiverProcessor:
         self.image_format, self.tokenizer, self.config = image_format, tokenizer, config or ModelConfig()
 
     @classmethod
-    def from_pretrained(cls, model: str | os.PathLike[str]) -> Self:
-        folder = find_folder(model)
+    def from_pretrained(cls, model: str | os.PathLike[str], *, revision: str | None = None) -> Self:
+        folder = find_folder(at_revision(model, revision))
         stored = read_versioned_json(folder / SETTINGS, FORMAT_VERSION)
         try:
             backend = Tokenizer.from_file(str(folder / TOKENIZER))

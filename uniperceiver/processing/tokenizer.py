@@ -41,12 +41,12 @@ class TextTokenizer:
         return cls(backend, TextFormat(end_id=1, marker_id=2))
 
     @classmethod
-    def named(cls, name: str) -> "TextTokenizer":
+    def named(cls, name: str, revision: str | None = None) -> "TextTokenizer":
         """The tokenizer of a Hugging Face model or of a local folder."""
         from transformers import AutoTokenizer
 
         try:
-            source = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            source = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         except Exception as error:  # The hub client's errors have no common base.
             reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
             raise InputError(f"Could not load the tokenizer {name!r}: {reason}") from error

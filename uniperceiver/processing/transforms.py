@@ -31,13 +31,22 @@ def fit_image(image: Image.Image, format: ImageFormat, crop: float, count: int =
     """Resize an RGB image and cut `count` squares from it, each uint8 [S, S, 3]."""
     short = short_side(format.size, crop)
     if format.resize == "squash":
-        image = stretch(image, short, format)
+        image = stretch(_to_longest_edge(image, format), short, format)
     else:
         image = trim_strip(image)
         width, height = (side * short // min(image.size) for side in image.size)
         if (width, height) != image.size:
             image = image.resize((width, height), resampling(format))
     return cut_squares(np.asarray(image), format, count)
+
+
+def _to_longest_edge(image: Image.Image, format: ImageFormat) -> Image.Image:
+    if not format.longest_edge:
+        return image
+    long, aspect, is_wide = format.longest_edge, image.width / image.height, image.width >= image.height
+    short = int(long / aspect if is_wide else long * aspect)
+    short = max(short + short % 2, 1)
+    return image.resize((long, short) if is_wide else (short, long), resampling(format))
 
 
 def stretch(image: Image.Image, side: int, format: ImageFormat) -> Image.Image:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from uniperceiver.layers.block import Stream
+from uniperceiver.layers.block import Span
 from uniperceiver.model import UniPerceiver
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.moe import Decision, Load
@@ -32,10 +32,10 @@ def counting(model: UniPerceiver) -> Iterator[Counts]:
     counts: Counts = {}
 
     def record(layer: int, _: nn.Module, given: tuple[Any, ...], result: tuple[list[Any], list[Load]]) -> None:
-        streams: list[Stream] = given[0]
+        spans: list[Span] = given[0]
         outputs, loads = result
-        routes = [stream.span.route for stream, output in zip(streams, outputs, strict=True) if output is not None]
-        shared = [route for route in routes if model.config.tower_name(route.modality) == "shared"]
+        routes = [span.route for span, output in zip(spans, outputs, strict=True) if output is not None]
+        shared = [route for route in routes if model.config.tower_name(route.modality) in model.config.experts.towers]
         for route in shared:
             counts.setdefault(route, {})
         for route, load in zip(shared if loads else (), loads, strict=True):
@@ -71,7 +71,7 @@ def _routes(task: Task, seen: Counts) -> Iterable[Route]:
 def _decided(model: UniPerceiver, routes: Iterable[Route]) -> dict[Route, dict[tuple[str, int], list[float]]]:
     config, experts = model.config, model.config.experts
     with evaluating(model):
-        routing = model.encoder.gates(r for r in routes if not experts.folded or experts.route_key(r) in experts.folded)
+        routing = model.encoder.gates(filter(config.serves, routes))
     shares: dict[Route, dict[tuple[str, int], list[float]]] = {route: {} for route in routing.choices}
     for route, layers in routing.choices.items():
         for layer in range(config.first_layer(route), config.depth):
@@ -79,7 +79,7 @@ def _decided(model: UniPerceiver, routes: Iterable[Route]) -> dict[Route, dict[t
             gates |= {} if experts.share_mlp_decision else {"MLP output": layers[layer].down}
             for gate, choice in gates.items():
                 if isinstance(choice, Decision):
-                    weights = torch.zeros(len(experts.folded) or experts.num_experts)
+                    weights = torch.zeros(len(experts.folded) or experts.total)
                     weights[list(choice.experts)] = 1.0 if choice.weights is None else choice.weights.cpu()
                     shares[route][gate, layer] = weights.tolist()
     return shares

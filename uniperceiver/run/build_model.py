@@ -1,12 +1,11 @@
-"""From the model keys to a starting point, a `ModelConfig` and a model."""
+"""From the model keys to a starting point, and from that and an architecture to a model with its weights."""
 
 import logging
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,20 +15,21 @@ from uniperceiver.checkpoint.original import original_image_format, original_tok
 from uniperceiver.checkpoint.pretrained import Pretrained
 from uniperceiver.checkpoint.towers import load_towers
 from uniperceiver.config.load import Config, load_config
-from uniperceiver.config.schema import KEYS
-from uniperceiver.errors import InputError, suggest
+from uniperceiver.errors import InputError
 from uniperceiver.inference.devices import total_memory
-from uniperceiver.model import ModelConfig, TaskCard, UniPerceiver, storage
+from uniperceiver.model import ModelConfig, UniPerceiver, storage
 from uniperceiver.model.initialization import initial_value
+from uniperceiver.model.locating import Source, find_folder
+from uniperceiver.model.roles import Role
 from uniperceiver.parallel import Mesh, ShardedModel, parallelize
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.processing.tokenizer import TextTokenizer
+from uniperceiver.run.architecture import changed_keys
 from uniperceiver.run.build_solver import build_recompute
 from uniperceiver.run.setup import read_setup
 from uniperceiver.training.parameters import freeze
 from uniperceiver.training.resume import is_checkpoint, read_checkpoint
 
-_EVERY = {"all": 1, "every_other": 2, "every_fourth": 4}
 _ORIGINAL = ("original", "published")
 """What `TOKENIZER.NAME` may call the original Uni-Perceiver's tokenizer."""
 
@@ -46,9 +46,10 @@ def load_start(config: Config) -> Pretrained:
     if is_checkpoint(weights):
         return _checkpoint_start(Path(weights).expanduser().resolve())
     if weights is not None and not is_original_file(weights):
-        folder = storage.find_folder(weights)
+        folder = find_folder(weights)
         stored, processor = storage.read(folder, mapped=True), UniPerceiverProcessor.from_pretrained(folder)
-        logger.info("Starting from %s%s.", folder, ", in place of MODEL.INIT" if init.IMAGE or init.TEXT else "")
+        name = source.name if (source := Source.of(folder)) else folder
+        logger.info("Starting from %s%s.", name, ", in place of MODEL.INIT" if init.IMAGE or init.TEXT else "")
         return Pretrained(
             stored.config, stored.weights, processor.image_format, processor.tokenizer, stored.vocabularies
         )
@@ -67,7 +68,7 @@ def _checkpoint_start(path: Path) -> Pretrained:
     _, frozen = build_model(config, load_start(config), architecture, training=True)
     checkpoint = read_checkpoint(path)
     trained = checkpoint.tensors["average"] or checkpoint.tensors["weights"]
-    weights = {name: trained[name] if name in trained else frozen(name) for name in frozen.shapes}
+    weights = {name: trained[name] if name in trained else frozen(name) for name in frozen.roles}
     logger.info("Starting from step %d of the run in %s.", checkpoint.step, run)
     return Pretrained(architecture, weights, processor.image_format, processor.tokenizer)
 
@@ -85,101 +86,12 @@ def build_tokenizer(config: Config, start: Pretrained, texts: Iterable[str]) -> 
     return TextTokenizer.train(texts, keys.VOCAB_SIZE, lowercase=keys.LOWERCASE)
 
 
-def describe_model(
-    config: Config, start: Pretrained, cards: Sequence[TaskCard], tokenizer: TextTokenizer, *, training: bool = True
-) -> ModelConfig:
-    """The starting model's architecture, with the keys that are given, the tokenizer's ids and the tasks."""
-    model = base = start.config
-    for name, key in KEYS.items():
-        value = reduce(getattr, name.split("."), config)
-        if key.field and value is not None and name != "MOE.LAYERS":
-            model = _with(model, key.field.split("."), value)
-    if start.tokenizer is None:
-        ids = tokenizer.format
-        model = replace(
-            model, text=replace(model.text, vocab_size=len(tokenizer), end_id=ids.end_id, marker_id=ids.marker_id)
-        )
-    if model.image.tower and model.text.tower and model.experts.router not in ("none", "modality"):
-        raise InputError(
-            f"MOE.ROUTER {model.experts.router} has nothing to route: each modality has a pretrained tower as its "
-            "expert. Set it to modality or none."
-        )
-
-    trained = [card for card in cards if config.TASKS[card.name].WEIGHT > 0]
-    layers = config.MOE.LAYERS if config.MOE.LAYERS is not None else base.experts.layers or "every_other"
-    layers = range(0, model.depth, _EVERY[layers]) if isinstance(layers, str) else layers
-    known = (
-        base.experts.tasks
-        if base.experts.router == "task"
-        else tuple(sorted(card.name for card in trained if not card.route))
-    )
-    gated, by_task = model.experts.router != "none", model.experts.router == "task"
-    experts = replace(model.experts, layers=tuple(layers) if gated else (), tasks=known if by_task else ())
-    for card in cards:
-        if by_task and card.route_name not in known:
-            raise InputError(
-                f"The task router does not know {card.route_name!r}, so TASKS.{card.name}.ROUTE must name a trained "
-                f"task to borrow from. {suggest(card.route_name, known)}"
-            )
-        if max(card.max_length, card.decoding.max_tokens * (card.kind == "caption")) > model.text.max_length:
-            raise InputError(
-                f"TASKS.{card.name} has a MAX_LENGTH or DECODE.MAX_TOKENS above the model's {model.text.max_length} "
-                "positions (MODEL.TEXT.MAX_LENGTH)."
-            )
-    stored = [name for name in base.temperatures if f"logit_scales.{name}" in start.weights]
-    temperatures = tuple(dict.fromkeys([*stored, *(card.temperature_name for card in cards)]))
-    frames = max([model.image.max_frames, *(card.clips.frames for card in cards)])
-    # Prediction takes the first task that suits it, so those of this run go before the starting model's.
-    by_name = {card.name: card for card in (*trained, *base.tasks, *cards)} | {card.name: card for card in cards}
-    model = replace(
-        model,
-        experts=experts,
-        temperatures=temperatures,
-        tasks=tuple(by_name.values()),
-        image=replace(model.image, max_frames=frames),
-    )
-    model = _with_class_prompts(model, base, [card.name for card in trained if training], config.PROMPT.CLASSES)
-    model.check()
-    return model
-
-
-def _with(value: Any, path: Sequence[str], new: Any) -> Any:
-    return replace(value, **{path[0]: _with(getattr(value, path[0]), path[1:], new)}) if path else new
-
-
-def _with_class_prompts(
-    model: ModelConfig, base: ModelConfig, trained: Sequence[str], count: int | None
-) -> ModelConfig:
-    """Label and FC prompts go to the first classification task that is trained, and else stay with their classes."""
-    cards = [card for card in model.tasks if card.kind == "classification"]
-    if not cards or not (model.prompts.label or model.prompts.fc):
-        return model
-    held = base.prompted_labels()
-    owner = min(cards, key=lambda card: (card.name not in trained, bool(held) and card.labels != held))
-    count = count or len(owner.labels) or model.prompts.classes
-    if owner.labels and count != len(owner.labels):
-        raise InputError(f"PROMPT.CLASSES is {count}, but the task {owner.name} has {len(owner.labels)} labels.")
-    tasks = tuple(replace(card, class_prompts=card is owner) for card in model.tasks)
-    return replace(model, tasks=tasks, prompts=replace(model.prompts, classes=count))
-
-
-def changed_keys(stored: ModelConfig, described: ModelConfig) -> list[str]:
-    """The keys by which a model would compute something else in evaluation than the stored one does."""
-    in_training_only = ("DROP", "NOISE", "MODEL.TEMPERATURE", "MAX_FRAMES", "CAPACITY", "PRIORITY", "PADDING", "RANDOM")
-    values = {
-        name: [reduce(getattr, key.field.split("."), each) for each in (stored, described)]
-        for name, key in KEYS.items()
-        if key.field and not any(part in name for part in in_training_only)
-    }
-    return [f"{name}: {old} -> {new}" for name, (old, new) in values.items() if old != new]
-
-
 @dataclass(frozen=True)
 class StartingWeights:
     """Gives each whole parameter by name: the starting point's, or else a newly initialised one."""
 
     architecture: ModelConfig
-    shapes: Mapping[str, torch.Size]
+    roles: Mapping[str, Role]
     tensors: Mapping[str, Tensor]
     vocabularies: dict[str, Tensor]
     seed: int
@@ -187,7 +99,7 @@ class StartingWeights:
     def __call__(self, name: str) -> Tensor:
         if name in self.tensors:
             return self.tensors[name]
-        return initial_value(self.architecture, name, self.shapes[name], self.seed)
+        return initial_value(self.architecture, name, self.roles[name], self.seed)
 
 
 def build_model(
@@ -198,9 +110,13 @@ def build_model(
     with torch.device("meta"):
         model = UniPerceiver(architecture, tensors).eval()
     freeze(model, config.MODEL.FREEZE, config.MODEL.TRAIN_ONLY)
-    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    for name, role in model.roles.items() if architecture.experts.stages else ():
+        # Earlier tasks depend on all that the model came with, and on frame positions that a tower's source lacks.
+        if name in tensors or (role.attribute == "temporal" and architecture.image.tower):
+            model.get_parameter(name).requires_grad_(False)
     unchanged = replace(architecture, tasks=(), temperatures=()) == replace(start.config, tasks=(), temperatures=())
-    return model, StartingWeights(architecture, shapes, tensors, start.vocabularies if unchanged else {}, config.SEED)
+    vocabularies = start.vocabularies if unchanged else {}
+    return model, StartingWeights(architecture, model.roles, tensors, vocabularies, config.SEED)
 
 
 def load_weights(
@@ -217,7 +133,7 @@ def load_weights(
 def _check_fits(model: UniPerceiver, mesh: Mesh, *, training: bool) -> None:
     """By a lower bound: an even share of the weights and, for those that learn, of a gradient and two moments."""
     plan, sizes = mesh.plan, [(each.numel(), training and each.requires_grad) for each in model.parameters()]
-    needed = sum(4 * size * (4 if learns else 1) for size, learns in sizes)
+    needed: float = sum(4 * size * (4 if learns else 1) for size, learns in sizes)
     needed /= plan.pipeline * plan.grid * math.lcm(plan.expert, plan.shard)
     if needed > (memory := total_memory(mesh.device)):
         raise InputError(
@@ -230,9 +146,12 @@ def _check_fits(model: UniPerceiver, mesh: Mesh, *, training: bool) -> None:
 def base_folder(config: Config, names: Collection[str]) -> Path | None:
     """The model folder, if any, that a result with these parameters refers to for those that it does not train."""
     weights = config.MODEL.WEIGHTS
-    if not config.MODEL.TRAIN_ONLY or weights is None or is_original_file(weights) or is_checkpoint(weights):
+    if weights is None or is_original_file(weights) or is_checkpoint(weights):
         return None
-    base = storage.lineage(storage.find_folder(weights))[-1]
+    start = find_folder(weights)
+    if not (config.MODEL.TRAIN_ONLY or config.MOE.RANK or storage.read_config(start).experts.stages):
+        return None
+    base = storage.lineage(start)[-1]
     if base.name == "best" and not (base.parent / "model").exists():  # A run that is under way will replace it.
         return None
     with torch.device("meta"):
@@ -253,7 +172,10 @@ def _inherited_tensors(
             Path(weights).expanduser(), described, add_visual_type=keys.ADD_VISUAL_TYPE, allow_new=training
         )
     else:
-        if changes := changed_keys(start.config, described):
+        adds_experts = bool(described.experts.stages)
+        if changes := [
+            line for line in changed_keys(start.config, described) if not adds_experts or "MOE." not in line
+        ]:
             logger.warning("The config changes the model in %s: %s.", weights, "; ".join(changes))
         tensors = adapt_weights(
             start.weights, start.config, described, weights, partial=keys.PARTIAL_WEIGHTS, seed=config.SEED

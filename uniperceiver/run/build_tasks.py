@@ -7,16 +7,19 @@ from itertools import chain
 
 from uniperceiver.checkpoint.pretrained import Pretrained
 from uniperceiver.config.load import Config
+from uniperceiver.config.schema import TASK_KEYS
 from uniperceiver.data.records import Record
 from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.errors import InputError
 from uniperceiver.metrics.coco_toolkit import TOOLKIT_METRICS, check_toolkit
 from uniperceiver.model import Clips, Decoding, ModelConfig, TaskCard
 from uniperceiver.model.cards import Media
+from uniperceiver.model.config import BASE
 from uniperceiver.processing.augment import Augment
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.processing.tokenizer import TextTokenizer
-from uniperceiver.run.build_model import build_tokenizer, describe_model
+from uniperceiver.run.architecture import describe_model
+from uniperceiver.run.build_model import build_tokenizer
 from uniperceiver.run.label_sets import apply_label_set
 from uniperceiver.run.splits import Splits
 from uniperceiver.tasks import Task, TaskOptions
@@ -45,7 +48,9 @@ def build_tasks(
     for name, keys in config.TASKS.items():
         media = media_of([*splits[name].train, *splits[name].test])
         stored = start.config.card(keys.TYPE, media, name if any(name == c.name for c in start.config.tasks) else None)
-        labels = tuple(keys.LABELS) or _find_labels(name, kinds[name], splits[name], options[name], stored)
+        labels = tuple(keys.LABELS)
+        if not labels and not (start.config.chat and keys.TYPE == "vqa"):  # A chat model writes its answers.
+            labels = _find_labels(name, kinds[name], splits[name], options[name], stored)
         cards.append(build_card(name, keys, media, labels, start.config, start.image_format.crop))
         if keys.LABEL_SET:
             labels, wording, splits[name] = apply_label_set(config, name, splits[name], start.tokenizer)
@@ -80,6 +85,7 @@ def build_card(
     video, where = keys.VIDEO, f"TASKS.{name}"
     stored = next((card for card in start.tasks if card.name == name and card.kind == keys.TYPE), None)
     nearest = stored or start.card(keys.TYPE, media)
+    worded = stored or next((card for card in start.tasks if card.name == BASE and card.kind == keys.TYPE), None)
     if nearest.name not in (card.name for card in start.tasks):
         nearest = replace(nearest, crop=crop)
     if keys.LABEL_TEXTS and len(keys.LABEL_TEXTS) != len(keys.LABELS):
@@ -88,6 +94,14 @@ def build_card(
         raise InputError(f"{where}.LABELS holds {max(labels, key=labels.count)!r} twice.")
     if keys.TYPE == "classification" and "{}" not in (keys.TEMPLATE or "{}"):
         raise InputError(f"{where}.TEMPLATE needs a {{}} where the class name goes.")
+    if (
+        keys.TYPE == "vqa"
+        and not start.chat
+        and any(x != TASK_KEYS[f"DECODE.{k}"].default for k, x in keys.DECODE.items())
+    ):
+        raise InputError(f"{where}.DECODE has no effect, since only a chat model such as SmolVLM writes its answers.")
+    if start.chat and (keys.AUGMENT.MIXUP or keys.AUGMENT.CUTMIX):
+        raise InputError(f"{where}.AUGMENT cannot mix samples for a chat model, which writes one class name for each.")
     if video.CROPS == 2:
         raise InputError(f"{where}.VIDEO.CROPS must be 1 or 3.")
     clips = Clips(video.FRAMES or 4, video.STRIDE, video.VIEWS, video.INTERLEAVE, video.CONSECUTIVE, video.CROPS)
@@ -99,11 +113,18 @@ def build_card(
         temperature=keys.TEMPERATURE or nearest.temperature,
         labels=labels,
         label_texts=tuple(keys.LABEL_TEXTS) or (stored.label_texts if stored and stored.labels == labels else ()),
-        template=keys.TEMPLATE or (stored.template if stored else TaskCard.template),
+        template=keys.TEMPLATE or (worded.template if worded else TaskCard.template),
         max_length=keys.MAX_LENGTH,
         crop=keys.CROP or nearest.crop,
         clips=clips if media == "video" else Clips(),
-        decoding=Decoding(keys.DECODE.BEAMS, keys.DECODE.LENGTH_PENALTY, keys.DECODE.MAX_TOKENS),
+        decoding=Decoding(
+            keys.DECODE.BEAMS,
+            keys.DECODE.LENGTH_PENALTY,
+            keys.DECODE.MAX_TOKENS,
+            no_repeat_ngram=keys.DECODE.NO_REPEAT_NGRAM,
+            repetition_penalty=keys.DECODE.REPETITION_PENALTY,
+        ),
+        prompt=keys.PROMPT if keys.PROMPT is not None else worded.prompt if worded else "",
     )
 
 

@@ -21,7 +21,7 @@ from uniperceiver.model import ModelConfig, TaskCard, UniPerceiver
 from uniperceiver.model.cards import Media
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.processing.tokenizer import TextTokenizer
-from uniperceiver.run.build_model import describe_model
+from uniperceiver.run.architecture import describe_model
 from uniperceiver.run.build_tasks import build_card
 
 _USUAL = "usual_"

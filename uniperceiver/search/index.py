@@ -60,6 +60,8 @@ class Origin:
     fingerprint: str
     task: str | None = None
     """The trained task that was asked for, if any."""
+    source: str | None = None
+    """An outside model's id and commit, from which its converted folder can be made again."""
 
 
 @dataclass(frozen=True)

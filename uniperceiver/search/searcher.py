@@ -11,7 +11,7 @@ from torch import Tensor
 
 from uniperceiver.errors import InputError
 from uniperceiver.inference.predictor import Predictor
-from uniperceiver.model.storage import find_folder
+from uniperceiver.model.locating import find_folder
 from uniperceiver.moe.products import linear
 from uniperceiver.processing.images import ImageInput
 from uniperceiver.processing.media_files import is_video
@@ -72,7 +72,7 @@ class Searcher:
         """The files that best fit a description, best first."""
         if not text.strip():
             raise InputError("The text to search for is empty.")
-        scores = self._cosines(self.predictor.embed(texts=text, task=self._index.origin.task))
+        scores = self._cosines(self.predictor.embed(texts=text, media="image", task=self._index.origin.task))
         if self._clips.any():
             scores = self._cosines(self.predictor.embed(texts=text, task=self._clip_task)).where(self._clips, scores)
         return self._best(scores, top)
@@ -117,6 +117,8 @@ def _find_model(origin: Origin, file: Path, given: str | os.PathLike[str] | None
     for folder in origin.model.candidates(file) if given is None else [find_folder(given)]:
         if fingerprint(folder) == origin.fingerprint:
             return folder
+    if given is None and origin.source is not None:
+        return _find_model(origin, file, origin.source)
     rebuild = "index the folder again with --rebuild"
     if given is not None:
         raise InputError(

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from uniperceiver.errors import InputError, UnreadableInputs
 from uniperceiver.inference.predictor import Predictor
-from uniperceiver.model.storage import find_folder
+from uniperceiver.model.locating import Source, find_folder
 from uniperceiver.search.folders import identify, list_media, stamp_of
 from uniperceiver.search.index import DEFAULT_NAME, Entry, Index, Origin, Place, fingerprint
 
@@ -72,7 +72,8 @@ def update_index(
         entries, task = earlier.entries(), earlier.origin.task
     predictor = Predictor.from_pretrained(model_folder, device=device, dtype=dtype, batch_size=batch_size)
     predictor.model.config.card("retrieval", name=task)  # Refuses an unknown task before anything is written.
-    origin = Origin(Place.of(root, file), Place.of(model_folder, file), made_by, task)
+    source = Source.of(model_folder)
+    origin = Origin(Place.of(root, file), Place.of(model_folder, file), made_by, task, source.name if source else None)
     waiting = [name for name in names if name not in entries or entries[name].stamp != stamp_of(root / name)]
 
     def save() -> None:

@@ -1,4 +1,4 @@
-"""Classifying images and clips by the similarity of their class names."""
+"""Classifying images and clips by the similarity of their class names, or by a chat model's reply."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +15,7 @@ from uniperceiver.segments import Batch, Route, Segment
 from uniperceiver.tasks.base import Evaluation
 from uniperceiver.tasks.candidates import sample_candidates
 from uniperceiver.tasks.labelled import EncodedLabels, LabelledTask
+from uniperceiver.tasks.replies import reply_batch, reply_probabilities, reply_routes
 from uniperceiver.tasks.visuals import Visual, over_views
 
 
@@ -32,6 +33,9 @@ class Classification(LabelledTask):
         return self.card.template.replace("{}", words)
 
     def batch(self, records: Sequence[Record], visuals: Visual | None) -> Batch:
+        if self.config.chat:
+            names = self.worded([str(record.label) for record in records])
+            return reply_batch(self, visuals, [self.card.prompt] * len(records), [[name] for name in names])
         options, labels = self.options, self.label_indices(records)
         chosen, places, offsets = sample_candidates(labels, len(self.card.labels), options.candidates)
         image = self.training_image(visuals, self.image_route())
@@ -64,10 +68,12 @@ class Classification(LabelledTask):
         return replace(batch, inputs=(replace(image, data=mixed),), labels=shares)
 
     def routes(self) -> list[Route]:
-        return [self.image_route(), self.label_route()]
+        return reply_routes(self) if self.config.chat else [self.image_route(), self.label_route()]
 
     def predict(self, model: UniPerceiver, visuals: Sequence[Visual], labels: EncodedLabels) -> Tensor:
         """Probabilities [n, labels], each the mean over its views."""
+        if self.config.chat:
+            return reply_probabilities(self, model, visuals, [self.card.prompt] * len(visuals), labels.texts)
         route = self.image_route()
         rows = over_views(
             visuals, lambda views, _: self.label_probabilities(model, [Segment(views, route)], labels), self.group

@@ -17,8 +17,9 @@ from uniperceiver.tasks.base import Task
 
 class EncodedLabels(NamedTuple):
     features: Tensor
-    """[labels, F]"""
+    """[labels, F]. A chat model needs none: it ranks the `texts` by how likely it is to write them."""
     classes: Tensor | None
+    texts: tuple[str, ...] = ()
 
 
 class LabelledTask(Task):
@@ -30,11 +31,14 @@ class LabelledTask(Task):
     def label_text(self, words: str) -> str:
         return words
 
+    def worded(self, labels: Sequence[str]) -> list[str]:
+        """The text of each label. Those that the model was trained on keep their wording."""
+        wording = dict(zip(self.card.labels, self.card.label_texts, strict=False))
+        return [self.label_text(wording.get(label, label)) for label in labels]
+
     def targets(self, labels: Sequence[str]) -> Segment:
-        """One text per label. Those that the model was trained on keep their wording and their prompts."""
-        card = self.card
-        wording = dict(zip(card.labels, card.label_texts, strict=False))
-        targets = self.text([self.label_text(wording.get(label, label)) for label in labels], self.label_route())
+        """One text per label. Those that the model was trained on keep their prompts."""
+        card, targets = self.card, self.text(self.worded(labels), self.label_route())
         if card.class_prompts and all(label in self.indices for label in labels):
             return replace(targets, classes=torch.tensor([self.indices[label] for label in labels]))
         if card.class_prompts and not card.labels and len(labels) == self.config.prompts.classes:
@@ -64,6 +68,8 @@ class LabelledTask(Task):
 
     def encode_labels(self, model: UniPerceiver, labels: Sequence[str]) -> EncodedLabels:
         """Encode labels once, to compare many inputs with them."""
+        if self.config.chat and self.card.media != "text":
+            return EncodedLabels(torch.empty(0), None, tuple(self.worded(labels)))
         targets = self.targets(labels).to(model.device)
         return EncodedLabels(self.encode_texts(model, targets), targets.classes)
 

@@ -14,14 +14,11 @@ from uniperceiver.processing.formats import ImageFormat
 from uniperceiver.processing.images import ImageInput
 from uniperceiver.processing.views import load_training_view, load_views
 from uniperceiver.seeding import reseed
-from uniperceiver.segments import EncodedImage
-
-Visual = Tensor | EncodedImage
-"""Views of images or clips: pixels [n, T, 3, S, S], or what a frozen tower made of them."""
+from uniperceiver.segments import Visual, first_tensor
 
 
 class VisualLoader:
-    """Reads files as one task wants them."""
+    """Reads files as one task wants them, as views [n, T, 3, S, S]."""
 
     def __init__(self, format: ImageFormat, card: TaskCard, augment: Augment) -> None:
         self.format, self.card, self.augment = format, card, augment
@@ -47,7 +44,7 @@ ImageCache = Mapping[str, VisualLoader]
 
 def concatenate(visuals: Sequence[Visual]) -> Visual:
     pixels = [each for each in visuals if isinstance(each, Tensor)]
-    return torch.cat(pixels) if pixels else EncodedImage(*map(torch.cat, zip(*visuals, strict=True)))
+    return torch.cat(pixels) if pixels else type(visuals[0])(*map(torch.cat, zip(*visuals, strict=True)))
 
 
 def middle_view(visual: Visual) -> Visual:
@@ -65,7 +62,7 @@ def over_views(
     by_frames: dict[int, list[int]] = {}
     for index, visual in enumerate(visuals):
         by_frames.setdefault(visual.shape[1] if isinstance(visual, Tensor) else 1, []).append(index)
-    counts = [len(visual) if isinstance(visual, Tensor) else len(visual.pooled) for visual in visuals]
+    counts = [len(first_tensor(visual)) for visual in visuals]
     results: dict[int, Tensor] = {}
     batches = list(by_frames.values())
     for members in batches + batches[-1:] * (comm.all_reduce_max([len(batches)], group)[0] - len(batches)):

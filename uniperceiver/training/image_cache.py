@@ -4,10 +4,11 @@ import hashlib
 import logging
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Literal
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -22,21 +23,24 @@ from uniperceiver.model.encoder import evaluating
 from uniperceiver.processing.decoded import DecodedImages
 from uniperceiver.processing.images import ImageInput
 from uniperceiver.seeding import derive_seed
-from uniperceiver.segments import EncodedImage, Segment
+from uniperceiver.segments import EncodedImage, ImageStates, Segment
+from uniperceiver.tasks import Task
 from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.tasks.visuals import ImageCache, Visual, VisualLoader, concatenate
-from uniperceiver.training.parameters import select
 from uniperceiver.training.precision import autocast
 
 FORMAT_VERSION = 1
 _BATCH = 16
-_NO_MEMORY = (1, 0, 2, 0, 0, 0)
+_NO_KEYS = (1, 0, 2, 0, 0, 0)
+
+Content = Literal["pooled", "keys_values", "states"]
+"""What an entry holds: the pooled feature, that and the keys and values, or the states where the frozen part ends."""
 
 logger = logging.getLogger(__name__)
 
 
 class _Entries:
-    """Each file's entry and pooled feature, in three tensors that loader processes share as they do a `RecordTable`."""
+    """Each file's entry and any pooled feature, in tensors that loader processes share as they do a `RecordTable`."""
 
     def __init__(self, folder: Path, entries: dict[Path, tuple[Path, Tensor]]) -> None:
         self.folder = folder
@@ -54,11 +58,11 @@ class _Entries:
 
 
 class CachedLoader(VisualLoader):
-    """Gives what the tower made of a file. Pooled features stay in memory; keys and values are read when needed."""
+    """Gives what the tower made of a file. Pooled features stay in memory, and the rest is read when it is needed."""
 
-    def __init__(self, plain: VisualLoader, entries: _Entries, with_memory: bool) -> None:
+    def __init__(self, plain: VisualLoader, entries: _Entries, content: Content) -> None:
         super().__init__(plain.format, plain.card, plain.augment)
-        self.entries, self.with_memory = entries, with_memory
+        self.entries, self.content = entries, content
 
     def training_view(self, file: Path, key: tuple[object, ...], decoded: DecodedImages | None = None) -> Visual:
         return self.views(file)
@@ -69,19 +73,41 @@ class CachedLoader(VisualLoader):
             super().views(source)  # It was unreadable, and this says why.
             raise InputError(f"{source} could not be read when the run began.")
         path, pooled = entry
-        if not self.with_memory:
-            return EncodedImage(pooled, torch.empty(_NO_MEMORY))
+        if self.content == "pooled":
+            return EncodedImage(pooled, torch.empty(_NO_KEYS))
         with safe_open(path, "pt") as stored:
-            return EncodedImage(pooled, stored.get_tensor("keys_values"))
+            tensor = stored.get_tensor(self.content)
+        return ImageStates(tensor) if self.content == "states" else EncodedImage(pooled, tensor)
 
 
 def can_cache(model: UniPerceiver) -> bool:
-    if model.config.image.tower is None or model.config.prompts.input_length:
+    config, layer = model.config, model.config.image_states_layer
+    if config.image.tower is None or config.prompts.input_length or layer == config.image.first_layer:
         return False
-    return not any(
-        model.get_parameter(name).requires_grad
-        for name in select(model.config, model.state_dict(), "image", "MODEL.FREEZE")
-    )
+    return not any(model.get_parameter(name).requires_grad for name in _encoding_parameters(model))
+
+
+def _encoding_parameters(model: UniPerceiver) -> Iterator[str]:
+    """Those on which an entry depends."""
+    config, layer = model.config, model.config.image_states_layer
+    borrows_from_text = config.lead != "learned" or config.share_embed_norm
+    for name, role in model.roles.items():
+        if role.place == "embeddings":
+            needed = role.tower == "image" or (role.tower == "text" and borrows_from_text)
+        elif role.place == "blocks":
+            needed = role.tower == "image" and (layer is None or (role.layer or 0) < layer)
+        elif role.place == "connector":
+            needed = layer == config.text.first_layer
+        else:
+            needed = role.tower == "image" and layer is None and role.part != "projection"
+        if needed:
+            yield name
+
+
+def _content(model: UniPerceiver, tasks: Iterable[Task]) -> Content:
+    if model.config.image_states_layer is not None:
+        return "states"
+    return "keys_values" if any(task.reads_image_with_text for task in tasks) else "pooled"
 
 
 def cache_images(
@@ -91,34 +117,37 @@ def cache_images(
     by_crop: dict[float, list[TaskData]] = {}
     for data in (data for data in tasks if data.task.card.media != "text"):
         options = data.task.options
-        if data.task.visuals.is_fixed and not (options.mixup or options.cutmix or options.random_frame_offset):
+        if data.task.reads_image_with_text and (model.config.image_states_layer or 0) > model.config.text.first_layer:
+            logger.info("The text of %s reads the image below its experts, so the tower runs in every step.", data.name)
+        elif data.task.visuals.is_fixed and not (options.mixup or options.cutmix or options.random_frame_offset):
             by_crop.setdefault(data.task.card.crop, []).append(data)
         else:
             logger.info("The task %s has clips or augmentation, so the frozen tower runs in every step.", data.name)
     cache = {}
     for group in by_crop.values():
-        plain, with_memory = group[0].task.visuals, any(data.task.reads_image_with_text for data in group)
+        plain, content = group[0].task.visuals, _content(model, (data.task for data in group))
         files = dict.fromkeys(
             each.file for data in group for each in chain(data.train, data.val, data.test) if each.file
         )
-        place = folder / _fingerprint(model, plain, dtype, with_memory)
+        place = folder / _fingerprint(model, plain, dtype, content)
         if ranks is not None:  # Each encodes its share, and then finds the rest on the disk.
             own = list(files)[comm.rank(ranks) :: comm.size(ranks)]
-            _fill(model, plain, own, place, dtype, with_memory)
+            _fill(model, plain, own, place, dtype, content)
             comm.barrier(ranks)
-        entries = _Entries(place, _fill(model, plain, files, place, dtype, with_memory))
+        entries = _Entries(place, _fill(model, plain, files, place, dtype, content))
         for data in group:
-            cache[data.name] = CachedLoader(data.task.visuals, entries, data.task.reads_image_with_text)
+            cache[data.name] = CachedLoader(data.task.visuals, entries, _content(model, [data.task]))
     return cache
 
 
-def _fingerprint(model: UniPerceiver, loader: VisualLoader, dtype: torch.dtype, with_memory: bool) -> str:
+def _fingerprint(model: UniPerceiver, loader: VisualLoader, dtype: torch.dtype, content: Content) -> str:
     """Everything but the file on which an entry depends."""
     config = model.config
-    first_memory = config.text.first_layer if with_memory else None
-    settings = replace(config.image, feature_dropout=0.0), config.heads, first_memory, loader.format, loader.card.crop
+    layer = {"states": config.image_states_layer, "keys_values": config.text.first_layer}.get(content)
+    image = replace(config.image, feature_dropout=0.0), config.shape("image"), config.lead, config.text.lead_id
+    settings = image, content, layer, loader.format, loader.card.crop
     digest = hashlib.blake2b(repr((FORMAT_VERSION, settings, dtype)).encode(), digest_size=12)
-    for name in sorted(select(model.config, model.state_dict(), "image", "MODEL.FREEZE")):
+    for name in sorted(_encoding_parameters(model)):
         digest.update(model.get_parameter(name).detach().cpu().numpy().tobytes())
     return digest.hexdigest()
 
@@ -129,7 +158,7 @@ def _fill(
     files: Iterable[Path],
     folder: Path,
     dtype: torch.dtype,
-    with_memory: bool,
+    content: Content,
 ) -> dict[Path, tuple[Path, Tensor]]:
     folder.mkdir(parents=True, exist_ok=True)
     entries, missing = {}, []
@@ -150,8 +179,9 @@ def _fill(
     began, route = time.monotonic(), captions.image_route("")
     bar = tqdm(range(0, len(missing), _BATCH), "Encoding images", unit_scale=_BATCH, leave=False, disable=None)
     for start in bar:
-        if bar.disable and start and start % (64 * _BATCH) == 0:
-            logger.info("Encoded %d of %d.", start, len(missing))
+        if bar.disable and start and (start == _BATCH or start % (64 * _BATCH) == 0):
+            left = tqdm.format_interval((time.monotonic() - began) / start * (len(missing) - start))
+            logger.info("Encoded %d of %d, with %s left.", start, len(missing), left)
         readable, views = [], []
         for file, path in missing[start : start + _BATCH]:
             try:
@@ -165,11 +195,12 @@ def _fill(
             image = Segment(concatenate(views), route).to(model.device)
             encoded = model.encoder.encode_image(image, model.encoder.routing([route])).to("cpu")
         for row, (file, path) in enumerate(readable):
-            tensors = {"pooled": encoded.pooled[[row]].float()}
-            if with_memory:  # Half the size, and already exact where the tower ran in bf16.
-                tensors["keys_values"] = (
-                    encoded.keys_values[[row]].to(torch.float16 if dtype == torch.float32 else dtype).contiguous()
-                )
+            if isinstance(encoded, ImageStates):
+                tensors = {"pooled": torch.empty(1, 0), "states": encoded.states[[row]].float()}
+            else:
+                tensors = {"pooled": encoded.pooled[[row]].float()}
+                if content == "keys_values":  # Half the size, and already exact where the tower ran in bf16.
+                    tensors[content] = encoded.keys_values[[row]].to(torch.half if dtype == torch.float32 else dtype)
             _write(path, tensors)
             entries[file] = path, tensors["pooled"]
     if missing:
@@ -180,7 +211,7 @@ def _fill(
 def _write(path: Path, tensors: dict[str, Tensor]) -> None:
     temporary = path.with_suffix(f".{os.getpid()}")  # Runs may share a cache.
     try:
-        temporary.write_bytes(save(tensors))
+        temporary.write_bytes(save({name: each.contiguous() for name, each in tensors.items()}))
         temporary.replace(path)
     except OSError as error:
         temporary.unlink(missing_ok=True)

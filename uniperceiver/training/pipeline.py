@@ -32,7 +32,8 @@ class Pipeline:
     def forward_backward(self, objective: Objective) -> None:
         count, device = len(objective.microbatches), self.mesh.device
         with torch.no_grad():
-            needed = 1 + max(sum(x.numel() for x in _states(self._begin(each))) for each in objective.microbatches)
+            shapes = (self._begin(each, stage) for each in objective.microbatches for stage in (0, -1))
+            needed = 1 + max(sum(x.numel() for x in _states(passes)) for passes in shapes)
         if self.schedules.get((objective.name, count), (0, None))[0] < needed:
             size = needed + needed // 8
             self.schedules[objective.name, count] = size, self._schedule(size, count)
@@ -66,9 +67,13 @@ class Pipeline:
             return Schedule1F1B(stages[0], count, loss_fn=_as_loss, scale_grads=False)
         return ScheduleInterleaved1F1B(list(stages), count, loss_fn=_as_loss, scale_grads=False)
 
-    def _begin(self, batch: Batch) -> list[Pass]:
+    def _begin(self, batch: Batch, stage: int) -> list[Pass]:
+        """The passes in the shapes in which they reach a stage."""
+        encoder, first_text = self.model.encoder, self.model.config.text.first_layer
         sides = [batch.inputs] if batch.targets is None else [batch.inputs, [batch.targets]]
-        return [self.model.encoder.begin(segments) for segments in sides]
+        passes = [encoder.begin(segments) for segments in sides]
+        is_past_connector = encoder.connector is not None and self.stages[stage].start > first_text
+        return [encoder.connect(each) for each in passes] if is_past_connector else passes
 
     def _forward(self, stage: int, received: Tensor, index: int, size: int) -> Tensor:
         objective, encoder = self.objective, self.model.encoder
@@ -77,7 +82,7 @@ class Pipeline:
         with objective.scope(index, stage):
             routing = encoder.gates(batch.routes, objective.noise_seed)
             with torch.set_grad_enabled(stage == 0):  # Later stages embed only to learn the shapes and masks.
-                passes = self._begin(batch)
+                passes = self._begin(batch, stage)
             passes = _with_states(passes, received[0, 1:]) if stage else passes
             passes = [encoder.advance(each, routing, layers=self.stages[stage]) for each in passes]
             total = received[0, 0] + objective.router_loss(

@@ -3,10 +3,10 @@
 import logging
 import math
 from dataclasses import replace
-
-import torch
+from typing import Any
 
 from uniperceiver.checkpoint.pretrained import Pretrained
+from uniperceiver.checkpoint.towers.abilities import contrastive_cards
 from uniperceiver.checkpoint.towers.repository import Repository
 from uniperceiver.checkpoint.towers.source import ImageSource, TextSource, Weights
 from uniperceiver.checkpoint.towers.text import text_source
@@ -33,9 +33,13 @@ def load_towers(*, image: str | None = None, text: str | None = None, image_size
     if image is None and text is None:
         raise InputError("Name a source for the image tower, for the text tower, or for both.")
     seeing = None if image is None else _image_source(image, image_size)
-    reading = None if text is None else text_source(Repository(text))
+    return join_towers(seeing, None if text is None else text_source(Repository(text)), image_size)
+
+
+def join_towers(seeing: ImageSource | None, reading: TextSource | None, image_size: int | None = None) -> Pretrained:
+    """Read the weights of one or two sources, and name them as one model does."""
     format = seeing.format if seeing else ImageFormat() if image_size is None else ImageFormat(size=image_size)
-    config = _shared_blocks(seeing, reading, format.size)
+    config = _one_stack(seeing, reading, format.size)
     config.check()
     if reading and reading.config.tower is None:
         logger.warning(
@@ -47,9 +51,12 @@ def load_towers(*, image: str | None = None, text: str | None = None, image_size
     towers = {"image": seeing.read() if seeing else {}, "text": reading.read() if reading else {}}
     scale = towers["text"].pop("logit_scale", None)
     towers["image"].pop("logit_scale", None)
+    if config.image.connector:  # It takes the place of the image tower's pooling and projection.
+        unused = ("head.attention.", "head.projection.")
+        towers["image"] = {name: value for name, value in towers["image"].items() if not name.startswith(unused)}
     config = _keep_projections(config, towers)
     weights = {
-        _model_name(config, modality, name): value.clone(memory_format=torch.contiguous_format)
+        _model_name(config, modality, name): value
         for modality, tower in towers.items()
         for name, value in tower.items()
     }
@@ -72,6 +79,8 @@ def from_towers(
     """
     start = load_towers(image=image, text=text, image_size=image_size)
     config, tokenizer = start.config, start.tokenizer
+    if "logit_scales.retrieval" in start.weights:
+        config = replace(config, tasks=contrastive_cards(start))
     if tokenizer is None:
         if text is not None:
             raise InputError(f"{text} has no tokenizer files. Save the model's tokenizer into that folder.")
@@ -91,28 +100,50 @@ def _image_source(name: str, size: int | None) -> ImageSource:
     return vision_source(repository, size)
 
 
-def _shared_blocks(image: ImageSource | None, text: TextSource | None, image_size: int) -> ModelConfig:
-    """One stack for both sources. They end in the same block, so the shallower enters later."""
+def _one_stack(image: ImageSource | None, text: TextSource | None, image_size: int) -> ModelConfig:
+    """One stack of blocks for both sources.
+
+    A language model with rotary positions comes after the image tower, and reads it through a connector. Other towers
+    lie side by side and end in the same block, so the shallower enters later.
+    """
+    tower = text.config.tower if text else None
+    if image and text and tower and tower.rotary:
+        grid = image.config.size // image.config.patch
+        seeing = replace(_with_sizes(image), connector=image.config.connector or 2 - grid % 2, pool="mean")
+        reading = replace(text.config, first_layer=image.depth)
+        return ModelConfig(text.width, image.depth + text.depth, text.heads, image=seeing, text=reading)
     first = image or text
     assert first is not None
     config = ModelConfig(first.width, first.depth, first.heads, image=ImageConfig(size=image_size))
-    if image and text:
-        if image.width != text.width:
-            raise InputError(
-                f"{image.name} and {text.name} cannot share blocks: the image side has width {image.width} and the "
-                f"text side {text.width}. Choose sources of one width, or only one of them."
-            )
-        if text.config.tower and image.heads != text.heads:
-            raise InputError(
-                f"{image.name} and {text.name} cannot share attention: the image side has {image.heads} heads and the "
-                f"text side {text.heads}. Choose sources with as many heads, or only one of them."
-            )
-    if text and text.config.tower:
+    if text and tower:
         depth = max(config.depth, text.depth)
-        config = replace(config, depth=depth, text=replace(text.config, first_layer=depth - text.depth))
+        own = text.config if (text.width, text.heads) == (first.width, first.heads) else _with_sizes(text)
+        shared = replace(config.shared, kv_heads=tower.kv_heads, head_width=tower.head_width)
+        config = replace(config, depth=depth, shared=shared, text=replace(own, first_layer=depth - text.depth))
     elif text:
         config = replace(config, text=text.config)
+    if image and text and image.name != text.name:  # The two towers of one contrastive model need never meet.
+        _check_shared_attention(image, text)
     return replace(config, image=replace(image.config, first_layer=config.depth - image.depth)) if image else config
+
+
+def _with_sizes(source: ImageSource | TextSource) -> Any:
+    """Its config, for a tower whose sizes are not those of the model."""
+    assert source.config.tower is not None
+    return replace(source.config, tower=replace(source.config.tower, width=source.width, heads=source.heads))
+
+
+def _check_shared_attention(image: ImageSource, text: TextSource) -> None:
+    if image.width != text.width:
+        raise InputError(
+            f"{image.name} and {text.name} cannot share blocks: the image side has width {image.width} and the "
+            f"text side {text.width}. Choose sources of one width, or only one of them."
+        )
+    if text.config.tower and image.heads != text.heads:
+        raise InputError(
+            f"{image.name} and {text.name} cannot share attention: the image side has {image.heads} heads and the "
+            f"text side {text.heads}. Choose sources with as many heads, or only one of them."
+        )
 
 
 def _keep_projections(config: ModelConfig, towers: dict[str, Weights]) -> ModelConfig:
@@ -128,6 +159,10 @@ def _keep_projections(config: ModelConfig, towers: dict[str, Weights]) -> ModelC
 def _model_name(config: ModelConfig, modality: str, name: str) -> str:
     """Where a weight that is named within its tower lies in the model."""
     part, _, rest = name.partition(".")
+    if part in ("connector", "output_words"):
+        return f"encoder.{name}"
+    if part == "head" and modality == "image" and config.image.connector:
+        return f"encoder.connector.{rest}"
     if part == "blocks":
         layer, _, rest = rest.partition(".")
         return f"encoder.blocks.{int(layer) + config.side(modality).first_layer}.towers.{modality}.{rest}"

@@ -45,7 +45,10 @@ def _translate(name: str, stored: dict[str, Any], usual: ImageFormat) -> ImageFo
         scale = 255 * (stored.get("rescale_factor", 1 / 255) if stored.get("do_rescale", True) else 1)
         return tuple(round(x / scale, 10) for x in ([values] * 3 if isinstance(values, int | float) else values))
 
-    resized = stored.get("size", round(usual.size / usual.crop))
+    resized, longest_edge = stored.get("size", round(usual.size / usual.crop)), 0
+    if usual.longest_edge:  # Idefics3 resizes the long side, and then squashes the picture to one tile.
+        longest_edge = stored.get("size", {}).get("longest_edge", usual.longest_edge) * stored.get("do_resize", True)
+        resized = stored.get("max_image_size", {}).get("longest_edge", usual.size)
     keeps_shape = bool(resized.get("shortest_edge")) if isinstance(resized, dict) else usual.resize == "crop"
     cropped = stored.get("do_center_crop", usual.resize == "crop")
     size = side(stored.get("crop_size", usual.size) if cropped else resized)
@@ -55,16 +58,18 @@ def _translate(name: str, stored: dict[str, Any], usual: ImageFormat) -> ImageFo
         mean=channels("image_mean", usual.mean, 0.0),
         std=channels("image_std", usual.std, 1.0),
         resize="crop" if keeps_shape else "squash",
-        interpolation=interpolation(name, {2: "bilinear", 3: "bicubic"}.get(method, method)),
+        interpolation=interpolation(name, {1: "lanczos", 2: "bilinear", 3: "bicubic"}.get(method, method)),
         crop=min(size / side(resized), 1.0),
         crop_rounding="down",
+        longest_edge=longest_edge,
     )
 
 
-def interpolation(name: str, method: object) -> Literal["bicubic", "bilinear"]:
-    if method not in ("bicubic", "bilinear"):
-        logger.warning("%s resizes images by method %s; bicubic is used instead.", name, method)
-    return "bilinear" if method == "bilinear" else "bicubic"
+def interpolation(name: str, method: object) -> Literal["bicubic", "bilinear", "lanczos"]:
+    if method in ("bicubic", "bilinear", "lanczos"):
+        return method  # type: ignore[return-value]
+    logger.warning("%s resizes images by method %s; bicubic is used instead.", name, method)
+    return "bicubic"
 
 
 def tokenizer(repository: Repository, family: str, max_length: int) -> TextTokenizer | None:
@@ -73,7 +78,7 @@ def tokenizer(repository: Repository, family: str, max_length: int) -> TextToken
         return None
     if family == "siglip":
         return _siglip_tokenizer(repository, max_length)
-    named = TextTokenizer.named(repository.name)
+    named = TextTokenizer.named(repository.name, repository.revision)
     if family != "clip":
         return named
     # transformers turns CLIP's end-of-word marks into spaces outside the backend.
@@ -88,7 +93,7 @@ def _siglip_tokenizer(repository: Repository, length: int) -> TextTokenizer:
     if repository.file("tokenizer.json") is None:
         raise InputError(f"{repository.name} has no tokenizer.json. Copy it from the model that this was tuned from.")
     try:
-        source = PreTrainedTokenizerFast.from_pretrained(repository.name, trust_remote_code=False)
+        source = PreTrainedTokenizerFast.from_pretrained(repository.name, revision=repository.revision)
     except Exception as error:  # `tokenizers` raises the bare class.
         raise InputError(f"Could not load the tokenizer of {repository.name}: {reason_of(error)}") from error
     end, pad = source.eos_token_id, source.pad_token_id
@@ -98,4 +103,7 @@ def _siglip_tokenizer(repository: Repository, length: int) -> TextTokenizer:
     if isinstance(backend.model, models.Unigram) and backend.normalizer is not None:
         # The sentencepiece class drops all punctuation, but the published tokenizer.json keeps these three marks.
         backend.normalizer = normalizers.Sequence([normalizers.Replace(Regex("[/<>]"), ""), backend.normalizer])
+    # SigLIP 2 was trained on lower case, which its tokenizer.json does not say.
+    theirs = [] if backend.normalizer is None else [backend.normalizer]
+    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *theirs])
     return TextTokenizer(backend, TextFormat(end_id=end, marker_id=end, pad_to=length, pad_id=pad))

@@ -14,8 +14,7 @@ from uniperceiver.model.storage import read_tensors
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _UNFIT = {
-    "rotary positions": ("dinov3_vit", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gpt_neox", "gptj",
-                         "phi", "modernbert"),
+    "rotary positions over an image": ("dinov3_vit",),
     "relative position biases": ("beit", "data2vec-vision", "t5"),
     "windowed attention": ("swin", "swinv2"),
     "convolutional blocks": ("resnet", "convnext", "convnextv2"),
@@ -25,30 +24,37 @@ _UNFIT = {
 
 
 class Repository:
+    """`name` is a folder, or a hub id that may end in `@revision`."""
+
     def __init__(self, name: str) -> None:
         path = Path(name).expanduser()
         if path.is_file():
             raise InputError(f"{path} is a file. Give the folder that holds config.json and the weights.")
-        self.is_local = path.is_dir()
-        if not self.is_local and (path.is_absolute() or name.startswith(".") or name.count("/") > 1):
+        self.is_local, (hub_id, _, revision) = path.is_dir(), name.partition("@")
+        if not self.is_local and (path.is_absolute() or name.startswith(".") or hub_id.count("/") > 1):
             raise InputError(f"The folder {path} does not exist.")
-        self.name = str(path.resolve()) if self.is_local else name
+        self.name = str(path.resolve()) if self.is_local else hub_id
+        self.revision = None if self.is_local else revision or None
 
     def file(self, filename: str) -> Path | None:
         """None if there is no such file."""
         if self.is_local:
             path = Path(self.name, filename)
             return path if path.is_file() else None
-        from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
-        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+        from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
         try:
-            return Path(hf_hub_download(self.name, filename))
+            return Path(hf_hub_download(self.name, filename, revision=self.revision))
         except Exception as error:  # The hub client's errors have no common base.
             if isinstance(error, LocalEntryNotFoundError):  # Offline, only the cache knows what does not exist.
-                if try_to_load_from_cache(self.name, filename) is _CACHED_NO_EXIST:
+                if not isinstance(try_to_load_from_cache(self.name, filename, revision=self.revision), str | None):
                     return None
             elif isinstance(error, EntryNotFoundError):
+                return None
+            # A mirror may say no more than 404. Once the config is known to exist, that means this file does not.
+            answers = (each.response for each in (error, error.__cause__) if isinstance(each, HfHubHTTPError))
+            if filename != "config.json" and any(answer.status_code == 404 for answer in answers):
                 return None
             raise hub_error(self.name, error) from error
 
@@ -90,17 +96,16 @@ class Repository:
 
     def tensors(self) -> Weights:
         """The weights under their names on disk, which stay the same when transformers renames its modules."""
-        found = self._weights_file()
-        if not found.endswith(".json"):
-            shards = [found]
-        else:
-            shards = sorted(set((self.json(found) or {}).get("weight_map", {}).values()))
-        tensors: Weights = {}
-        for shard in shards:
+        return {name: value for path in self.weight_files() for name, value in _read(path).items()}
+
+    def weight_files(self) -> list[Path]:
+        found, paths = self._weights_file(), []
+        is_index = found.endswith(".json")
+        for shard in sorted(set((self.json(found) or {}).get("weight_map", {}).values())) if is_index else [found]:
             if not (path := self.file(shard)):
                 raise InputError(f"{self.name} lacks {shard}, which {found} lists.")
-            tensors |= _read(path)
-        return tensors
+            paths.append(path)
+        return paths
 
     def _weights_file(self) -> str:
         errors = []

@@ -21,6 +21,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_new",
     "quick_gelu": "quick_gelu",
     "relu": "relu",
+    "silu": "silu",
 }
 
 
@@ -56,7 +57,7 @@ def refuse(name: str, problems: dict[str, object]) -> None:
 
 def activation(name: str, theirs: str) -> Activation:
     """Our name for what transformers calls `theirs`."""
-    refuse(name, {f"its activation is {theirs}, not GELU or ReLU": theirs not in _ACTIVATIONS})
+    refuse(name, {f"its activation is {theirs}, not GELU, ReLU or SiLU": theirs not in _ACTIVATIONS})
     return _ACTIVATIONS[theirs]
 
 

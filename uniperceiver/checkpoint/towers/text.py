@@ -1,9 +1,9 @@
-"""Text towers from transformers: GPT-2, CLIP and SigLIP, and the word table of a BERT-like model."""
+"""Text towers from transformers: GPT-2, Llama, CLIP and SigLIP, and the word table of a BERT-like model."""
 
 from dataclasses import replace
 from typing import Any
 
-from uniperceiver.checkpoint.towers import preprocessing
+from uniperceiver.checkpoint.towers import llama, preprocessing
 from uniperceiver.checkpoint.towers.conversion import Checkpoint
 from uniperceiver.checkpoint.towers.repository import Repository
 from uniperceiver.checkpoint.towers.source import TextSource, Weights, activation, refuse
@@ -13,6 +13,7 @@ from uniperceiver.model import TextConfig, TowerConfig
 # For each model type, its family and what a larger model puts before the names of its weights.
 _FAMILIES = {
     "gpt2": ("gpt2", "transformer"),
+    "llama": ("llama", "model"),
     "clip": ("clip", "text_model"),
     "clip_text_model": ("clip", "text_model"),
     "siglip": ("siglip", "text_model"),
@@ -31,7 +32,9 @@ def text_source(repository: Repository) -> TextSource:
     name, theirs = repository.name, getattr(whole, "text_config", whole)
     family, prefix = _FAMILIES[whole.model_type]
     config = TextConfig(vocab_size=theirs.vocab_size)
-    if family != "bert":
+    if family == "llama":
+        config = llama.text_config(name, theirs, tied=theirs.tie_word_embeddings)
+    elif family != "bert":
         config = replace(
             config,
             max_length=theirs.max_position_embeddings,
@@ -56,6 +59,8 @@ def text_source(repository: Repository) -> TextSource:
             return {"embeddings.words": stored["embeddings.word_embeddings.weight"]}
         if family == "gpt2":
             return _gpt2(stored, depth)
+        if family == "llama":
+            return llama.weights(stored, config, depth)
         return {
             "embeddings.words": stored["embeddings.token_embedding.weight"],
             "embeddings.positions": stored["embeddings.position_embedding.weight"],

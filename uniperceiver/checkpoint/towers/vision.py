@@ -75,7 +75,7 @@ def vision_source(repository: Repository, size: int | None) -> ImageSource:
         if family == "clip":
             return blocks | _clip(stored, grid)
         if family == "siglip":
-            return blocks | _siglip(stored, grid) | (_attention_pool(stored, width) if pool == "attention" else {})
+            return blocks | siglip_ends(stored, grid) | (_attention_pool(stored, width) if pool == "attention" else {})
         return blocks | _vit(stored, grid, registers=registers > 0, antialias=kind == "dinov2_with_registers")
 
     return ImageSource(name, width, depth, theirs.num_attention_heads, read, config, format)
@@ -105,7 +105,8 @@ def _clip(stored: Checkpoint, grid: int) -> Weights:
     }
 
 
-def _siglip(stored: Checkpoint, grid: int) -> Weights:
+def siglip_ends(stored: Checkpoint, grid: int) -> Weights:
+    """What comes before and after the blocks."""
     return {
         "embeddings.spatial": stored.positions(stored["embeddings.position_embedding.weight"], grid, antialias=False),
         **stored.layer("embeddings.patches", "embeddings.patch_embedding"),

@@ -76,7 +76,7 @@ def _in_flight(share: Share) -> float:
 def _kept(share: Share, visit: Visit, mode: Mode) -> float:
     """What a block keeps of one span for its backward pass."""
     config, span, grid, size = share.config, visit.span, share.plan.grid, share.setup.dtype.itemsize
-    width, tower, token = config.width, config.tower(span.route.modality), config.experts.token
+    width, tower, token = config.shape(span.tower).width, config.tower(span.tower), config.experts.token
     positions, queries = visit.sequences * span.length, visit.sequences * visit.queries
     if mode == "block":
         return FLOAT * width * positions

@@ -55,7 +55,11 @@ def _fsdp(unit: Iterable[Held], forwards: int) -> float:
 
 def _grid(share: Share, visit: Visit) -> tuple[float, float]:
     """The values sent for one position, forwards and backwards."""
-    (x, y), width, tower = share.plan.tensor, share.config.width, share.config.tower(visit.span.route.modality)
+    (x, y), width, tower = (
+        share.plan.tensor,
+        share.config.shape(visit.span.tower).width,
+        share.config.tower(visit.span.tower),
+    )
     attention = 2 * _others(x * y) * width
     if visit.routed and share.config.experts.by_token:
         return attention, attention

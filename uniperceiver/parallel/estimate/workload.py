@@ -1,7 +1,6 @@
 """What an estimate starts from: the shapes of a step, and one rank's share of them and of the model."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,11 +9,11 @@ import torch
 from torch import Tensor
 
 from uniperceiver.model import UniPerceiver
-from uniperceiver.model.visibility import lay_out_pieces
+from uniperceiver.model.roles import Role
 from uniperceiver.parallel.parts import Region, holding
 from uniperceiver.parallel.plan import Parallelism
 from uniperceiver.parallel.recompute import Recompute
-from uniperceiver.segments import Batch, Route, Segment
+from uniperceiver.segments import Batch, Modality, Route, Segment
 
 FLOAT = 4
 """The bytes of a weight, a gradient, or a value of the residual stream, under every precision."""
@@ -24,6 +23,9 @@ class SpanShape(NamedTuple):
     """In positions per sequence."""
 
     route: Route
+    tower: Modality
+    layers: range
+    """Those that it passes in this shape."""
     length: int
     last: int
     """Those that the last block computes."""
@@ -66,14 +68,23 @@ class Workload(NamedTuple):
 
 
 def _span_shapes(model: UniPerceiver, segments: Sequence[Segment]) -> tuple[SpanShape, ...]:
-    begun = model.encoder.begin([each[:1].to("meta") for each in segments])
-    spans, shapes = lay_out_pieces(model.config, begun.pieces, model.config.depth, None), []
-    for span, rows in zip(spans, begun.rows, strict=True):
-        reals = [each.real for each in segments if each.route == span.route and each.real is not None]
-        padding = sum(int((~real).sum()) / len(real) for real in reals)
-        last, keys = len(range(span.length)[rows]) if rows else 0, sum(spans[index].length for index in span.sees)
-        joined, masked = keys * (len(span.sees) > 1), keys * (span.mask is not None)
-        shapes.append(SpanShape(span.route, span.length, last, joined, masked, 1 - padding / span.length))
+    config, encoder, shapes = model.config, model.encoder, []
+    begun = encoder.begin([each[:1].to("meta") for each in segments])
+    phases = [(begun, range(config.depth))]
+    if encoder.connector is not None:
+        first = config.text.first_layer
+        phases = [(begun, range(first)), (encoder.connect(begun), range(first, config.depth))]
+    for done, layers in phases:
+        spans = encoder.lay_out(done, layers.stop - (layers.stop < config.depth))
+        lengths = [sum(each.length * each.batch for each in done.segments[index]) for index in spans]
+        for (index, span), length in zip(spans.items(), lengths, strict=True):
+            reals = [each.real for each in segments if each.route == span.route and each.real is not None]
+            real = 1 - sum(int((~real).sum()) / len(real) for real in reals) / length
+            rows, keys = encoder.output_rows(done, index), sum(lengths[at] for at in span.sees)
+            own = range(max(layers.start, done.first_layers[index]), layers.stop)
+            last = len(range(length)[rows]) if rows else 0
+            joined, masked = keys * (len(span.sees) > 1), keys * (span.mask is not None)
+            shapes.append(SpanShape(span.route, span.tower, own, length, last, joined, masked, real))
     return tuple(shapes)
 
 
@@ -136,21 +147,26 @@ class Share:
         self._first_learning: dict[str, int] = {}
         copies: dict[tuple[str, ...], int] = {}
         for name, parameter in model.named_parameters():
-            block = re.match(r"encoder\.(blocks|gates)\.(\d+)\.", name)
-            if parameter.requires_grad and (block or name.startswith("encoder.embeddings.")):
-                self._note_learning(name, int(block[2]) if block else 0)
-            used, stored, same, shards = holding(name, parameter.shape, config, plan, rank, world)
+            role = model.roles[name]
+            if parameter.requires_grad and role.place not in ("heads", "scoring"):
+                self._note_learning(role)
+            used, stored, same, shards = holding(role, config, plan, rank, world)
             if same not in copies:
                 places = [[getattr(plan.locate(each, world), key) for key in same] for each in range(world)]
                 copies[same] = places.count(places[rank])
             if used is not None and stored is not None:
-                layer = int(block[2]) if block and block[1] == "blocks" else None
-                facts = ".experts." in name, parameter.requires_grad, _size(used), _size(stored)
+                layer = role.layer if role.place == "blocks" else None
+                facts = role.expert is not None, parameter.requires_grad, _size(used), _size(stored)
                 self.held.append(Held(name, layer, *facts, shards, copies[same]))
 
-    def _note_learning(self, name: str, layer: int) -> None:
+    def _note_learning(self, role: Role) -> None:
+        config = self.config
+        layer = role.layer or config.text.first_layer * (role.place == "connector")
         # An image in a tower of its own sees no text, while text may see any image.
-        reaches_images = self.config.image.tower is None or ".image." in name or ".prompts." in name
+        is_prompt = role.place == "blocks" and role.tower is None
+        reaches_images = (
+            config.image.tower is None or is_prompt or (role.tower == "image" and role.place != "connector")
+        )
         for modality in ("image", "text") if reaches_images else ("text",):
             self._first_learning[modality] = min(layer, self._first_learning.get(modality, layer))
 
@@ -166,11 +182,10 @@ class Share:
     def visits(self, work: Workload, layer: int) -> Iterator[Visit]:
         config = self.config
         for span, sequences in self.spans(work):
-            modality = span.route.modality
-            if config.first_layer(span.route) <= layer:
+            if layer in span.layers:
                 queries = span.last if layer == config.depth - 1 else span.length
-                learns = self._first_learning.get(modality, config.depth) <= layer
-                routed = config.has_experts(layer) and config.tower_name(modality) == "shared"
+                learns = self._first_learning.get(span.tower, config.depth) <= layer
+                routed = config.has_experts(layer, span.tower)
                 yield Visit(layer, span, sequences, queries, learns, routed)
 
     def merged(self, visit: Visit) -> float:
@@ -179,7 +194,7 @@ class Share:
         if not visit.routed or experts.by_token:
             return 0
         own = [each for each in self.held if each.layer == visit.layer and each.is_expert]
-        count = (len(experts.folded) or experts.num_experts) // self.plan.expert
+        count = (len(experts.folded) or experts.total) // self.plan.expert
         return sum(each.used for each in own if visit.queries or ".qkv." in each.name) / count
 
     def dispatched(self, visit: Visit) -> float:
@@ -194,8 +209,8 @@ class Share:
 
     def buffer(self, work: Workload) -> float:
         """The bytes in which one stage hands a microbatch to the next, with their eighth to spare."""
-        positions = sum(span.length * sequences for span, sequences in self.spans(work))
-        return FLOAT * positions * self.config.width * 9 / 8
+        values = (span.length * count * self.config.shape(span.tower).width for span, count in self.spans(work))
+        return FLOAT * sum(values) * 9 / 8
 
 
 def _size(region: Region) -> int:

@@ -1,0 +1,14 @@
+# Answers in the style of your own: uniperceiver train --config-file adapt/answers DATA my_photos/questions.csv
+_BASE_: ../models/low_rank.yaml
+
+MODEL:
+  WEIGHTS: HuggingFaceTB/SmolVLM-256M-Instruct
+
+TASKS:
+  vqa:
+    TYPE: vqa
+    PROMPT: Give a very brief answer.
+    BATCH_SIZE: 8
+    MAX_LENGTH: 64
+    VAL_LIMIT: 200
+    DECODE: {BEAMS: 1, MAX_TOKENS: 64}

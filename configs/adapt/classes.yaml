@@ -1,0 +1,19 @@
+# A classifier from a folder per class: uniperceiver train --config-file adapt/classes DATA my_photos
+_BASE_: ../models/low_rank.yaml
+
+MODEL:
+  WEIGHTS: google/siglip-base-patch16-224
+
+MOE:
+  # What the layers below make of an image is computed once, and cached.
+  LAYERS: last_quarter
+
+TASKS:
+  classification:
+    TYPE: classification
+    BATCH_SIZE: 16
+    MAX_LENGTH: 64
+    VAL_LIMIT: 500
+
+SOLVER:
+  EPOCHS: 5

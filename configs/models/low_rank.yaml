@@ -1,0 +1,17 @@
+# Teaches a pretrained model new tasks, and leaves all that it could do as it was.
+MOE:
+  ROUTER: task
+  RANK: 4
+  NUM_EXPERTS: 2
+  TOP_K: 2
+  NOISE: 0
+
+SOLVER:
+  BASE_LR: 1e-3
+  WEIGHT_DECAY: 0
+  EPOCHS: 2
+  PATIENCE: 3
+  LOG_PERIOD: 10
+
+EVAL:
+  BEFORE: true

@@ -1,0 +1,160 @@
+"""Experts as differences from a base weight, alone and attached to other people's models."""
+
+import copy
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+from uniperceiver import InputError
+from uniperceiver.moe import Decision, FusedExperts, attach_experts, load_experts
+
+X = torch.randn(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+
+
+def shake(module):
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.2 * parameter.requires_grad)
+    return module
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("settings", [{"rank": 2}, {"rank": 3, "bias": False}, {"base": True}])
+@pytest.mark.parametrize("rows", [None, slice(4, None)])
+def test_outputs_and_gradients_equal_the_sum_over_experts(settings, rows):
+    layer, x, shares = FusedExperts(5, 12, 4, **settings), torch.randn(3, 5), torch.tensor([0.7, 0.3]).requires_grad_()
+    decision = Decision((3, 1), shares)
+    assert layer(x, decision).equal(F.linear(x, layer.weight, layer.bias))  # Step 0.
+    shake(layer)
+    experts = [layer.experts[str(index)] for index in decision.experts]
+    updates = [x @ each.a.T @ each.b.T if layer.rank else each(x) for each in experts]
+    naive = (F.linear(x, layer.weight, layer.bias) + shares[0] * updates[0] + shares[1] * updates[1])[
+        :, rows or slice(None)
+    ]
+    results = [
+        (y, torch.autograd.grad(y.sin().sum(), [shares, *layer.parameters()], allow_unused=True))
+        for y in (naive, layer(x, decision, rows), layer(x, layer.merge(decision), rows))
+    ]
+    assert_close(results[1], results[0])
+    assert_close(results[2], results[0])
+
+
+def test_half_precision_adding_rounds_merged_and_unmerged_alike():
+    exact, x, decision = shake(FusedExperts(8, 8, 2, rank=2)), torch.randn(3, 8), Decision((0, 1), torch.ones(2) / 3)
+    half = copy.deepcopy(exact)
+    half.merge_dtype = torch.float16
+    assert_close(half(x, decision), half(x, half.merge(decision)))
+    assert 1e-6 < (half(x, decision) - exact(x, decision)).abs().max() < 1e-2
+
+
+def test_training_makes_no_tensor_of_the_size_of_a_frozen_weight():
+    layer, sizes = shake(FusedExperts(50, 70, 2, rank=2)), []
+    layer.weight.requires_grad_(False)
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) and not function.is_view else 0)
+            return result
+
+    with Sizes():
+        layer(
+            torch.randn(3, 50, requires_grad=True), Decision((0, 1), torch.ones(2, requires_grad=True))
+        ).sum().backward()
+    assert 0 < max(sizes) < 50 * 70
+
+
+def vit():
+    torch.manual_seed(0)
+    settings = {"img_size": 16, "patch_size": 8, "embed_dim": 16, "depth": 2, "num_heads": 2, "num_classes": 3}
+    return timm.create_model("vit_tiny_patch16_224", **settings)
+
+
+def train(model, experts, task, label, steps=8):
+    optimizer = torch.optim.AdamW(experts.parameters(), lr=0.05)
+    with experts.use(task):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            F.cross_entropy(model(X), torch.tensor([label] * 2)).backward()
+            optimizer.step()
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_attached_experts_learn_fold_and_forget_nothing(top_k, tmp_path):
+    model, before = vit(), vit()(X)
+    experts = attach_experts(model, ["qkv", "fc2"], tasks=["a", "b"], rank=2, top_k=top_k)
+    with experts.use("a"):
+        assert model(X).equal(before)
+    train(model, experts, "a", 2)
+    assert all(each.grad.any() for name, each in model.named_parameters() if ".score." in name)  # The gates live.
+    with experts.use("a"):
+        learned = model(X)
+    assert learned.argmax(1).tolist() == [2, 2] and model(X).equal(before)
+
+    experts.add_tasks(["c"])
+    with experts.use("c"):
+        assert model(X).equal(before)
+    train(model, experts, "c", 0)
+    assert any(each.any() for name, each in model.named_parameters() if ".reuse." in name)
+    experts.save(tmp_path / "experts.safetensors")
+    fresh = vit()
+    loaded, plain = load_experts(fresh, tmp_path / "experts.safetensors"), experts.fold("c")
+    with experts.use("a"), loaded.use("a"):
+        assert model(X).equal(learned) and fresh(X).equal(learned)
+    with experts.use("c"):
+        assert model(X).argmax(1).tolist() == [0, 0]
+        assert_close(plain(X), model(X))
+    assert [type(each) for each in plain.modules()] == [type(each) for each in vit().modules()]
+
+
+def gradients(model, experts, run):
+    experts.zero_grad()
+    with experts.use("b"):
+        loss = run(X.clone().requires_grad_()).sum()
+    loss.backward()
+    return [torch.zeros_like(each) if each.grad is None else each.grad for each in experts.parameters()]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_recomputes_as_the_task_that_ran(reentrant):
+    model = vit()
+    experts = shake(attach_experts(model, ["qkv"], tasks=["a", "b"]))
+
+    def recomputed(x):
+        return checkpoint(model, x, use_reentrant=reentrant)
+
+    assert_close(gradients(model, experts, recomputed), gradients(model, experts, model))
+    with experts.use("a"):
+        model(X)
+    with pytest.raises(InputError, match="gradient checkpointing"):
+        gradients(model, experts, recomputed)
+
+
+def test_a_compiled_model_follows_the_task():
+    model = nn.Sequential(nn.Linear(16, 8), nn.Tanh())
+    experts = shake(attach_experts(model, ["0"], tasks=["a", "b"]))
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_close(gradients(model, experts, compiled), gradients(model, experts, model))
+    with experts.use("a"):
+        assert_close(compiled(X), model(X))
+
+
+def test_a_layer_that_would_be_passed_over_is_used_or_refused():
+    model = nn.TransformerEncoderLayer(16, 2, 8, batch_first=True).eval()
+    with pytest.raises(InputError, match="never calls its out_proj"):
+        attach_experts(model, ["out_proj"], tasks=["a"])
+    with pytest.raises(InputError, match="Did you mean linear"):
+        attach_experts(model, ["linear"], tasks=["a"])
+    experts = shake(attach_experts(model, ["linear1"], tasks=["a"]))
+    with torch.no_grad(), experts.use("a"):
+        assert_close(model(X[0]), experts.fold("a")(X[0]))

@@ -1,0 +1,174 @@
+"""The adapt/ recipes, on small random models of each family."""
+
+import json
+import shutil
+
+import projects
+import pytest
+import torch
+import transformers as hf
+from outside_models import chat_inputs, cosines, written
+from PIL import Image
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from uniperceiver import InputError, Predictor, UniPerceiver, export_task, fold
+from uniperceiver.cli import main
+from uniperceiver.config import load_config, train
+from uniperceiver.model.locating import find_folder
+
+DATA = {"captions": "captions.jsonl", "answers": "questions.jsonl", "classes": "classes", "search": "captions.jsonl"}
+NAMES = {"captions": "caption", "answers": "vqa", "classes": "classification", "search": "retrieval"}
+LABELS = ["red", "green", "a blue wall"]
+
+
+def adapt(recipe, start, data, folder, overrides="", **options):
+    task = f"TASKS.{NAMES[recipe]}"
+    short = f"{task}.DECODE.MAX_TOKENS 6" if recipe in ("captions", "answers") else ""
+    keys = f"{task}.MAX_LENGTH 20 {short} SOLVER.PATIENCE 0 SOLVER.MAX_ITER 6 SOLVER.WARMUP_ITERS 0 SOLVER.BASE_LR 0.03"
+    paths = ["DATA", str(data / DATA[recipe]), "MODEL.WEIGHTS", str(start), "OUTPUT_DIR", str(folder)]
+    train(load_config(f"adapt/{recipe}", [*paths, *keys.split(), *overrides.split()]), **options)
+    return folder / "model"
+
+
+def outputs(model, data, task):
+    """Numbers that depend on every weight of a task."""
+    predictor, files = Predictor.from_pretrained(model), [data / "classes/red/7.png", data / "classes/blue/7.png"]
+    if task == "retrieval" or not predictor.model.config.chat:
+        return torch.cat([predictor.embed(files, task=task), predictor.embed(texts=LABELS, task=task)])
+    card = predictor.model.config.card("caption" if task == "base" else task, name=task)
+    pixels = predictor.processor(images=files)["pixel_values"]
+    return predictor.model.log_likelihoods(pixels, [[20, 31, 6], [270, 6]], card)
+
+
+@pytest.fixture(scope="module")
+def stages(outside, data, tmp_path_factory):
+    """One chat model after each of the four recipes, and the model that it started from."""
+    root, models = tmp_path_factory.mktemp("stages"), {"base": outside["idefics3"]}
+    for recipe, name in NAMES.items():
+        models[name] = adapt(recipe, [*models.values()][-1], data, root / recipe)
+    return models
+
+
+@pytest.fixture(scope="module")
+def contrastive(outside, data, tmp_path_factory):
+    root = tmp_path_factory.mktemp("contrastive")
+    return {
+        "siglip": adapt("classes", adapt("search", outside["siglip"], data, root / "first"), data, root / "siglip"),
+        "clip": adapt("search", outside["clip"], data, root / "clip", "MOE.LAYERS all MOE.TOP_K 1"),
+    }
+
+
+def test_adding_a_task_changes_no_earlier_one_by_a_bit(stages, data):
+    for task, model in stages.items():
+        assert outputs(stages["retrieval"], data, task).equal(outputs(model, data, task)), task
+    assert not outputs(stages["caption"], data, "caption").allclose(outputs(stages["base"], data, "base"))
+    weights = UniPerceiver.from_pretrained(stages["vqa"]).state_dict()
+    assert all(value[0].all() for name, value in weights.items() if ".reuse_" in name)  # It drew on the caption's.
+
+
+def test_a_contrastive_model_keeps_its_start_and_earlier_tasks(contrastive, outside, data):
+    last, first = contrastive["siglip"], contrastive["siglip"].parents[1] / "first"
+    assert outputs(last, data, "base").equal(outputs(outside["siglip"], data, "base"))
+    assert outputs(last, data, "retrieval").equal(outputs(first, data, "retrieval"))
+    assert not outputs(last, data, "retrieval").allclose(outputs(last, data, "base"))
+
+
+@pytest.mark.parametrize(
+    "keys", ["", "MOE.ROUTER attribute MOE.TOP_K 1", "MOE.ROUTER modality MOE.TOWERS [image,text]"]
+)
+def test_step_zero_is_the_starting_model(outside, data, tmp_path, keys):
+    model = adapt("captions", outside["idefics3"], data, tmp_path, f"SOLVER.MAX_ITER 0 {keys}")
+    assert outputs(model, data, "caption").equal(outputs(outside["idefics3"], data, "base"))
+
+
+def test_a_task_that_is_taught_again_goes_on_from_where_it_was(stages, data, tmp_path):
+    again = adapt("captions", stages["vqa"], data, tmp_path, "SOLVER.MAX_ITER 0")
+    assert_close(outputs(again, data, "caption"), outputs(stages["caption"], data, "caption"))
+
+
+def test_a_dense_model_of_our_own_stays_available_as_base(data, tmp_path):
+    projects.run(data, tmp_path, ["retrieval"], "MOE.ROUTER none")
+    model = adapt("search", tmp_path / "run", data, tmp_path / "adapted")
+    assert outputs(model, data, "base").equal(outputs(tmp_path / "run", data, "retrieval"))
+
+
+@pytest.mark.parametrize(("recipe", "family"), [("captions", "idefics3"), ("search", "siglip")])
+def test_cached_equals_uncached_and_resumed_equals_uninterrupted(outside, data, tmp_path, recipe, family, request):
+    whole = request.getfixturevalue("stages")["caption"] if recipe == "captions" else None
+    whole = whole or request.getfixturevalue("contrastive")["siglip"].parents[1] / "first/model"
+    assert any(whole.parent.glob("cache/*/*.safetensors"))
+    keys = "DATALOADER.CACHE_IMAGES false SOLVER.CHECKPOINT_PERIOD 3"
+    adapt(recipe, outside[family], data, tmp_path, keys)
+    shutil.rmtree(tmp_path / "model")
+    shutil.rmtree(tmp_path / "checkpoints/step_0000006")
+    resumed = adapt(recipe, outside[family], data, tmp_path, keys, resume=True)
+    assert_close(outputs(resumed, data, NAMES[recipe]), outputs(whole, data, NAMES[recipe]), atol=1e-3, rtol=0)
+
+
+def test_a_result_holds_only_what_was_learned_and_names_its_start(outside, data, tmp_path):
+    start = shutil.copytree(outside["clip"], tmp_path / "clip")
+    model = adapt("search", start, data, tmp_path / "run")
+    loaded, base = UniPerceiver.from_pretrained(model), json.loads((model / "config.json").read_text())["base"]
+    roles = [loaded.roles[name] for name in load_file(model / "model.safetensors")]
+    assert roles and all(role.expert is not None or role.place == "gates" for role in roles)
+    assert (base["id"], base["commit"]) == (str(start), None)
+    shutil.rmtree(find_folder(start))
+    assert_close(UniPerceiver.from_pretrained(model).state_dict(), loaded.state_dict())
+    hf.CLIPModel(hf.CLIPConfig.from_pretrained(start)).save_pretrained(start)
+    with pytest.raises(InputError, match="no longer those that it started from"):
+        UniPerceiver.from_pretrained(model)
+
+
+def test_folding_a_task_gives_the_size_of_the_starting_model(stages, contrastive, outside, data, tmp_path):
+    for model, start, task in [(stages["vqa"], "idefics3", "vqa"), (contrastive["clip"], "clip", "retrieval")]:
+        folded = fold(model, tmp_path / task, [task])
+        assert folded.bytes_after == sum(
+            each.nbytes for each in UniPerceiver.from_pretrained(outside[start]).parameters()
+        )
+        assert_close(outputs(tmp_path / task, data, task), outputs(model, data, task))
+
+
+def load(kind, folder, start, format):
+    if format == "transformers":
+        return kind.from_pretrained(folder).requires_grad_(False)
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(kind.from_pretrained(start), folder)
+
+
+@pytest.mark.parametrize("format", ["transformers", "peft"])
+def test_an_exported_chat_task_gives_our_outputs(stages, data, tmp_path, format):
+    model, image = stages["retrieval"], Image.open(data / "classes/red/7.png")
+    assert main(["export", str(model), "--format", format, "--as", "vqa", "--out", str(tmp_path)]) == 0
+    theirs = load(hf.AutoModelForImageTextToText, tmp_path, stages["base"], format)
+    processor, ours = hf.Idefics3Processor.from_pretrained(tmp_path, backend="pil"), Predictor.from_pretrained(model)
+    assert not processor.image_processor.do_image_splitting
+    card = ours.model.config.card("vqa")
+    assert ours.answer(image, "what?") == [written(theirs, processor, image, f"what?\n{card.prompt}", 6)]
+    inputs = chat_inputs(processor, [image], card.prompt)
+    expected = theirs(**inputs).logits[0, -1].log_softmax(0)
+    assert_close(
+        ours.model.log_likelihoods(inputs.pixel_values, [[i] for i in range(300)], card)[0], expected, atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("format", ["transformers", "peft"])
+@pytest.mark.parametrize("family", ["siglip", "clip"])
+def test_an_exported_contrastive_task_gives_our_cosines(contrastive, outside, data, tmp_path, family, format):
+    images = [Image.open(data / "classes/red/7.png")]
+    export_task(contrastive[family], tmp_path, task="retrieval", format=format)
+    expected = cosines(load(hf.AutoModel, tmp_path, outside[family], format), tmp_path, images, LABELS)
+    found = Predictor.from_pretrained(contrastive[family]).match(images, LABELS)[0]
+    assert_close(torch.tensor([list(found.values())]), expected, atol=1e-4, rtol=0)
+
+
+def test_what_cannot_be_exported_or_added_is_refused(stages, data, tmp_path):
+    with pytest.raises(InputError, match="different weights in the text tower"):
+        export_task(stages["retrieval"], tmp_path / "out", task="retrieval")
+    with pytest.raises(InputError, match="--as"):
+        export_task(stages["retrieval"], tmp_path / "out")
+    with pytest.raises(InputError, match="would change the tasks.*MODEL.IMAGE.SIZE"):
+        adapt("answers", stages["caption"], data, tmp_path / "a", "MODEL.IMAGE.SIZE 48")
+    with pytest.raises(InputError, match="ROUTE would change the task caption"):
+        adapt("answers", stages["caption"], data, tmp_path / "b", "TASKS.vqa.ROUTE caption")

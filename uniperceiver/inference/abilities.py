@@ -1,0 +1,56 @@
+"""What a model can be asked. A request whose result could not mean anything is refused, with what to do instead."""
+
+import logging
+from dataclasses import replace
+
+from uniperceiver.errors import InputError
+from uniperceiver.model import ModelConfig, TaskCard
+from uniperceiver.model.cards import Media
+from uniperceiver.model.config import BASE
+from uniperceiver.tasks import TASK_TYPES
+
+_CHAT = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_CONTRASTIVE = "google/siglip-base-patch16-224"
+
+logger = logging.getLogger(__name__)
+
+
+def caveat(config: ModelConfig, kind: str, name: str | None = None) -> str | None:
+    """What to tell a user who asks for a `kind` of task that the model was not trained on."""
+    kinds = {card.kind for card in config.tasks if name != BASE or card.name == BASE}
+    if kind in kinds or not kinds:
+        return None
+    learned = f"This model can do {', '.join(sorted(kinds))}, but"
+    zero_shot = f"This model was not trained on a {kind} task, so the result is zero-shot and may be poor."
+    if config.chat and kind == "retrieval":
+        raise InputError(f"{learned} has not learned to match. Use {_CONTRASTIVE}, or teach it with adapt/search.")
+    # An encoded vocabulary comes from the encoder itself, and a user's own kind of task may have trained anything.
+    if config.text_reads_images and (config.vocabulary == "encoded" or kinds - TASK_TYPES.keys()):
+        return zero_shot
+    writes = kinds & {"caption", "masked_words"}
+    if kind in ("caption", "masked_words") and not writes:
+        raise InputError(f"{learned} has never learned to write. Use a model such as {_CHAT}, or train a caption task.")
+    if kind == "vqa" and "masked_words" not in kinds:
+        advice = f"Use a model such as {_CHAT}, or train a vqa task."
+        if not writes:
+            raise InputError(f"{learned} has not learned to answer. {advice}")
+        return f"{learned} has not learned to answer, so its zero-shot answers mean nothing. {advice}"
+    return zero_shot
+
+
+def with_prompt(config: ModelConfig, card: TaskCard, prompt: str | None) -> TaskCard:
+    if prompt is not None and not (config.chat or card.prompt):
+        raise InputError(f"This model has never seen a prompt, so it cannot follow one. Use a model such as {_CHAT}.")
+    return card if prompt is None else replace(card, prompt=prompt)
+
+
+def warn_if_media_differ(config: ModelConfig, name: str | None, media: Media | None) -> None:
+    """A model with a retrieval task for images and another for clips may read a text differently in each."""
+    if media not in (None, "image", "video"):
+        raise InputError(f"media is {media!r}, but must be 'image' or 'video'.")
+    images, clips = config.card("retrieval", "image", name), config.card("retrieval", "video", name)
+    by_task = config.experts.router == "task" or config.experts.stages
+    if media is None and by_task and images.route_name != clips.route_name:
+        logger.warning(
+            "These vectors are those of %s, for images. To compare them with clips, add media='video'.", images.name
+        )

@@ -1,0 +1,92 @@
+"""From the `MOE` keys to a model's experts, and to the tasks that its gates know."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from uniperceiver.config.load import Config
+from uniperceiver.errors import InputError, suggest
+from uniperceiver.model import ExpertConfig, ModelConfig, TaskCard
+from uniperceiver.model.config import MODALITIES
+
+_EVERY = {"all": 1, "every_other": 2, "every_fourth": 4}
+
+logger = logging.getLogger(__name__)
+
+
+def describe_experts(
+    config: Config, model: ModelConfig, start: ModelConfig, cards: Sequence[TaskCard], *, adapts: bool, training: bool
+) -> ExpertConfig:
+    """`model` is the `start` model with the config's keys applied. `adapts` says that `start` comes with weights."""
+    trained = [card for card in cards if config.TASKS[card.name].WEIGHT > 0]
+    experts = replace(model.experts, layers=_layers(config, model, start), towers=_towers(config, model, start))
+    if start.experts.stages:
+        experts = _as_before(config, experts, start.experts)
+    elif experts.rank and experts.router == "none":
+        raise InputError("MOE.RANK needs a MOE.ROUTER: attribute, modality or task.")
+    if experts.rank and adapts and (start.experts.stages or not start.experts.rank):
+        return _with_stage(experts, start, trained) if training else start.experts
+    if not experts.rank and model.image.tower and model.text.tower and experts.router not in ("none", "modality"):
+        raise InputError(
+            f"MOE.ROUTER {experts.router} has nothing to route: each modality has a pretrained tower. "
+            "Set MOE.RANK to give those low-rank experts, or MOE.ROUTER none."
+        )
+    return replace(experts, tasks=_known_tasks(start, cards, trained) if experts.router == "task" else ())
+
+
+def _layers(config: Config, model: ModelConfig, start: ModelConfig) -> tuple[int, ...]:
+    layers = config.MOE.LAYERS
+    if layers is None:
+        layers = start.experts.layers or ("all" if model.experts.rank else "every_other")
+    if layers == "last_quarter":
+        layers = range(model.depth * 3 // 4, model.depth)
+    elif isinstance(layers, str):
+        layers = range(0, model.depth, _EVERY[layers])
+    return () if model.experts.router == "none" else tuple(layers)
+
+
+def _towers(config: Config, model: ModelConfig, start: ModelConfig) -> tuple[str, ...]:
+    """An image tower before a connector gets none unless it is named, so that its output can be cached."""
+    if not model.experts.rank:
+        if config.MOE.TOWERS:
+            raise InputError("MOE.TOWERS needs a MOE.RANK above 0: only low-rank experts go into pretrained towers.")
+        return start.experts.towers
+    usual = ("text",) if model.image.connector else MODALITIES
+    named = tuple(dict.fromkeys(model.tower_name(modality) for modality in config.MOE.TOWERS or usual))
+    return start.experts.towers if start.experts.rank and not config.MOE.TOWERS else named
+
+
+def _as_before(config: Config, wanted: ExpertConfig, stored: ExpertConfig) -> ExpertConfig:
+    """Every stage of a model has experts of one kind, in the same places."""
+    names = ("router", "num_experts", "top_k", "rank", "layers", "towers", "attention", "mlp")
+    if differing := [f"MOE.{name.upper()}" for name in names if getattr(wanted, name) != getattr(stored, name)]:
+        logger.info(
+            "%s stay as they are in %s, whose experts the new ones join.", ", ".join(differing), config.MODEL.WEIGHTS
+        )
+    return replace(stored, noise=wanted.noise)
+
+
+def _with_stage(experts: ExpertConfig, start: ModelConfig, trained: Sequence[TaskCard]) -> ExpertConfig:
+    has_other_experts = not start.experts.stages and any(map(start.has_experts, range(start.depth)))
+    if start.experts.folded or has_other_experts:
+        raise InputError(
+            "Low-rank experts are added to a dense model, or to the result of an earlier run with MOE.RANK. "
+            f"MODEL.WEIGHTS {'is folded' if start.experts.folded else 'has experts of another kind'}."
+        )
+    names = tuple(card.name for card in trained if not card.route)
+    for card in (card for card in trained if card.route_name not in names):
+        raise InputError(f"TASKS.{card.name}.ROUTE would change the task {card.route}, which this run does not train.")
+    return replace(experts, tasks=(), stages=(*start.experts.stages, names))
+
+
+def _known_tasks(start: ModelConfig, cards: Sequence[TaskCard], trained: Sequence[TaskCard]) -> tuple[str, ...]:
+    """A new `task` router knows the starting model's tasks too, so that they keep their routes."""
+    known = start.experts.tasks
+    if start.experts.router != "task":
+        known = tuple(sorted({card.name for card in trained if not card.route} | {c.route_name for c in start.tasks}))
+    for card in (card for card in cards if card.route_name not in known):
+        raise InputError(
+            f"The task router does not know {card.route_name!r}, so TASKS.{card.name}.ROUTE must name a trained "
+            f"task to borrow from. {suggest(card.route_name, known)}"
+        )
+    return known
