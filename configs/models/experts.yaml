@@ -1,4 +1,4 @@
-# The paper's experts. Add it after a size: _BASE_: [models/base, models/experts]
+# Merged experts in the paper's number and layers. Add it after a size: _BASE_: [models/base, models/experts]
 MOE:
   ROUTER: attribute
   NUM_EXPERTS: 8

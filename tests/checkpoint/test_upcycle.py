@@ -31,7 +31,7 @@ def outputs(model):
     return torch.cat([model.encode(segments) for segments in ([image], [text], captioned)])
 
 
-@pytest.mark.parametrize("changes", CHANGES, ids=str)
+@pytest.mark.parametrize("changes", [*CHANGES, {"base": True}, {"base": True, "top_k": 1}, {"rank": 2}], ids=str)
 def test_every_route_keeps_the_dense_outputs(changes):
     dense = tiny.model(DENSE)
     model = add_experts(dense, replace(EXPERTS, **changes))

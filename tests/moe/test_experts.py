@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from uniperceiver import InputError
-from uniperceiver.moe import Decision, FusedExperts, SegmentGate, balance_loss
+from uniperceiver.moe import Decision, FusedExperts, SegmentGate, TableGate, balance_loss
 from uniperceiver.segments import Route
 
 IMAGE = Route.of("a", "image", reads=("image",))
@@ -79,6 +79,47 @@ def test_noise_is_for_training_only_and_gates_stay_in_fp32():
     expected = gate.eval()(IMAGE).probabilities
     with torch.autocast("cpu", torch.bfloat16):
         assert gate(IMAGE).probabilities.equal(expected)
+
+
+BUILT_IN = [
+    IMAGE,
+    TEXT,
+    Route.of("a", "image", reads=("image", "text")),
+    Route.of("a", "text", reads=("image", "text"), causal=True),
+    Route.of("a", "text", reads=("text",)),
+    Route.of("a", "text", reads=("image", "text")),
+    Route.of_words("a"),
+]
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+@pytest.mark.parametrize(
+    ("router", "count", "routes"),
+    [
+        ("attribute", 4, BUILT_IN[:4]),
+        ("attribute", 8, BUILT_IN),
+        ("modality", 2, [IMAGE, TEXT]),
+        ("task", 4, [IMAGE, TEXT, Route("b", IMAGE.attributes), Route("b", TEXT.attributes)]),
+    ],
+)
+def test_a_table_gate_starts_each_route_on_an_expert_of_its_own(router, count, routes, top_k):
+    decisions = [TableGate(count, top_k, router=router, tasks=["a", "b"])(route) for route in routes]
+    assert len({each.experts[0] for each in decisions}) == len(routes)
+    assert [each.weights[0].item() for each in decisions] == pytest.approx([0.881] * len(routes), abs=1e-3)
+
+
+@pytest.mark.parametrize("top_k", [1, 2, 4])
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_table_gate_learns_from_experts_that_start_at_zero_and_moves_no_other_route(top_k, rank):
+    gate, layer, x = TableGate(4, top_k), FusedExperts(8, 8, 4, base=True, rank=rank), torch.randn(3, 8)
+    assert_close(layer(x, gate(IMAGE)), layer(x, None))
+    image, text = gate.logits(IMAGE).detach().clone(), gate.logits(TEXT).detach().clone()
+    optimizer = torch.optim.Adam([*gate.parameters(), *layer.parameters()], lr=0.01)
+    for _ in range(5):
+        optimizer.zero_grad()
+        layer(x, gate(IMAGE)).square().sum().backward()
+        optimizer.step()
+    assert 0.001 < (gate.logits(IMAGE) - image).abs().max() < 0.05 and gate.logits(TEXT).equal(text)
 
 
 def test_balance_loss_worked_example():

@@ -1,7 +1,9 @@
 """Turns a dense model into one with gated experts and the same outputs. E experts, k choices.
 
-New segment gates score every expert 0, so in evaluation each route takes experts 0 to k - 1 in equal shares. Those
-differ from the dense weights by perturbations that cancel in the merge, which is what gives the gates a gradient.
+With a base weight, the dense weights become that, and the experts start at zero.
+
+For whole experts, the gates score every expert 0, so in evaluation each route takes experts 0 to k - 1 in equal shares.
+Those differ from the dense weights by perturbations that cancel in the merge, which gives the gates a gradient.
 
 Token experts are copies of the dense MLP. They see different tokens, and so come apart.
 """
@@ -37,6 +39,9 @@ def upcycle(weights: Mapping[str, Tensor], config: ModelConfig, seed: int = 0) -
     """
     with torch.device("meta"):
         expected = UniPerceiver(config).roles
+    if config.experts.merges and config.experts.has_base:
+        new = {name: role for name, role in expected.items() if role.place == "gates" or role.expert is not None}
+        return {name: initial_value(config, name, role, seed) for name, role in new.items()} | dict(weights)
     result: dict[str, Tensor] = {}
     added = set()
     single = config.experts.top_k == 1

@@ -20,6 +20,8 @@ from uniperceiver.errors import InputError, suggest
 from uniperceiver.files import shipped_configs
 from uniperceiver.tasks import TASK_TYPES
 
+RESOLVED_HEADING = "# The resolved config of this run."
+
 Config = CfgNode
 """A checked, frozen config, or a part of one."""
 _FIXED_PERIODS = {"SOLVER.WARMUP_ITERS": 100, "SOLVER.EVAL_PERIOD": 0}
@@ -42,6 +44,8 @@ def load_config(file: str | os.PathLike[str], overrides: Overrides = ()) -> CfgN
     sections = dict(tree.value)
     tasks = sections.pop("TASKS", Node({}, str(path)))
     given = dict(_read(Node(sections, tree.where), KEYS))
+    if is_resolved(path):  # A run that does not list this key is from before it existed.
+        given.setdefault("MOE.BASE", False)
     # With a starting model, a null says that the value is that model's.
     inherits = any(given.get(name) for name in ("MODEL.WEIGHTS", "MODEL.INIT.IMAGE", "MODEL.INIT.TEXT"))
     values = {name: None if inherits and key.field else copy.copy(key.default) for name, key in KEYS.items()}
@@ -53,6 +57,11 @@ def load_config(file: str | os.PathLike[str], overrides: Overrides = ()) -> CfgN
     config = CfgNode({**_nested(values), "TASKS": _read_tasks(tasks)})
     config.freeze()
     return config
+
+
+def is_resolved(path: Path) -> bool:
+    """Whether it is the config that a run wrote into its folder, with every key."""
+    return path.is_file() and path.read_bytes().startswith(RESOLVED_HEADING.encode())
 
 
 def _read(node: Node, keys: Mapping[str, Key], prefix: str = "", shown: str = "") -> Iterator[tuple[str, Any]]:

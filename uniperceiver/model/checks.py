@@ -49,6 +49,8 @@ def check(config: "ModelConfig") -> None:
         (image.size >= image.patch, f"the image size {image.size} is below the patch size {image.patch}"),
         (experts.router == "none" or experts.top_k <= experts.num_experts,
          f"top-k is {experts.top_k}, with only {experts.num_experts} experts"),
+        (not (experts.merges and experts.has_base and experts.gate_activation),
+         "MOE.GATE_ACTIVATION belongs to the paper's gate, which needs MOE.BASE false and no MOE.RANK"),
         (not (experts.by_token and (experts.folded or not experts.mlp)),
          f"the {experts.router} router needs MLP experts, and cannot be folded"),
         (0 <= experts.token.mlp_ratio < 1000 and 0 <= experts.token.shared_experts <= 1024,

@@ -164,7 +164,8 @@ class ExpertConfig:
     folded: tuple[str, ...] = ()
     """In a folded model, the `route_key` of each dense weight that has taken the place of the gates and experts."""
     base: bool = False
-    """Whether experts are differences from a weight that all routes share."""
+    """Whether experts are differences from a weight that all routes share, with a `TableGate`. False gives the
+    paper's whole experts and gate, which models stored without this field have."""
     rank: int = 0
     """Above 0, they are low-rank differences."""
     towers: tuple[str, ...] = ("shared",)
@@ -176,6 +177,14 @@ class ExpertConfig:
     @property
     def by_token(self) -> bool:
         return self.router in ("token", "context")
+
+    @property
+    def merges(self) -> bool:
+        return self.router != "none" and not self.by_token
+
+    @property
+    def has_base(self) -> bool:
+        return self.base or self.rank > 0
 
     @property
     def total(self) -> int:

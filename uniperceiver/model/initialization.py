@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from uniperceiver.layers.embeddings import sincos_positions
 from uniperceiver.model.config import ModelConfig
 from uniperceiver.model.roles import Role
+from uniperceiver.moe.gates import TableGate, dealt_scores
 from uniperceiver.seeding import generator
 
 _ZERO = ("bias", "temporal", "marker_prompt", "b", "shares")
@@ -27,6 +28,8 @@ def initial_value(config: ModelConfig, name: str, role: Role, seed: int) -> Tens
         if role.module is nn.ParameterDict:
             return constant(min(-math.log(config.initial_temperature), math.log(config.max_logit_scale)))
         return constant(0.0 if role.module is nn.Linear else 1.0)
+    if role.module is TableGate:
+        return dealt_scores(shape[0], experts.num_experts, experts.top_k, experts.router, "cpu")
     is_difference = role.expert is not None and experts.base and not (experts.by_token or experts.rank)
     if role.attribute in _ZERO or is_difference:
         return constant(0.0)

@@ -1,6 +1,7 @@
 """All gates of a model. They decide before the first block runs, so blocks hold no randomness or statistics."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from uniperceiver.errors import InputError
 from uniperceiver.layers.block import Choices
 from uniperceiver.model.config import ModelConfig
-from uniperceiver.moe import Decision, SegmentGate, balance_loss
+from uniperceiver.moe import Decision, SegmentGate, TableGate, balance_loss
 from uniperceiver.moe.stages import Reuse
 from uniperceiver.seeding import generator
 from uniperceiver.segments import Route
@@ -37,18 +38,17 @@ class Gates(nn.ModuleDict):
         if experts.router == "none" or experts.folded or experts.router == "token" or experts.router == "context":
             return
         stages = experts.stages or (experts.tasks,)
+        gate = TableGate if experts.has_base else partial(SegmentGate, config.width, activation=experts.gate_activation)
         for layer in filter(config.has_experts, range(config.depth)):
             gates = self[str(layer)] = nn.ModuleDict()
             for stage, tasks in enumerate(stages):
                 for name in self.names:
-                    gates[_key(name, stage)] = SegmentGate(
-                        config.width,
+                    gates[_key(name, stage)] = gate(
                         experts.num_experts,
                         experts.top_k,
                         router=experts.router,
                         tasks=tasks,
                         noise=experts.noise if stage == len(stages) - 1 else 0.0,
-                        activation=experts.gate_activation,
                     )
                     if stage:
                         gates[f"reuse_{_key(name, stage)}"] = Reuse(tasks, stage * experts.num_experts)

@@ -4,7 +4,7 @@ from uniperceiver.moe.attach import AttachedExperts, attach_experts, load_expert
 from uniperceiver.moe.capacity import Capacity, DynamicPadding
 from uniperceiver.moe.counting import apply_global_capacity, count_tokens, limit_counts, prune_ids, token_positions
 from uniperceiver.moe.fused import Dense, FusedExperts, Merged
-from uniperceiver.moe.gates import Decision, SegmentGate, balance_loss
+from uniperceiver.moe.gates import Decision, SegmentGate, TableGate, balance_loss
 from uniperceiver.moe.load import Load
 from uniperceiver.moe.mlp import MLP
 from uniperceiver.moe.tokens import TokenMoE
@@ -20,6 +20,7 @@ __all__ = [
     "Load",
     "Merged",
     "SegmentGate",
+    "TableGate",
     "TokenMoE",
     "apply_global_capacity",
     "attach_experts",

@@ -17,12 +17,11 @@ from torch.utils.module_tracker import ModuleTracker
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.files import atomic_file
 from uniperceiver.moe.fused import Choice, FusedExperts, LowRankExpert
-from uniperceiver.moe.gates import Decision, SegmentGate
+from uniperceiver.moe.gates import Decision, TableGate
 from uniperceiver.moe.stages import Reuse
 from uniperceiver.segments import Route
 
 FORMAT_VERSION = 1
-_GATE_WIDTH = 32
 
 
 def attach_experts(
@@ -146,7 +145,7 @@ class RoutedLinear(FusedExperts):
 
     def add_stage(self, tasks: Sequence[str], count: int, top_k: int) -> None:
         assert self.weight is not None
-        self.gates.append(SegmentGate(_GATE_WIDTH, count, top_k, router="task", tasks=tasks).to(self.weight.device))
+        self.gates.append(TableGate(count, top_k, router="task", tasks=tasks).to(self.weight.device))
         if self.num_experts:
             self.reuse.append(Reuse(tasks, self.num_experts).to(self.weight.device))
         for index in range(self.num_experts, self.num_experts + count):

@@ -1,7 +1,9 @@
 """Gates that choose experts for a whole segment from its route. E experts, k choices."""
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,18 @@ from uniperceiver.moe.products import full_precision
 from uniperceiver.segments import Attributes, Route, to_device
 
 Router = Literal["attribute", "modality", "task"]
+
+_GAP = 2.0
+_TURNS = {
+    Route.of("", "image", reads=("image",)).attributes: 0,
+    Route.of("", "text", reads=("image",), target=True).attributes: 1,
+    Route.of("", "image", reads=("image", "text")).attributes: 2,
+    Route.of("", "text", reads=("image", "text"), causal=True).attributes: 3,
+    Route.of("", "text", reads=("text",)).attributes: 5,
+    Route.of("", "text", reads=("image", "text")).attributes: 6,
+    Route.of_words("").attributes: 7,
+}
+"""The order in which the built-in tasks' routes are dealt experts. With too few to go round, like shares with like."""
 
 
 class Decision(NamedTuple):
@@ -28,13 +42,99 @@ class Decision(NamedTuple):
     """[E], the gate's softmax over all experts, for the balance loss."""
 
 
-class SegmentGate(nn.Module):
-    """Embeds a route, normalises it and scores the experts, always in fp32.
+class Gate(nn.Module, ABC):
+    """Scores the experts for a route, always in fp32, and takes the best.
 
     Args:
         router: what the gate sees: the eight attributes, the modality, or the task and its side (input or target).
         tasks: the names that the `task` router knows.
         noise: in training, scores get normal noise with a standard deviation of `noise` / E.
+    """
+
+    def __init__(self, num_experts: int, top_k: int, router: Router, tasks: Sequence[str], noise: float) -> None:
+        super().__init__()
+        if not 1 <= top_k <= num_experts:
+            raise InputError(f"top_k is {top_k}, but must lie between 1 and the number of experts, {num_experts}.")
+        if router not in get_args(Router):
+            raise InputError(f"Unknown router {router!r}. {suggest(router, get_args(Router))}")
+        self.top_k, self.router, self.tasks, self.noise = top_k, router, tuple(tasks), noise
+
+    @abstractmethod
+    def logits(self, route: Route) -> Tensor:
+        """[E]"""
+
+    def forward(self, route: Route, generator: torch.Generator | None = None) -> Decision:
+        """Decide for one route. Training noise comes from `generator`, a CPU one, or else the ambient generator."""
+        if self.router == "task" and route.task not in self.tasks:
+            raise InputError(
+                f"The task router has not been trained on {route.task!r}, so it must borrow the route of a trained "
+                f"task (TASKS.<name>.ROUTE). {suggest(route.task, self.tasks)}"
+            )
+        scores = self.logits(route)
+        if self.training and self.noise:
+            noise = torch.randn(len(scores), generator=generator, device="cpu") * self.noise / len(scores)
+            scores = scores + to_device(noise, scores.device)
+        # A stable sort breaks ties by index on every device, which `topk` does not promise.
+        chosen = scores.argsort(descending=True, stable=True)[: self.top_k]
+        probabilities = scores.softmax(0)
+        # Renormalising a single weight would make it 1 and leave the gate without a gradient.
+        weights = probabilities[chosen] if self.top_k == 1 else scores[chosen].softmax(0)
+        if torch.compiler.is_compiling() or (self.training and not decides_on_host(scores.device)):
+            everyone = tuple(range(len(scores)))
+            return Decision(everyone, torch.zeros_like(scores).scatter(0, chosen, weights), probabilities)
+        return Decision(tuple(chosen.tolist()), weights, probabilities)
+
+
+class TableGate(Gate):
+    """Learns a row of scores for each route. It is the gate for experts that are differences from a base weight.
+
+    Routes start on different experts. They share no parameter that could draw them to the same one, and Adam moves a
+    score by about the learning rate in a step, whatever the model's width.
+    """
+
+    def __init__(
+        self,
+        num_experts: int,
+        top_k: int = 2,
+        *,
+        router: Router = "attribute",
+        tasks: Sequence[str] = (),
+        noise: float = 0.0,
+    ) -> None:
+        super().__init__(num_experts, top_k, router, tasks, noise)
+        rows = {"attribute": 2 ** len(Attributes._fields), "modality": 2, "task": 2 * len(tasks)}[router]
+        self.scores = nn.Parameter(dealt_scores(rows, num_experts, top_k, router))
+
+    def logits(self, route: Route) -> Tensor:
+        if self.router == "task":
+            row = self.tasks.index(route.task) + len(self.tasks) * route.attributes.is_target
+        else:
+            row = _as_number(route.attributes) if self.router == "attribute" else int(route.attributes.is_text)
+        return self.scores[row].float()
+
+
+def dealt_scores(rows: int, num_experts: int, top_k: int, router: str, device: str | None = None) -> Tensor:
+    """[rows, E]: what a `TableGate` starts from. Routes take their first expert in turn, and the others E / k apart.
+
+    Each choice scores `_GAP` below the one before, and so do the remaining experts together. With any number of
+    experts, that gives top-2 the weights 0.88 and 0.12, and top-1 the weight 0.88.
+    """
+    first = [-_GAP * top_k - math.log(max(num_experts - top_k, 1))] * num_experts
+    for rank in range(top_k):
+        first[rank * (num_experts // top_k)] = -_GAP * rank
+    known = {_as_number(flags): turn for flags, turn in _TURNS.items() if router == "attribute"}
+    turns = (known.get(row, row) % num_experts for row in range(rows))
+    return torch.tensor([first[-turn:] + first[:-turn] for turn in turns], device=device).view(rows, num_experts)
+
+
+def _as_number(flags: Attributes) -> int:
+    return sum(int(flag) << place for place, flag in enumerate(reversed(flags)))
+
+
+class SegmentGate(Gate):
+    """The paper's gate, for whole experts: it embeds a route, normalises that and scores the experts.
+
+    Args:
         activation: put a GELU before the norm.
     """
 
@@ -49,17 +149,21 @@ class SegmentGate(nn.Module):
         noise: float = 0.0,
         activation: bool = False,
     ) -> None:
-        super().__init__()
-        if not 1 <= top_k <= num_experts:
-            raise InputError(f"top_k is {top_k}, but must lie between 1 and the number of experts, {num_experts}.")
+        super().__init__(num_experts, top_k, router, tasks, noise)
         sizes = {"attribute": len(Attributes._fields), "modality": 2, "task": len(tasks) + 2}
-        if router not in sizes:
-            raise InputError(f"Unknown router {router!r}. {suggest(router, sizes)}")
-        self.router, self.tasks, self.top_k = router, tuple(tasks), top_k
-        self.noise, self.activation = noise, activation
+        self.activation = activation
         self.embed = nn.Linear(sizes[router], width)
         self.norm = nn.LayerNorm(width)
         self.score = nn.Linear(width, num_experts, bias=False)
+
+    def logits(self, route: Route) -> Tensor:
+        device = self.score.weight.device
+        with full_precision(device):
+            hidden = to_device(torch.tensor(self._describe(route), dtype=torch.float32, device="cpu"), device)
+            hidden = F.linear(hidden, self.embed.weight.float(), self.embed.bias.float())
+            hidden = F.gelu(hidden) if self.activation else hidden
+            hidden = F.layer_norm(hidden, hidden.shape, self.norm.weight.float(), self.norm.bias.float())
+            return F.linear(hidden, self.score.weight.float())
 
     def _describe(self, route: Route) -> Sequence[bool]:
         flags = route.attributes
@@ -67,34 +171,7 @@ class SegmentGate(nn.Module):
             return flags
         if self.router == "modality":
             return flags.is_image, flags.is_text
-        if route.task not in self.tasks:
-            raise InputError(
-                f"The task router has not been trained on {route.task!r}, so it must borrow the route of a trained "
-                f"task (TASKS.<name>.ROUTE). {suggest(route.task, self.tasks)}"
-            )
         return not flags.is_target, flags.is_target, *(task == route.task for task in self.tasks)
-
-    def forward(self, route: Route, generator: torch.Generator | None = None) -> Decision:
-        """Decide for one route. Training noise comes from `generator`, a CPU one, or else the ambient generator."""
-        device = self.score.weight.device
-        with full_precision(device):
-            hidden = to_device(torch.tensor(self._describe(route), dtype=torch.float32, device="cpu"), device)
-            hidden = F.linear(hidden, self.embed.weight.float(), self.embed.bias.float())
-            hidden = F.gelu(hidden) if self.activation else hidden
-            hidden = F.layer_norm(hidden, hidden.shape, self.norm.weight.float(), self.norm.bias.float())
-            scores = F.linear(hidden, self.score.weight.float())
-        if self.training and self.noise:
-            noise = torch.randn(len(scores), generator=generator, device="cpu") * self.noise / len(scores)
-            scores = scores + to_device(noise, device)
-        # A stable sort breaks ties by index on every device, which `topk` does not promise.
-        chosen = scores.argsort(descending=True, stable=True)[: self.top_k]
-        probabilities = scores.softmax(0)
-        # Renormalising a single weight would make it 1 and leave the gate without a gradient.
-        weights = probabilities[chosen] if self.top_k == 1 else scores[chosen].softmax(0)
-        if torch.compiler.is_compiling() or (self.training and not decides_on_host(device)):
-            everyone = tuple(range(len(scores)))
-            return Decision(everyone, torch.zeros_like(scores).scatter(0, chosen, weights), probabilities)
-        return Decision(tuple(chosen.tolist()), weights, probabilities)
 
 
 def decides_on_host(device: torch.device) -> bool:

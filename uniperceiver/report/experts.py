@@ -10,6 +10,7 @@ from uniperceiver.report.usage import Usage
 from uniperceiver.segments import Route
 
 MOST_COLUMNS, CELL = 37, (25, 19)
+_GATES = {"attention": "Attention", "mlp": "MLP", "mlp_down": "MLP output"}
 
 Shares = Mapping[str, Mapping[int, Sequence[float]]]
 """For each row of a heat map, by layer, the share of each expert."""
@@ -37,8 +38,16 @@ def expert_section(config: ModelConfig, usage: Sequence[Usage]) -> Iterator[Mark
                 f"{each.task}: {_part(each.route)}": {at: x for (name, at), x in each.shares.items() if name == gate}
                 for each in usage
             }
-            gates.append(tag("div", [tag("h3", gate), *_maps(shares), _unused(shares)], {"class": "gate"}))
+            gates.append(tag("div", [tag("h3", _GATES[gate]), *_maps(shares), _unused(shares)], {"class": "gate"}))
         yield row(gates)
+
+
+def separation_section(history: History) -> Iterator[Markup]:
+    """What the gates of merged experts did in training."""
+    if layers := history.under("separation"):
+        yield tag("h2", "How far the routes differ, by step")
+        yield tag("p", "At 0, a gate gives every route the same mix of experts. At 1, no two routes share an expert.")
+        yield row(line_chart(f"Layer {at}", {_GATES.get(g, g): x for g, x in layers[at].items()}) for at in layers)
 
 
 def load_section(history: History) -> Iterator[Markup]:

@@ -7,12 +7,14 @@ from pathlib import Path
 from uniperceiver.data.records import Record
 from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.errors import InputError
+from uniperceiver.metrics.chance import chance_warnings
 from uniperceiver.model import ModelConfig, UniPerceiver
 from uniperceiver.model.facts import describe_model
+from uniperceiver.model.separation import collapse_warning
 from uniperceiver.processing.media_files import require_file
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.report.confusion import confusion_section
-from uniperceiver.report.experts import expert_section, load_section
+from uniperceiver.report.experts import expert_section, load_section, separation_section
 from uniperceiver.report.history import History, curve_section, score_section
 from uniperceiver.report.page import Markup, note, table, tag, write_page
 from uniperceiver.report.samples import Sample, predict_samples, sample_section
@@ -42,8 +44,9 @@ def write_report(
         listed = ", ".join(f"{card.name} ({card.kind}, {card.media})" for card in model.config.tasks)
         body.append(table([*facts.items(), ("Tasks", listed or "none")]))
     if history is not None:
+        body += map(_warning, chance_warnings(history.scores))
         body += [*score_section(history), *confusion_section(history.confusions)]
-        body += [*curve_section(history), *load_section(history)]
+        body += [*curve_section(history), *load_section(history), *separation_section(history)]
     if model is not None:
         body += _model_sections(model, tasks, samples)
     if history is not None:
@@ -82,9 +85,17 @@ def _model_sections(model: UniPerceiver, tasks: Sequence[TaskData], count: int) 
         with counting(model) as counts[data.name]:
             predicted = predict_samples(model, data.task, readable) if readable else []
         samples |= {data.name: predicted} if predicted else {}
-    yield from expert_section(model.config, expert_usage(model, (data.task for data in tasks), counts))
+    usage, experts = expert_usage(model, (data.task for data in tasks), counts), model.config.experts
+    yield from expert_section(model.config, usage)
+    if experts.merges and (collapse := collapse_warning(experts, {each.route: each.shares for each in usage})):
+        yield _warning(collapse)
     yield from sample_section(samples) if samples else ()
     yield from map(note, problems)
+
+
+def _warning(text: str) -> Markup:
+    logger.warning("%s", text)
+    return note(text)
 
 
 def _read_error(task: Task, record: Record) -> InputError | None:

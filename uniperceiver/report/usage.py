@@ -1,17 +1,16 @@
 """Which experts each route uses. E experts."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from uniperceiver.layers.block import Span
 from uniperceiver.model import UniPerceiver
-from uniperceiver.model.encoder import evaluating
-from uniperceiver.moe import Decision, Load
+from uniperceiver.model.separation import GatePlace, RouteWeights, route_weights
+from uniperceiver.moe import Load
 from uniperceiver.segments import Route
 from uniperceiver.tasks import Task
 
@@ -22,7 +21,7 @@ Counts = dict[Route, dict[int, Tensor]]
 class Usage(NamedTuple):
     task: str
     route: Route
-    shares: Mapping[tuple[str, int], Sequence[float]]
+    shares: Mapping[GatePlace, list[float]]
     """By gate and layer, [E]: the weight of each expert in the merge, or its share of the tokens' choices."""
 
 
@@ -54,32 +53,10 @@ def expert_usage(model: UniPerceiver, tasks: Iterable[Task], counts: Mapping[str
         seen = counts.get(task.card.name, {})
         if config.experts.by_token:
             ordered = sorted(seen, key=lambda route: (route.attributes.is_target, route.attributes.is_text))
-            shares = {
-                route: {("MLP", at): (x / x.sum()).tolist() for at, x in seen[route].items()} for route in ordered
+            shares: RouteWeights = {
+                route: {("mlp", at): (x / x.sum()).tolist() for at, x in seen[route].items()} for route in ordered
             }
         else:
-            shares = _decided(model, _routes(task, seen))
+            shares = route_weights(model, task.routes() if task.has_routes else seen)
         found += [Usage(task.card.name, route, each) for route, each in shares.items() if each]
     return found
-
-
-def _routes(task: Task, seen: Counts) -> Iterable[Route]:
-    """A user's own task need not define its routes."""
-    return seen if type(task).routes is Task.routes else task.routes()
-
-
-def _decided(model: UniPerceiver, routes: Iterable[Route]) -> dict[Route, dict[tuple[str, int], list[float]]]:
-    config, experts = model.config, model.config.experts
-    with evaluating(model):
-        routing = model.encoder.gates(filter(config.serves, routes))
-    shares: dict[Route, dict[tuple[str, int], list[float]]] = {route: {} for route in routing.choices}
-    for route, layers in routing.choices.items():
-        for layer in range(config.first_layer(route), config.depth):
-            gates = {"Attention": layers[layer].qkv, "MLP": layers[layer].up}
-            gates |= {} if experts.share_mlp_decision else {"MLP output": layers[layer].down}
-            for gate, choice in gates.items():
-                if isinstance(choice, Decision):
-                    weights = torch.zeros(len(experts.folded) or experts.total)
-                    weights[list(choice.experts)] = 1.0 if choice.weights is None else choice.weights.cpu()
-                    shares[route][gate, layer] = weights.tolist()
-    return shares

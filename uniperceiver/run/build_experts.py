@@ -20,6 +20,8 @@ def describe_experts(
     """`model` is the `start` model with the config's keys applied. `adapts` says that `start` comes with weights."""
     trained = [card for card in cards if config.TASKS[card.name].WEIGHT > 0]
     experts = replace(model.experts, layers=_layers(config, model, start), towers=_towers(config, model, start))
+    if experts.merges and not start.experts.merges:
+        experts = _with_defaults(config, experts, from_original=bool(config.MODEL.WEIGHTS) and not adapts)
     if start.experts.stages:
         experts = _as_before(config, experts, start.experts)
     elif experts.rank and experts.router == "none":
@@ -32,6 +34,13 @@ def describe_experts(
             "Set MOE.RANK to give those low-rank experts, or MOE.ROUTER none."
         )
     return replace(experts, tasks=_known_tasks(start, cards, trained) if experts.router == "task" else ())
+
+
+def _with_defaults(config: Config, experts: ExpertConfig, *, from_original: bool) -> ExpertConfig:
+    """For new merged experts. A checkpoint of the original holds whole ones, and only their gate has an activation."""
+    if config.MOE.BASE is None:
+        experts = replace(experts, base=not (from_original or experts.gate_activation))
+    return experts if config.MOE.NOISE is not None else replace(experts, noise=0.0 if experts.has_base else 1.0)
 
 
 def _layers(config: Config, model: ModelConfig, start: ModelConfig) -> tuple[int, ...]:

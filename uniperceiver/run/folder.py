@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from uniperceiver.config.load import Config, changes_between, dump_config, load_config
+from uniperceiver.config.load import RESOLVED_HEADING, Config, changes_between, dump_config, is_resolved, load_config
 from uniperceiver.errors import InputError
 from uniperceiver.files import atomic_file, recover_folder
 from uniperceiver.model import storage
@@ -33,23 +33,18 @@ _FREE_ON_RESUME = (
 )
 
 MODELS = ("model", "best")
-_HEADING = "# The resolved config of this run."
 
 logger = logging.getLogger(__name__)
 
 
 def has_run(folder: Path) -> bool:
-    has_best = (folder / "best" / storage.WEIGHTS).exists() and _is_resolved(folder / "config.yaml")
+    has_best = (folder / "best" / storage.WEIGHTS).exists() and is_resolved(folder / "config.yaml")
     return has_best or (folder / "model" / storage.WEIGHTS).exists() or bool(list_checkpoints(folder / "checkpoints"))
 
 
 def _is_of_an_earlier_release(folder: Path) -> bool:
     """Those kept no list of what they wrote, so all that has one of their names is taken to be theirs."""
-    return _is_resolved(folder / "config.yaml") and not has_list(folder)
-
-
-def _is_resolved(path: Path) -> bool:
-    return path.is_file() and path.read_bytes().startswith(_HEADING.encode())
+    return is_resolved(folder / "config.yaml") and not has_list(folder)
 
 
 def score_files(config: Config, within: str = "") -> list[str]:
@@ -91,6 +86,14 @@ def writing(config: Config, folder: Path, names: Sequence[str], given: DataFiles
         write_builtin_data(config)
         write_data(given)
         yield
+
+
+def keys_as_begun(config: Config, folder: Path) -> dict[str, object]:
+    """Where `config` leaves the kind of experts open, a run that is resumed keeps the kind that it has."""
+    if not (has_run(folder) and is_resolved(folder / "config.yaml")):
+        return {}
+    stored = load_config(folder / "config.yaml").MOE
+    return {f"MOE.{name}": stored[name] for name in ("BASE", "NOISE") if config.MOE[name] is None}
 
 
 def check_folder(config: Config, folder: Path, resume: bool) -> None:
@@ -147,9 +150,9 @@ def keep_finished_models(folder: Path) -> None:
 
 def write_config(config: Config, folder: Path) -> None:
     path = folder / "config.yaml"
-    if path.exists() and not _is_resolved(path):
+    if path.exists() and not is_resolved(path):
         kept = next(each for n in count(1) if not (each := folder / f"config.original{n}.yaml").exists())
         shutil.copyfile(path, kept)
         logger.warning("%s gives way to the resolved config. Yours is now %s.", path, kept)
     with atomic_file(path) as temporary:
-        temporary.write_text(f"{_HEADING}\n{dump_config(config)}", encoding="utf-8")
+        temporary.write_text(f"{RESOLVED_HEADING}\n{dump_config(config)}", encoding="utf-8")

@@ -17,6 +17,7 @@ from uniperceiver.config.load import Config, with_keys
 from uniperceiver.errors import InputError
 from uniperceiver.inference.devices import pick_device
 from uniperceiver.inference.evaluator import Evaluator, Scores, check_files
+from uniperceiver.metrics.chance import chance_warnings
 from uniperceiver.model import storage
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.parallel import ShardedModel, joining_ranks
@@ -36,6 +37,7 @@ from uniperceiver.run.folder import (
     check_folder,
     has_run,
     keep_finished_models,
+    keys_as_begun,
     open_folder,
     score_files,
     training_files,
@@ -84,6 +86,8 @@ def train(
         with _on_first_rank(open_folder(folder)):
             if eval_only:
                 return _evaluate(config, folder, resume, task_types, device, files)
+            if resume:
+                config = with_keys(config, on_first(comm.world(), lambda: keys_as_begun(config, folder)))
             on_first(comm.world(), lambda: check_folder(config, folder, resume))
             with _on_first_rank(writing(config, folder, training_files(config), files)):
                 trainer, digests = _build_trainer(config, folder, resume, task_types, device)
@@ -160,6 +164,8 @@ def _finish(config: Config, trainer: Trainer) -> Scores:
     report_best(trainer)
     scores = trainer.evaluator.write_scores(tasks, folder, trainer.model_step)
     on_first(comm.world(), lambda: write_cards(config, trainer, scores))
+    for warning in chance_warnings({data.name: scores[data.name] for data in tasks if data.train and data.test}):
+        logger.warning("%s", warning)
     if (before := folder / "before" / "eval.json").exists():
         report_changes(tasks, json.loads(before.read_text(encoding="utf-8")), scores)
     return scores

@@ -126,6 +126,11 @@ class Task(ABC):
         """Augment across samples. There is a key for the randomness of each run of `mixed_rows` rows."""
         return batch
 
+    @property
+    def has_routes(self) -> bool:
+        """A user's own task need not define `routes`."""
+        return type(self).routes is not Task.routes
+
     def routes(self) -> list[Route]:
         """All that its predictions use, for folding."""
         raise InputError(f"The task {self.card.name} cannot be folded: {type(self).__name__} does not define `routes`.")

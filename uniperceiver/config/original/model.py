@@ -106,6 +106,7 @@ def _expert_keys(old: OldKeys, depth: int) -> dict[str, Any]:
     old.accept("MOE.NOISY_GATE_POLICY", "vmoe")
     return {
         "MOE.ROUTER": "attribute",
+        "MOE.BASE": False,
         # The word stays right if the depth is overridden.
         "MOE.LAYERS": word if start <= 0 and end >= depth else listed,
         "MOE.ATTENTION": "SA" in parts,
