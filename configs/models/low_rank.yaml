@@ -4,7 +4,6 @@ MOE:
   RANK: 4
   NUM_EXPERTS: 2
   TOP_K: 2
-  NOISE: 0
 
 SOLVER:
   BASE_LR: 1e-3

@@ -31,6 +31,8 @@ from uniperceiver.training.precision import autocast
 
 FORMAT_VERSION = 1
 _BATCH = 16
+_CPU_PATCHES = 2048
+"""In a batch. With more, a CPU spends its time fetching fresh memory."""
 _NO_KEYS = (1, 0, 2, 0, 0, 0)
 
 Content = Literal["pooled", "keys_values", "states"]
@@ -177,13 +179,15 @@ def _fill(
         "Frozen image tower: %d images are in %s, and %d are to be encoded.", len(entries), folder, len(missing)
     )
     began, route = time.monotonic(), captions.image_route("")
-    bar = tqdm(range(0, len(missing), _BATCH), "Encoding images", unit_scale=_BATCH, leave=False, disable=None)
+    patches = (model.config.image.size // model.config.image.patch) ** 2
+    size = min(max(_CPU_PATCHES // patches, 1), _BATCH) if model.device.type == "cpu" else _BATCH
+    bar = tqdm(range(0, len(missing), size), "Encoding images", unit_scale=size, leave=False, disable=None)
     for start in bar:
-        if bar.disable and start and (start == _BATCH or start % (64 * _BATCH) == 0):
+        if bar.disable and start and (start == 4 * size or start % (100 * size) == 0):
             left = tqdm.format_interval((time.monotonic() - began) / start * (len(missing) - start))
             logger.info("Encoded %d of %d, with %s left.", start, len(missing), left)
         readable, views = [], []
-        for file, path in missing[start : start + _BATCH]:
+        for file, path in missing[start : start + size]:
             try:
                 views.append(loader.views(file))
                 readable.append((file, path))
