@@ -31,17 +31,17 @@ def encode(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contender
     }
 
 
-def generate(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders:
+def generate(images: int, beams: int, device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders:
     from transformers import BlipConfig, BlipForConditionalGeneration
 
-    pixels, ours = torch.randn(4, 3, 224, 224).to(device, dtype), base_model(device, dtype)
+    pixels, ours = torch.randn(images, 3, 224, 224).to(device, dtype), base_model(device, dtype)
     config = BlipConfig(
         vision_config={"image_size": 224, "initializer_range": 0.02}, text_config={"num_attention_heads": 12}
     )
     peer = BlipForConditionalGeneration(config).to(device, dtype).eval()
     return {
-        "ours": lambda: ours.generate(pixels, num_beams=2, min_new_tokens=20, max_new_tokens=20),
-        "peer": lambda: peer.generate(pixels, num_beams=2, min_new_tokens=20, max_new_tokens=20),
+        "ours": lambda: ours.generate(pixels, num_beams=beams, min_new_tokens=20, max_new_tokens=20),
+        "peer": lambda: peer.generate(pixels, num_beams=beams, min_new_tokens=20, max_new_tokens=20),
     }
 
 
@@ -62,7 +62,7 @@ def train(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders
         optimizer.step()
         optimizer.zero_grad()
 
-    step = _stepper(base_model(device), task, dtype)
+    step = stepper(base_model(device), task, dtype)
     return {"ours": lambda: step(batch), "peer": theirs}
 
 
@@ -72,7 +72,7 @@ def packing(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contende
     The model has the captions and word table that new models get by default.
     """
     config = replace(CONFIG, captions="next_token", vocabulary="tied")
-    step = _stepper(UniPerceiver(config).to(device), Caption(TaskCard("c", "caption"), config, processor()), dtype)
+    step = stepper(UniPerceiver(config).to(device), Caption(TaskCard("c", "caption"), config, processor()), dtype)
 
     def batch(images: int) -> Batch:
         ids = torch.randint(config.text.vocab_size, (images, 40 // images, 13)).tolist()
@@ -84,7 +84,7 @@ def packing(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contende
     return {"ours": lambda: step(packed), "peer": lambda: step(single)}
 
 
-def _stepper(model: UniPerceiver, task: Task, dtype: torch.dtype) -> Callable[[Batch], object]:
+def stepper(model: UniPerceiver, task: Task, dtype: torch.dtype) -> Callable[[Batch], object]:
     """The trainer's own step, on a batch that is already loaded."""
     precisions: dict[torch.dtype, Precision] = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
     config = SolverConfig(base_lr=1e-5, precision=precisions[dtype])

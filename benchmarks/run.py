@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import chat
 import int8
 import models
 import token_layers
@@ -19,12 +20,16 @@ from uniperceiver.inference.devices import pick_device, pick_dtype
 
 BENCHMARKS: dict[str, tuple[Callable[[torch.device, torch.dtype, Path], Contenders], int]] = {
     "encode": (models.encode, 9),
-    "generate": (models.generate, 7),
+    "generate": (partial(models.generate, 4, 2), 7),
+    "generate_one": (partial(models.generate, 1, 1), 9),
     "train": (models.train, 7),
     "packing": (models.packing, 3),
     "token_moe": (partial(token_layers.contenders, 8), 15),
     "token_moe_64": (partial(token_layers.contenders, 64), 15),
     "int8": (int8.contenders, 9),
+    "vlm": (chat.vlm, 7),
+    "vlm_int8": (chat.vlm_int8, 7),
+    "adapt": (chat.adapt, 5),
 }
 """What makes the contenders, `ours` and `peer` among them, and how often each is timed."""
 
