@@ -65,7 +65,7 @@ def test_a_text_is_continued_as_teacher_forcing_would(model, processor, files):
     ids = model.generate(**processor(images=files, text=prompts), num_beams=1, max_new_tokens=2)
     config, route = model.model.config, captions.image_route("caption")
     for file, prompt, row in zip(files, prompts, ids.tolist(), strict=True):
-        expected = processor.tokenizer.encode(prompt)
+        expected = processor.core.tokenizer.encode(prompt)
         for _ in range(2):
             words, _ = captions.teacher_forced(config, "caption", [[[*expected, config.text.end_id]]])
             image = Segment(processor(images=file).pixel_values, route)
@@ -82,7 +82,7 @@ def test_lengths(model, processor, files):
     assert model.generate(**prompted, max_new_tokens=1, max_length=9).shape == (3, 3)
     assert model.generate(**plain, max_length=10_000).equal(model.generate(**plain))
     for inputs, least in ((plain, {"min_length": 9}), (prompted, {"min_new_tokens": 7})):
-        assert (model.generate(**inputs, **least, max_length=12)[:, :9] != processor.tokenizer.format.end_id).all()
+        assert (model.generate(**inputs, **least, max_length=12)[:, :9] != processor.tokenizer.eos_token_id).all()
 
 
 def test_sampling_follows_the_seed(model, processor, files, caplog):
@@ -154,7 +154,7 @@ def test_a_hub_id_loads_at_its_revision(trained, processor, files, tmp_path, mon
     assert second.model.logit_scale("retrieval") == 1 < main.model.logit_scale("retrieval")
     from_hub = AutoProcessor.from_pretrained("someone/walls", revision="v2", **cache)
     assert from_hub(files).pixel_values.equal(processor(files).pixel_values)
-    with pytest.raises(InputError, match="someone/else is neither"):
+    with pytest.raises(InputError, match="someone/else is not a folder"):
         type(main).from_pretrained("someone/else", **cache)
 
 

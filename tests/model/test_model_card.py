@@ -6,7 +6,7 @@ import yaml
 from huggingface_hub import ModelCard
 
 from uniperceiver.model import TaskCard
-from uniperceiver.model.model_card import TaskData, write_model_card
+from uniperceiver.model.model_card import TaskData, write_model_card, write_task_card
 
 CARDS = (TaskCard("old", "vqa"), TaskCard("words", "caption"), TaskCard("pets", "classification", labels=("a", "b")))
 SCORES = {"words": {"CIDEr": 69.512, "BLEU-4": float("nan"), "n": 1000}, "pets": {"top1": 99.0, "n": 50}}
@@ -67,3 +67,20 @@ def test_paths_outside_the_project_are_cut(tmp_path, path, shown):
 def test_text_stays_text(tmp_path):
     body = ModelCard(card(tmp_path, "<b>a|b\n[c](d)", 'TEMPLATE: "``` {}"\n')).text
     assert r"| \<b\>a\|b \[c\](d) |" in body and '````yaml\nTEMPLATE: "``` {}"\n````' in body
+
+
+def test_saving_writes_a_card_and_keeps_one_that_is_there(tmp_path):
+    model = tiny.model(replace(tiny.CONFIG, tasks=CARDS[1:]))
+    model.save_pretrained(tmp_path)
+    assert ModelCard.load(tmp_path / "README.md").data.pipeline_tag == "image-to-text"
+    (tmp_path / "README.md").write_text("mine")
+    model.save_pretrained(tmp_path)
+    assert (tmp_path / "README.md").read_text() == "mine"
+
+
+@pytest.mark.parametrize(("start", "base"), [("google/siglip", "google/siglip"), ("/home/alice/models/siglip", None)])
+def test_the_card_of_one_task_names_its_starting_model(tmp_path, start, base):
+    write_task_card(tmp_path, replace(CARDS[1], prompt="Say <what> it is."), start, "peft")
+    found = ModelCard.load(tmp_path / "README.md")
+    assert (found.data.base_model, found.data.library_name) == (base, "peft")
+    assert "alice" not in found.content and r"Say \<what\> it is." in found.text

@@ -1,8 +1,17 @@
-"""Importing this teaches the Auto classes of transformers to load our model folders and hub ids."""
+"""Importing this teaches the Auto classes of transformers, and so its pipelines, to load our models."""
 
-from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, AutoProcessor
+from transformers import (
+    AutoConfig,
+    AutoImageProcessor,
+    AutoModel,
+    AutoModelForImageTextToText,
+    AutoModelForZeroShotImageClassification,
+    AutoProcessor,
+    AutoTokenizer,
+)
 
 from uniperceiver.hf.model import UniPerceiverConfig, UniPerceiverModel
+from uniperceiver.hf.parts import ImageProcessor, Tokenizer
 from uniperceiver.hf.processor import Processor
 
 __all__ = ["Processor", "UniPerceiverConfig", "UniPerceiverModel"]
@@ -10,4 +19,7 @@ __all__ = ["Processor", "UniPerceiverConfig", "UniPerceiverModel"]
 AutoConfig.register(UniPerceiverConfig.model_type, UniPerceiverConfig, exist_ok=True)
 AutoModel.register(UniPerceiverConfig, UniPerceiverModel, exist_ok=True)
 AutoModelForImageTextToText.register(UniPerceiverConfig, UniPerceiverModel, exist_ok=True)
+AutoModelForZeroShotImageClassification.register(UniPerceiverConfig, UniPerceiverModel, exist_ok=True)
 AutoProcessor.register(UniPerceiverConfig, Processor, exist_ok=True)
+AutoImageProcessor.register(UniPerceiverConfig, ImageProcessor, exist_ok=True)
+AutoTokenizer.register(UniPerceiverConfig, Tokenizer, exist_ok=True)

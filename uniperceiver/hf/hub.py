@@ -7,17 +7,26 @@ from typing import Any
 
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.model.locating import download, find_folder
+from uniperceiver.processing.processor import UniPerceiverProcessor
 
 _DOWNLOAD = ("revision", "cache_dir", "token", "local_files_only", "force_download")
 # What the Auto classes pass on to every model, or what our models do in any case.
-_HARMLESS = ("_from_auto", "name_or_path", "trust_remote_code", "use_fast", "use_safetensors", "low_cpu_mem_usage")
+_HARMLESS = ("name_or_path", "trust_remote_code", "use_fast", "use_safetensors", "low_cpu_mem_usage", "adapter_kwargs")
+
+
+def load_processor(model: str | os.PathLike[str], options: Mapping[str, Any]) -> UniPerceiverProcessor:
+    """Pipelines and AutoTokenizer hand a processor the model's options too."""
+    own = {
+        name: value for name, value in options.items() if name not in ("config", "dtype", "torch_dtype", "device_map")
+    }
+    return UniPerceiverProcessor.from_pretrained(locate(model, own, ["*.json"]))
 
 
 def locate(model: str | os.PathLike[str], options: Mapping[str, Any], files: Sequence[str]) -> Path:
     """The folder of a path or a hub id. Of the latter, only the `files` that match these patterns are fetched."""
     given = {name: value for name, value in options.items() if value is not None and name not in _HARMLESS}
     subfolder = given.pop("subfolder", "")
-    given.pop("adapter_kwargs", None)  # Where peft is installed, AutoModel always fills this in.
+    given = {name: value for name, value in given.items() if not name.startswith("_")}  # Private to transformers.
     for name in (name for name in given if name not in _DOWNLOAD):
         raise InputError(f"from_pretrained has no option {name} for this model. {suggest(name, _DOWNLOAD)}")
     path = Path(model).expanduser()

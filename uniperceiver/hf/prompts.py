@@ -1,14 +1,15 @@
-"""Captions that begin with given words."""
+"""Text given to `generate`: a chat model answers it, and any other begins its caption with it."""
 
 from collections.abc import Callable, Sequence
 from itertools import chain, repeat
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from uniperceiver.errors import InputError
-from uniperceiver.model import TaskCard, TextConfig, UniPerceiver, captions
+from uniperceiver.model import ModelConfig, TaskCard, UniPerceiver, captions
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.model.generation import Generation, search
 from uniperceiver.segments import Segment
@@ -16,18 +17,35 @@ from uniperceiver.segments import Segment
 Prompt = tuple[int, ...]
 
 
-def read_prompts(ids: Tensor | None, mask: Tensor | None, count: int, text: TextConfig) -> list[Prompt]:
+def text_places(ids: Tensor, mask: Tensor | None, config: ModelConfig) -> list[list[int]]:
+    """Where the words and the end token of each whole text [B, L] stand, without any start token or padding."""
+    # The tokenizers that have a start token use it as the marker, or open their chat template with it.
+    start, found = config.chat.opening[:1] if config.chat else (config.text.marker_id,), []
+    for row, real in zip(ids.tolist(), (torch.ones_like(ids) if mask is None else mask).tolist(), strict=True):
+        places = [at for at, is_real in enumerate(real) if is_real]
+        ends = [count for count, at in enumerate(places, 1) if row[at] == config.text.end_id]
+        places = places[: ends[0]] if ends else places
+        found.append(places[1:] if len(places) > 1 and row[places[0]] in start else places)
+    return found
+
+
+def read_prompts(ids: Tensor | None, mask: Tensor | None, count: int, config: ModelConfig) -> list[Prompt]:
     """The words of whole texts [B, L], for each of `count` images. One text serves them all."""
     if ids is None:
         return [()] * count
     if len(ids) not in (1, count):
         raise InputError(f"There are {len(ids)} texts for {count} images: give one, or one for each.")
-    prompts = []
-    for row, real in zip(ids, torch.ones_like(ids) if mask is None else mask, strict=True):
-        tokens = [*row[real.bool()].tolist(), text.end_id]
-        # The tokenizers that have a start token use it as the marker.
-        prompts.append(tuple(token for token in tokens[: tokens.index(text.end_id)] if token != text.marker_id))
+    texts = zip(ids.tolist(), text_places(ids, mask, config), strict=True)
+    prompts = [tuple(row[at] for at in places if row[at] != config.text.end_id) for row, places in texts]
     return prompts * (count // len(ids))
+
+
+def answer_prompts(model: UniPerceiver, pixels: Tensor, prompts: Sequence[Prompt], card: TaskCard) -> Generation:
+    """[B, the longest answer], from a chat model. An empty prompt stands for that of the task."""
+    asked = [prompt or card.prompt_ids for prompt in prompts]
+    found = cast(Generation, model.generate(pixels, prompt_ids=asked, task=card, return_dict_in_generate=True))
+    longest = int((found.sequences != model.config.text.end_id).sum(dim=1).max()) + 1
+    return Generation(found.sequences[:, :longest], found.logprobs[:, :longest])
 
 
 def continue_prompts(
@@ -59,4 +77,6 @@ def _search(model: UniPerceiver, pixels: Tensor, prompt: Prompt, card: TaskCard)
             return F.one_hot(torch.tensor(token, device=logits.device), logits.shape[1]).log().expand_as(logits)
 
         image = Segment(pixels, captions.image_route(card.route_name))
-        return search(model.encoder, [image], card.route_name, word_logits, card.decoding)
+        stored = captions.prompt_segments(model.config, card.route_name, [card.prompt_ids] * len(pixels))
+        prefix = [image, *(each.to(image.device) for each in stored)]
+        return search(model.encoder, prefix, card.route_name, word_logits, card.decoding)

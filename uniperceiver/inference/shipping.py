@@ -12,6 +12,7 @@ from uniperceiver.files import atomic_folder, vacant_folder
 from uniperceiver.model import TaskCard, UniPerceiver, storage
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.model.locating import Source, find_folder
+from uniperceiver.model.model_card import write_task_card
 from uniperceiver.moe import Decision, FusedExperts
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.segments import Route
@@ -56,6 +57,7 @@ def export_task(
         updates = _updates(loaded, routes)
     with atomic_folder(out) as temporary:
         _WRITERS[format](temporary, source, updates)
+        write_task_card(temporary, card, source.id, format)
     return Shipped(card.name, source.id, len(updates), max(len(a) for a, _ in updates.values()), card.prompt)
 
 

@@ -93,6 +93,23 @@ def write_model_card(
         temporary.write_text("\n\n".join(sections) + "\n", encoding="utf-8", errors="backslashreplace")
 
 
+def write_task_card(folder: Path, card: TaskCard, starting_model: str, library: str) -> None:
+    """The README.md of one task that was written for `library`: transformers, or peft."""
+    kind = _HUB_TASKS.get((card.kind, card.media))
+    front = {"library_name": library, "tags": ["uniperceiver"], **({"pipeline_tag": kind} if kind else {})}
+    shown = _shortened(starting_model)
+    front |= {"base_model": shown} if shown == starting_model else {}  # The hub takes only an id there.
+    facts = {"Starting model": shown, "Task": f"{card.name} ({card.kind})", "Prompt": card.prompt}
+    form = "a LoRA adapter to" if library == "peft" else "a checkpoint of the same class as"
+    sections = [
+        f"---\n{yaml.safe_dump(front, sort_keys=False, allow_unicode=True)}---",
+        "# A task taught with uniperceiver",
+        f"This is {form} its starting model. It loads with {library} alone.",
+        _table(("Part", "Is"), (each for each in facts.items() if each[1])),
+    ]
+    (folder / NAME).write_text("\n\n".join(sections) + "\n", encoding="utf-8", errors="backslashreplace")
+
+
 def _front_matter(
     cards: Sequence[TaskCard], data: Mapping[str, TaskData], scores: Mapping[str, Mapping[str, float]]
 ) -> dict[str, Any]:
@@ -125,7 +142,7 @@ def _example(cards: Sequence[TaskCard]) -> str:
 def _data_row(card: TaskCard, data: Mapping[str, TaskData]) -> tuple[str, ...]:
     kind = f"{card.kind.replace('_', ' ')} ({card.media}{f', {len(card.labels):,} labels' if card.labels else ''})"
     if card.name not in data:
-        return card.name, kind, "that of the starting model", "", ""
+        return card.name, kind, "that of the starting model" if data else "not recorded here", "", ""
     source, train, test = data[card.name]
     return card.name, kind, source, f"{train:,}", f"{test:,}"
 

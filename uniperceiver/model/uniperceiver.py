@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uniperceiver.errors import InputError
-from uniperceiver.model import captions, storage
+from uniperceiver.model import captions, model_card, storage
 from uniperceiver.model.cards import Media, TaskCard
 from uniperceiver.model.config import ModelConfig
 from uniperceiver.model.encoder import Encoder, Pass, evaluating
@@ -91,12 +91,14 @@ class UniPerceiver(nn.Module):
         return loaded
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, base: str | os.PathLike[str] | None = None) -> None:
-        """Write the config, the weights and any vocabulary that has been encoded with them.
+        """Write the config, the weights, any vocabulary that has been encoded with them, and a card if there is none.
 
         With `base`, a model folder, only the weights that differ from it are stored, and loading needs it too.
         """
         stored = storage.Stored(self.config, self.state_dict(), self.vocabularies.current())
         storage.write(Path(folder), stored, None if base is None else find_folder(base))
+        if not Path(folder, model_card.NAME).exists():
+            model_card.write_model_card(Path(folder), self.config, parameters=sum(map(torch.numel, self.parameters())))
 
     @property
     def device(self) -> torch.device:
