@@ -13,11 +13,13 @@ import sys
 import threading
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from uniperceiver import Predictor
 from uniperceiver.cli import main
 from uniperceiver.search import Searcher, update_index
 
@@ -249,6 +251,31 @@ def test_an_open_page_outlives_a_restart_and_its_upload_expires(page, app, data,
         while app.uploads() and time.monotonic() < deadline:
             time.sleep(0.1)
         caption("Upload it again.")
+    finally:
+        app.stop()
+        app.start()
+
+
+def test_a_chat_model_gets_a_prompt_box(page, app, data, outside, monkeypatch):
+    from uniperceiver.app.markup import text
+
+    expect(page.get_by_label("Prompt")).to_have_count(0)
+    file, predictor = data / "classes/red/1.png", Predictor.from_pretrained(outside["idefics3"])
+    predictor.caption = partial(predictor.caption, max_tokens=4)
+    app.stop()
+    with monkeypatch.context() as patch:
+        patch.setattr(app, "predictor", predictor)
+        app.start()
+    try:
+        page.reload()
+        drop(page, file)
+        expected = [predictor.caption(file, prompt=prompt)[0] for prompt in (None, "why?")]
+        assert expected[0] != expected[1]
+        press(page, "Caption", "Write a caption")
+        shows(page, "#caption", text(expected[0]).unescape())
+        page.get_by_label("Prompt").fill("why?")
+        page.get_by_label("Prompt").press("Enter")
+        shows(page, "#caption", text(expected[1]).unescape())
     finally:
         app.stop()
         app.start()

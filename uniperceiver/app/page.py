@@ -8,6 +8,7 @@ from markupsafe import Markup
 from uniperceiver.app import markup
 from uniperceiver.app.upload import Upload
 from uniperceiver.errors import InputError
+from uniperceiver.inference.abilities import caveat
 from uniperceiver.inference.predictor import Predictor
 from uniperceiver.search import Searcher
 
@@ -33,13 +34,17 @@ def build_page(
 
 
 def _caption_tab(predictor: Predictor, upload: Upload) -> gr.HTML:
-    def caption(file: Path, task: str | None) -> Markup:
-        return markup.sentence(predictor.caption(file, task=task or None)[0])
+    config = predictor.model.config
+
+    def caption(file: Path, prompt: str | None, task: str | None) -> Markup:
+        return markup.sentence(predictor.caption(file, prompt=(prompt or "").strip() or None, task=task or None)[0])
 
     with gr.Tab("Caption"):
-        task = _task_choice(predictor, "caption", "write captions")
+        task = _task_choice(predictor, "caption")
+        follows = bool(config.chat) or any(card.prompt for card in config.tasks if card.kind == "caption")
+        prompt = gr.Textbox(label="Prompt", placeholder="Leave empty for the task's own", max_lines=1, visible=follows)
         button, result = gr.Button("Write a caption", variant="primary"), _result("caption")
-        upload.connect([button.click], caption, [task], result)
+        upload.connect([button.click, prompt.submit], caption, [prompt, task], result)
     return result
 
 
@@ -55,7 +60,7 @@ def _classify_tab(predictor: Predictor, upload: Upload) -> gr.HTML:
         return markup.scores(predictor.classify(file, labels or None, task=task or None)[0])
 
     with gr.Tab("Classify"):
-        task, trained = _task_choice(predictor, "classification", "classify"), config.card("classification").labels
+        task, trained = _task_choice(predictor, "classification"), config.card("classification").labels
         hint = "Leave empty for the classes that the model was trained on" if trained else "a dog\na cat, asleep"
         labels = gr.Textbox(label="Labels, one on each line", placeholder=hint, lines=3, max_lines=8)
         button, result = gr.Button("Score the labels", variant="primary"), _result("scores")
@@ -70,7 +75,7 @@ def _ask_tab(predictor: Predictor, upload: Upload) -> gr.HTML:
         return markup.sentence(predictor.answer(file, question, task=task or None)[0])
 
     with gr.Tab("Ask"):
-        task = _task_choice(predictor, "vqa", "answer questions")
+        task = _task_choice(predictor, "vqa")
         question = gr.Textbox(label="Question", max_lines=1)
         button, result = gr.Button("Answer", variant="primary"), _result("answer")
         upload.connect([button.click, question.submit], answer, [question, task], result)
@@ -92,7 +97,7 @@ def _search_tab(searcher: Searcher | None, upload: Upload) -> gr.HTML:
         return markup.hits(searcher.by_example(file, RESULTS), searcher.folder)
 
     with gr.Tab("Search"):
-        _note_if_untrained(searcher.predictor, "retrieval", "match pictures with texts")
+        _note_if_untrained(searcher.predictor, "retrieval")
         query = gr.Textbox(label="What to look for", placeholder=f"among {len(searcher):,} files", max_lines=1)
         with gr.Row():
             by_text, by_example = gr.Button("Find by text", variant="primary"), gr.Button("Find files like the upload")
@@ -106,15 +111,18 @@ def _result(name: str) -> gr.HTML:
     return gr.HTML(elem_id=name, min_height=80)
 
 
-def _task_choice(predictor: Predictor, kind: str, activity: str) -> gr.Dropdown:
+def _task_choice(predictor: Predictor, kind: str) -> gr.Dropdown:
     """Shown where the model has several tasks of this kind. Its value is a task's name, or "" for the default."""
-    _note_if_untrained(predictor, kind, activity)
+    _note_if_untrained(predictor, kind)
     names = [card.name for card in predictor.model.config.tasks if card.kind == kind]
     choices = [("The default for the file", ""), *((name, name) for name in names)]
     return gr.Dropdown(choices, value="", label="Trained task", filterable=False, visible=len(names) > 1)
 
 
-def _note_if_untrained(predictor: Predictor, kind: str, activity: str) -> None:
-    tasks = predictor.model.config.tasks
-    if tasks and all(card.kind != kind for card in tasks):
-        gr.Markdown(f"This model was not trained to {activity}, so the result is zero-shot.")
+def _note_if_untrained(predictor: Predictor, kind: str) -> None:
+    try:
+        note = caveat(predictor.model.config, kind)
+    except InputError as refusal:
+        note = str(refusal)
+    if note:
+        gr.HTML(str(markup.text(note)))
