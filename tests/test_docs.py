@@ -61,7 +61,10 @@ def reader(data, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", ["data", "deployment", "huggingface", "inspecting", "prediction", "search"])
+@pytest.mark.parametrize(
+    "name",
+    ["data", pytest.param("deployment", marks=pytest.mark.slow), "huggingface", "inspecting", "prediction", "search"],
+)
 def test_examples_on_the_demo_run(reader, monkeypatch, name):
     """Those of the other pages need downloads or data, or have tests of their own."""
     monkeypatch.chdir(reader)

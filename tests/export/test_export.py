@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from uniperceiver import InputError, Predictor, fold
 from uniperceiver.cli import main
+from uniperceiver.config import load_config, train
 from uniperceiver.export import ExportedModel, export, writing
 from uniperceiver.model import PromptConfig, TaskCard, TokenConfig, TowerConfig
 from uniperceiver.model.folding import fold_routes
@@ -43,7 +44,8 @@ VARIANTS = tiny.VARIANTS | {
         text=replace(tiny.CONFIG.text, first_layer=2, target_first_layer=3, pool="mean"),
     ),
 }
-QUICK = ("probe_encoded", "prompts", "late_text", "towers", "token")
+# Tracing takes over a second for each layer of each graph, so the quick tests have few of both.
+SHALLOW = replace(tiny.CONFIG, depth=1, experts=replace(tiny.CONFIG.experts, layers=(0,)))
 RETRIEVAL = [Route.of("retrieval", side, reads=("image",), target=side == "text") for side in ("image", "text")]
 
 
@@ -52,7 +54,7 @@ def exported_copy(model, folder, **options):
     return ExportedModel(folder)
 
 
-def for_retrieval(config=tiny.CONFIG):
+def for_retrieval(config=SHALLOW):
     """A model with two graphs, which is quick to export."""
     return fold_routes(tiny.model(config), RETRIEVAL, ())
 
@@ -64,7 +66,8 @@ def exported(trained, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in VARIANTS])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name != "chat"])
 @torch.no_grad()
 def test_exported_equals_source_at_any_size(name, tmp_path):
     model = tiny.model(VARIANTS[name])
@@ -83,6 +86,60 @@ def test_exported_equals_source_at_any_size(name, tmp_path):
         assert_close(run(copy), run(model), atol=1e-4, rtol=0)
 
 
+def adapted(recipe, start, data, folder):
+    """A model with low-rank experts, after two large steps."""
+    task = {"captions": "caption", "search": "retrieval"}[recipe]
+    keys = f"TASKS.{task}.MAX_LENGTH 20 SOLVER.PATIENCE 0 SOLVER.MAX_ITER 2 SOLVER.WARMUP_ITERS 0 SOLVER.BASE_LR 0.05"
+    keys += " DATALOADER.CACHE_IMAGES False" + " TASKS.caption.DECODE.MAX_TOKENS 6" * (task == "caption")
+    paths = ["DATA", data / "captions.jsonl", "MODEL.WEIGHTS", start, "OUTPUT_DIR", folder]
+    train(load_config(f"adapt/{recipe}", [*map(str, paths), *keys.split()]))
+    return folder
+
+
+@pytest.mark.parametrize("family", ["idefics3", pytest.param("smolvlm", marks=pytest.mark.slow)])
+def test_an_adapted_chat_model_captions_answers_and_classifies_as_before(family, outside, data, tmp_path):
+    source, results = adapted("captions", outside[family], data, tmp_path / "run"), []
+    written = export(source, tmp_path / "out")
+    assert written.tasks == ["caption", "base"] and len(written.graphs) == 5  # Two for each, and the words.
+    files = [data / "classes/red/7.png", data / "blue_test.mp4", data / "classes/green/7.png"]
+    for each in map(Predictor.from_pretrained, (source, tmp_path / "out")):
+        results.append(
+            [
+                *each.caption(files, beams=3),
+                *each.caption(files, beams=3, max_tokens=6, task="base"),
+                *each.caption(files[:1], prompt="", max_tokens=12),
+                *each.answer(files, ["why?", "what colour is the wall here?", "what?"]),
+                *each.classify(files, ["red", "a blue wall"]),
+            ]
+        )
+    assert results[1] == [each if isinstance(each, str) else pytest.approx(each, abs=1e-4) for each in results[0]]
+    assert results[0][:3] != results[0][3:6]
+
+
+@pytest.mark.slow
+def test_a_chat_model_in_int8_stays_close(outside, tmp_path):
+    export(outside["smolvlm"], tmp_path / "out", int8=True)
+    models = [Predictor.from_pretrained(each).model for each in (outside["smolvlm"], tmp_path / "out")]
+    pixels, texts = tiny.pixels(3, size=24), [[20, 31, 6], [270, 6]]
+    expected, found = (each.log_likelihoods(pixels, texts, each.config.card("caption")) for each in models)
+    assert_close(found, expected, atol=0, rtol=0.03)
+    assert not found.equal(expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "int8"), [("siglip", False), ("clip", False), ("siglip", True), ("clip", True)])
+def test_an_adapted_contrastive_model_matches_and_classifies_as_before(family, int8, outside, data, tmp_path):
+    source, files = adapted("search", outside[family], data, tmp_path / "run"), sorted(data.glob("classes/*/7.png"))
+    assert export(source, tmp_path / "out", int8=int8).tasks == ["retrieval", "base"]
+    expected, found = (
+        [each.match(files, ["red", "a blue wall"], task=task) for task in ("retrieval", "base")]
+        for each in map(Predictor.from_pretrained, (source, tmp_path / "out"))
+    )
+    assert_close(found, expected, atol=5e-2 if int8 else 1e-4, rtol=0)
+    assert expected[0] != expected[1]
+
+
+@pytest.mark.slow
 @torch.no_grad()
 def test_label_and_fc_prompts_are_kept(tmp_path):
     card = TaskCard("pets", "classification", labels=("a", "b", "c"), class_prompts=True)
@@ -122,9 +179,10 @@ def test_an_exported_model_indexes_and_searches(exported, data, tmp_path):
 
 
 def test_graphs_are_plain_onnx_and_share_their_weights(trained, exported):
-    assert not list(exported.glob("*.safetensors"))
+    assert not list(exported.glob("*.safetensors")) and "ONNX export in fp32" in (exported / "README.md").read_text()
     for graph in exported.glob("*.onnx"):
         onnx.checker.check_model(graph)
+        assert {node.domain for node in onnx.load(graph).graph.node} == {""} and b".py" not in graph.read_bytes()
     places = [
         {tensor.external_data[1].value for tensor in graph.initializer if tensor.external_data}
         for path in exported.glob("*_encoder*.onnx")
@@ -145,14 +203,12 @@ def test_int8_is_close_ignores_the_rest_of_the_batch_and_cannot_saturate(tmp_pat
     assert (found * expected).sum(dim=1).min() > 0.995 and (found - expected).abs().max() > 1e-4
     assert_close(copy.get_image_features(pixels[:1]), found[:1])
     graph = onnx.load(tmp_path / "image_encoder-0.onnx").graph
-    constants = {each.name: each for each in graph.initializer} | {
-        node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"
-    }
-    weights = [constants[node.input[1]] for node in graph.node if node.op_type == "MatMulInteger"]
-    assert len(weights) >= 4 * tiny.CONFIG.depth
-    assert all(2 * 255 * int(abs(onnx.numpy_helper.to_array(each)).max()) < 2**15 for each in weights)
+    stored = [onnx.numpy_helper.to_array(each) for each in graph.initializer if each.data_type == each.INT8]
+    assert sum(node.op_type == "MatMulInteger" for node in graph.node) >= len(stored) == 4
+    assert all(2 * 255 * int(abs(each).max()) < 2**15 for each in stored)
 
 
+@pytest.mark.slow
 def test_the_command_exports_a_folded_model(trained, data, tmp_path, capsys):
     fold(trained, tmp_path / "folded", ["caption"])
     out, picture = str(tmp_path / "out"), str(data / "classes/red/7.png")
@@ -160,13 +216,16 @@ def test_the_command_exports_a_folded_model(trained, data, tmp_path, capsys):
     printed = json.loads(capsys.readouterr().out)
     assert printed["tasks"] == ["caption"] and printed["cosine"] > 0.99
     assert main(["caption", out, picture]) == 0 and "red" in capsys.readouterr().out.split("png")[1]
+    assert main(["match", out, picture, "--texts", "a"]) == 1 and "without the weights" in capsys.readouterr().err
+
+
+def test_mistakes_in_a_command_are_named(trained, exported, data, tmp_path, capsys):
     for arguments, problem in [
-        (["match", out, picture, "--texts", "a"], "without the weights"),
-        (["caption", out, picture, "--dtype", "bfloat16"], "Leave out the device and dtype"),
-        (["export", str(trained), "--out", out], "already exists"),
-        (["export", out, "--out", out + "2"], "already exported"),
+        (["caption", exported, data / "red_test.mp4", "--dtype", "bfloat16"], "Leave out the device and dtype"),
+        (["export", trained, "--out", exported], "already exists"),
+        (["export", exported, "--out", tmp_path / "again"], "already exported"),
     ]:
-        assert main(arguments) == 1 and problem in capsys.readouterr().err
+        assert main(list(map(str, arguments))) == 1 and problem in capsys.readouterr().err
 
 
 def test_what_no_graph_can_do_is_refused(exported, tmp_path):
@@ -204,6 +263,7 @@ def test_damaged_files_and_a_missing_runtime_are_named(exported, tmp_path, monke
         Predictor.from_pretrained(exported)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("int8", "problem"), [(False, "differs from its source"), (True, "changes this model")])
 def test_a_result_that_differs_is_not_kept(trained, tmp_path, monkeypatch, int8, problem):
     def spoiled(*arguments):

@@ -24,6 +24,7 @@ FIELDS = {
     "target": {"data": "ids", "real": "real"},
     "class": {"data": "ids", "real": "real", "classes": "classes"},
     "marked": {"data": "ids", "real": "real", "read": "read"},
+    "prompt": {"data": "ids", "real": "real"},
     "causal": {"data": "ids", "positions": "positions", "groups": "groups", "read": "read"},
     "probe": {"data": "probe_ids", "positions": "probe_positions", "groups": "probe_groups", "read": "read"},
 }
@@ -36,6 +37,7 @@ _UNCACHED = {
     ("marked",): "masked_text",
     ("image", "marked"): "question",
 }
+_PREFILLS = {("image",): "caption_prefill", ("image", "prompt"): "prompt_prefill"}
 
 
 class Call(NamedTuple):
@@ -49,7 +51,7 @@ def form_of(config: ModelConfig, segment: Segment) -> str:
     if segment.modality == "image":
         return "image"
     if segment.attend != "full":
-        return segment.attend
+        return "prompt" if segment.groups is None else segment.attend
     if segment.route.attributes.is_target:
         return "class" if config.prompts.label and segment.classes is not None else "target"
     return "pooled" if segment.read is None else "marked"
@@ -65,10 +67,11 @@ def words_graph(config: ModelConfig, card: TaskCard) -> str:
 
 def _weights_of(config: ModelConfig, routes: Iterable[Route]) -> str:
     """Tells apart the graphs that differ only in their experts, by the numbers that folding gave those."""
-    folded = config.experts.folded
-    keys = [
-        config.experts.route_key(each) for each in routes if folded and config.tower_name(each.modality) == "shared"
-    ]
+    folded, keys = config.experts.folded, []
+    for route in routes if folded else ():
+        towers = {config.expert_tower(route, layer) for layer in range(config.depth)}
+        towers |= {config.tower_name(route.modality)} & {"shared"}
+        keys += [config.experts.folded_key(route, tower) for tower in sorted(filter(None, towers))]
     return "".join(f"-{folded.index(key) if key in folded else 'missing'}" for key in keys)
 
 
@@ -97,8 +100,10 @@ class GraphEncoder:
         return self._call(kind, segments, cache)["features" if project else "states"]
 
     def prefill(self, segments: Sequence[Segment], routing: Routing, cache: KVCache) -> None:
-        self._call("caption_prefill" if [each.modality for each in segments] == ["image"] else None, segments, cache)
-        cache.visible = torch.ones(segments[0].batch, cache.groups, 0, dtype=torch.bool)
+        self._call(_PREFILLS.get(tuple(form_of(self.config, segment) for segment in segments)), segments, cache)
+        # The graph has one group. Those of the first release, which read no prompt, do not give this output.
+        nothing = torch.ones(segments[0].batch, 1, 0, dtype=torch.bool)
+        cache.visible = (nothing if cache.visible is None else cache.visible).expand(-1, cache.groups, -1)
 
     def _call(self, kind: str | None, segments: Sequence[Segment], cache: KVCache | None) -> Tensors:
         if kind is None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from uniperceiver.errors import InputError, import_extra
@@ -45,42 +46,38 @@ def read_graph_names(folder: Path) -> set[str]:
 class GraphWriter:
     """Writes into an empty folder. A tensor that several graphs hold is stored once."""
 
-    def __init__(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
-        self._onnx = import_extra("onnx", "onnx", "Exporting")
-        self._folder, self._weights = folder, weights
+    def __init__(self, folder: Path) -> None:
+        self._ir, self._folder = import_extra("onnx_ir", "onnx", "Exporting"), folder
         self._offsets: dict[bytes, int] = {}
         self.graphs: list[str] = []
         (folder / WEIGHTS).touch()
 
-    def add(self, name: str, traced: bytes) -> None:
-        """Write a traced graph, with the `weights` that it reads in place of the inputs of their names."""
-        model = self._onnx.load_from_string(traced)
-        graph = model.graph
-        used = {each for node in graph.node for each in node.input}
-        for at in reversed(range(len(graph.input))):
-            if (given := graph.input[at].name) in self._weights:
-                del graph.input[at]
-                if given in used:
-                    self._store(graph, given, self._weights[given].detach().numpy())
-        for at in reversed(range(len(graph.node))):
-            node = graph.node[at]
-            if node.op_type == "Constant" and node.attribute[0].t.ByteSize() >= _INLINE_BYTES:
-                self._store(graph, node.output[0], self._onnx.numpy_helper.to_array(node.attribute[0].t))
-                del graph.node[at]
-        (self._folder / f"{name}.onnx").write_bytes(model.SerializeToString())
+    def add(self, name: str, traced: Any, replacements: Mapping[str, Tensor]) -> None:
+        """Write a traced graph, with the `replacements` in place of the weights of their names."""
+        weights = traced.graph.initializers
+        own = {key: value.const_value for key, value in weights.items()}
+        for key, value in weights.items():
+            value.const_value = self._stored(
+                key, replacements[key].numpy(force=True) if key in replacements else own[key].numpy()
+            )
+        self._ir.save(traced, self._folder / f"{name}.onnx")
+        for key, value in weights.items():
+            value.const_value = own[key]
         self.graphs.append(name)
 
-    def _store(self, graph: Any, name: str, array: Any) -> None:
-        tensor = self._onnx.numpy_helper.from_array(array, name)
-        if len(data := tensor.raw_data) >= _INLINE_BYTES:
-            digest = hashlib.sha256(data).digest()
-            if digest not in self._offsets:
-                with (self._folder / WEIGHTS).open("ab") as stream:
-                    self._offsets[digest] = stream.tell()
-                    stream.write(data + bytes(-len(data) % _ALIGNMENT))
-            self._onnx.external_data_helper.set_external_data(tensor, WEIGHTS, self._offsets[digest], len(data))
-            tensor.ClearField("raw_data")
-        graph.initializer.append(tensor)
+    def _stored(self, name: str, array: np.ndarray) -> Any:
+        tensor = self._ir.tensor(array, name=name)
+        if array.nbytes < _INLINE_BYTES:
+            return tensor
+        data = array.tobytes()
+        if (digest := hashlib.sha256(data).digest()) not in self._offsets:
+            with (self._folder / WEIGHTS).open("ab") as stream:
+                self._offsets[digest] = stream.tell()
+                stream.write(data)
+                stream.write(bytes(-len(data) % _ALIGNMENT))
+        return self._ir.ExternalTensor(
+            WEIGHTS, self._offsets[digest], len(data), tensor.dtype, shape=tensor.shape, name=name
+        )
 
     def finish(self, config: ModelConfig, tasks: Mapping[str, list[str]], int8: bool) -> None:
         """`tasks` names the graphs of each task, for those who run them without this package."""

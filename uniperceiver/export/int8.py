@@ -4,8 +4,6 @@ Weights have a scale per output, and activations one per token, found at run tim
 costs the others no precision, and no result depends on the rest of its batch.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -17,39 +15,40 @@ _INPUT_LIMIT, _INPUT_ZERO = 127, 128
 
 
 def use_int8(blocks: nn.Module) -> None:
-    """Make every projection of `blocks` multiply integers. Run a pass once before tracing it."""
-    product = _Product()
-    for module in blocks.modules():
-        if isinstance(module, Dense | FusedExperts):
-            module.product = product
+    """Make every projection of `blocks`, which have no gates left, multiply integers.
+
+    A weight becomes integers, and its bias [out, 2] also holds their scales. So choosing an expert, or some of its
+    rows, works as before.
+    """
+    for module in [each for each in blocks.modules() if isinstance(each, Dense | FusedExperts)]:
+        module.product = _product
+        for linear in (each for each in module.modules() if isinstance(each, nn.Linear)):
+            weight = linear.weight.detach()
+            scales = weight.abs().amax(dim=1).clamp(min=1e-20) / WEIGHT_LIMIT
+            bias = torch.zeros_like(scales) if linear.bias is None else linear.bias.detach()
+            linear.weight = nn.Parameter((weight / scales[:, None]).round().to(torch.int8), requires_grad=False)
+            linear.bias = nn.Parameter(torch.stack([scales, bias], dim=1), requires_grad=False)
 
 
-class _Product:
-    def __init__(self) -> None:
-        self._rounded: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
-
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        # By address, since some rows of a weight are a new tensor each time. A trace then meets only the integers.
-        key = weight.data_ptr(), int(weight.shape[0])
-        if key not in self._rounded:
-            scales = weight.detach().abs().amax(dim=1).clamp(min=1e-20) / WEIGHT_LIMIT
-            self._rounded[key] = (weight.detach().T / scales).round().to(torch.int8).contiguous(), scales
-        integers, scales = self._rounded[key]
-        steps = torch.maximum(x.amax(dim=-1, keepdim=True), -x.amin(dim=-1, keepdim=True)) / _INPUT_LIMIT + 1e-20
-        y = _IntegerProduct.apply(x / steps, integers) * scales * steps
-        return y if bias is None else y + bias
+def _product(x: Tensor, integers: Tensor, scales_and_bias: Tensor | None) -> Tensor:
+    assert scales_and_bias is not None
+    steps = x.abs().amax(dim=-1, keepdim=True) / _INPUT_LIMIT + 1e-20
+    return integer_product(x / steps, integers.T) * scales_and_bias[:, 0] * steps + scales_and_bias[:, 1]
 
 
-class _IntegerProduct(torch.autograd.Function):
+@torch.library.custom_op("uniperceiver::integer_product", mutates_args=())
+def integer_product(x: Tensor, integers: Tensor) -> Tensor:
     """Rounds x [..., in] and multiplies it by integers [in, out]."""
+    return x.round() @ integers.float()
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, integers: Tensor) -> Tensor:
-        return x.round() @ integers.float()
 
-    @staticmethod
-    def symbolic(graph: Any, x: Any, integers: Any) -> Any:
-        one = graph.op("Constant", value_t=torch.tensor(1.0))
-        zero = graph.op("Constant", value_t=torch.tensor(_INPUT_ZERO, dtype=torch.uint8))
-        sums = graph.op("MatMulInteger", graph.op("QuantizeLinear", x, one, zero), integers, zero)
-        return graph.op("Cast", sums, to_i=torch.onnx.TensorProtoDataType.FLOAT)
+integer_product.register_fake(lambda x, integers: x.new_empty(*x.shape[:-1], integers.shape[1]))
+
+
+def integer_product_in_onnx(x, integers):  # type: ignore[no-untyped-def]
+    from onnx_ir import DataType, tensor
+    from onnxscript import opset20 as op
+
+    zero = op.Constant(value=tensor(_INPUT_ZERO, DataType.UINT8))
+    sums = op.MatMulInteger(op.QuantizeLinear(x, op.Constant(value_float=1.0), zero), integers, zero)
+    return op.Cast(sums, to=DataType.FLOAT)

@@ -1,22 +1,20 @@
-"""From a pass of the encoder to an ONNX graph.
+"""From a pass of the encoder to an ONNX graph, through `torch.export`."""
 
-This uses PyTorch's TorchScript exporter, which is several times quicker than the one built on `torch.export`. It can
-freeze a size without saying so, which is why every graph is then checked at other sizes.
-"""
-
-import io
+import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from uniperceiver.export.calls import FIELDS, Call, Tensors, form_of
-from uniperceiver.layers.attention import KeysValues, KVCache, LayerCache, join
+from uniperceiver.export.int8 import integer_product_in_onnx
+from uniperceiver.layers.attention import KeysValues, KVCache, LayerCache
 from uniperceiver.model.encoder import Encoder
 
 OPSET = 20
@@ -30,12 +28,10 @@ class _GrowingCache(LayerCache):
         self.buffer = past
 
     def extend(self, keys_values: KeysValues, keep: int) -> KeysValues:
-        added = torch.stack(keys_values)[:, :, :, :keep]
-        if self.buffer is None:
-            self.buffer = added
-            return keys_values
-        past, self.buffer = self.buffer, torch.cat([self.buffer, added], dim=3)
-        return join([(past[0], past[1]), keys_values], past.dtype)
+        whole = torch.stack(keys_values)
+        whole = whole if self.buffer is None else torch.cat([self.buffer, whole], dim=3)
+        self.buffer = whole[:, :, :, : whole.shape[3] - (keys_values[0].shape[2] - keep)]
+        return whole[0], whole[1]
 
 
 def compute(encoder: Encoder, call: Call, inputs: Tensors) -> dict[str, Tensor]:
@@ -45,7 +41,7 @@ def compute(encoder: Encoder, call: Call, inputs: Tensors) -> dict[str, Tensor]:
         names = FIELDS[form_of(encoder.config, segment)].items()
         given: dict[str, Any] = {field: inputs[name] for field, name in names if getattr(segment, field) is not None}
         segments.append(replace(segment, **given))
-    routing, cache, outputs = encoder.routing(segment.route for segment in segments), None, {}
+    routing, cache, outputs = encoder.gates(segment.route for segment in segments), None, {}
     if call.cached:
         cache = KVCache(0, room=0, groups=inputs["visible"].shape[1] if "visible" in inputs else 1)
         cache.layers = [_GrowingCache(inputs.get(f"past.{at}")) for at in range(encoder.config.depth)]
@@ -54,39 +50,91 @@ def compute(encoder: Encoder, call: Call, inputs: Tensors) -> dict[str, Tensor]:
         encoder.prefill(segments, routing, cache)
     else:
         done = encoder.advance(encoder.begin(segments, cache), routing, cache)
-        outputs = {"features": encoder.finish(done), "states": encoder.finish(done, project=False)}
-        if cache is not None and cache.visible is not None:
-            outputs["next_visible"] = cache.visible
-    layers = [] if cache is None else cache.layers
-    return outputs | {f"present.{at}": layer.buffer for at, layer in enumerate(layers) if layer.buffer is not None}
+        states = encoder.finish(done, project=False)
+        outputs = {"features": encoder.finish(done), "states": states}
+    if cache is None or cache.visible is None:
+        return outputs
+    present = {f"present.{at}": layer.buffer for at, layer in enumerate(cache.layers) if layer.buffer is not None}
+    return outputs | {"next_visible": cache.visible} | present
 
 
-def trace(model: nn.Module, function: Callable[[Tensors], Tensors], inputs: Tensors) -> bytes:
-    """A graph without weights. The parameters of `model` are inputs, named `model.` and then as in its state."""
-    outputs, stream = function(inputs), io.BytesIO()
-    with warnings.catch_warnings():
-        # Of the exporter's age, and of every check on a size that the encoder makes.
-        warnings.simplefilter("ignore")
-        torch.onnx.export(
-            _Traced(model, function, list(inputs)).eval(),
-            tuple(value.clone() for value in inputs.values()),
-            stream,  # type: ignore[arg-type]
-            dynamo=False,
-            opset_version=OPSET,
-            export_params=False,
-            do_constant_folding=False,
-            input_names=list(inputs),
-            output_names=list(outputs),
-            dynamic_axes={name: _axes(name, "visible" in inputs) for name in inputs},
+def trace_pass(encoder: Encoder, call: Call) -> Any:
+    inputs, config = dict(call.inputs), encoder.config
+    if "visible" in inputs and all(f"past.{at}" in inputs for at in range(config.text.first_layer, config.depth)):
+        # The example may have cached no words yet. Two more keep that number from being taken for a constant.
+        inputs = {name: F.pad(x, (0, 0, 0, 2)) if name.startswith("past.") else x for name, x in inputs.items()}
+        inputs["visible"] = F.pad(inputs["visible"], (0, 2), value=True)
+    return trace(encoder, partial(compute, encoder, call), inputs)
+
+
+def trace(model: nn.Module, function: Callable[[Tensors], Tensors], inputs: Tensors) -> Any:
+    """An `onnx_ir.Model`. The parameters of `model` that it reads are named `model.` and then as in its state."""
+    from onnx_ir.passes import common
+
+    outputs = list(function(inputs))
+    axes = {name: _axes(name, value, "visible" in inputs) for name, value in inputs.items()}
+    with _quietly():
+        program = torch.export.export(
+            _Traced(model, function, list(inputs)),
+            (tuple(value.clone(memory_format=torch.contiguous_format) for value in inputs.values()),),
+            dynamic_shapes=(tuple(dict.fromkeys(each, torch.export.Dim.DYNAMIC) for each in axes.values()),),
         )
-    return stream.getvalue()
+        exported = torch.onnx.export(
+            program,
+            input_names=list(inputs),
+            output_names=outputs,
+            opset_version=OPSET,
+            custom_translation_table={torch.ops.uniperceiver.integer_product.default: integer_product_in_onnx},
+            optimize=False,  # ONNX Runtime does the same when it loads a graph, many times as fast.
+            verbose=False,
+        )
+    assert exported is not None
+    # The notes hold stack traces, with this machine's paths.
+    for step in (common.InlinePass(), common.RemoveUnusedNodesPass(), common.ClearMetadataAndDocStringPass()):
+        step(exported.model)
+    _name_axes(exported.model.graph, axes)
+    return exported.model
 
 
-def _axes(name: str, is_step: bool) -> dict[int, str]:
+def constant_graph(values: Tensors) -> Any:
+    """An `onnx_ir.Model` with no inputs, which `torch.export` cannot make."""
+    import onnx_ir as ir
+
+    stored = [ir.val(f"model.{name}", const_value=ir.tensor(x.numpy(force=True))) for name, x in values.items()]
+    outputs = [ir.val(name, ir.DataType.FLOAT, list(x.shape)) for name, x in values.items()]
+    nodes = [ir.node("Identity", [each], outputs=[output]) for each, output in zip(stored, outputs, strict=True)]
+    graph = ir.Graph([], outputs, nodes=nodes, initializers=stored, opset_imports={"": OPSET}, name="constants")
+    return ir.Model(graph, ir_version=10)
+
+
+def _axes(name: str, example: Tensor, is_step: bool) -> dict[int, str]:
+    """The axes that may have any size. An example of size 0 or 1 says that one never changes."""
     if name.startswith("past."):
         return {1: "batch", 3: f"{name}.length"}
     others = {"pixels": ["frames"], "visible": ["beams", "words"], "classes": [], "input": []}
-    return dict(enumerate(["batch", *others.get(name, ["beams" if is_step else "length"])]))
+    names = ["batch", *others.get(name, ["beams" if is_step else "length"])]
+    return {axis: each for axis, each in enumerate(names) if example.shape[axis] > 1}
+
+
+def _name_axes(graph: Any, axes: Mapping[str, Mapping[int, str]]) -> None:
+    """Also drop the shapes inside: their formulas assume sizes above 1, and ONNX Runtime plans memory by them."""
+    for value in (value for node in graph for value in node.outputs):
+        value.shape = type(value.shape)([None] * len(value.shape)) if value.is_graph_output() else None
+    for value in graph.inputs:
+        value.shape = type(value.shape)([axes[value.name].get(axis, size) for axis, size in enumerate(value.shape)])
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns of its own internals, and of packages whose operators it could also have translated."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 class _Traced(nn.Module):
@@ -94,51 +142,6 @@ class _Traced(nn.Module):
         super().__init__()
         self.model, self.function, self.names = model, function, names
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        with _Exportable():
-            return tuple(self.function(dict(zip(self.names, inputs, strict=True))).values())
-
-
-class _Exportable(TorchFunctionMode):
-    """Respells the operators that the exporter lacks or ONNX Runtime cannot run."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        respelled: dict[Any, Callable[..., Tensor]] = {
-            Tensor.unflatten: _unflatten,
-            Tensor.take_along_dim: _take_along_dim,
-            Tensor.argsort: _argsort,
-            torch.eye: _eye,
-            torch.full: _full,
-            F.layer_norm: _layer_norm,
-        }
-        return respelled.get(func, func)(*args, **(kwargs or {}))
-
-
-def _unflatten(x: Tensor, dim: int, sizes: tuple[int, ...]) -> Tensor:
-    """The exporter's own forgets how many axes the result has."""
-    dim %= x.dim()
-    return x.reshape(*x.shape[:dim], *sizes, *x.shape[dim + 1 :])
-
-
-def _take_along_dim(x: Tensor, indices: Tensor, dim: int) -> Tensor:
-    return x.gather(dim, indices.expand(*x.shape[:dim], indices.shape[dim], *x.shape[dim + 1 :]))
-
-
-def _full(size: tuple[int, ...], value: float, device: torch.device) -> Tensor:
-    """The tracer cannot record a boolean fill value."""
-    return torch.tensor(value, device=device).expand(size)
-
-
-def _layer_norm(x: Tensor, shape: tuple[int, ...], weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    """The normalised width must be a constant."""
-    return F.layer_norm(x, [int(size) for size in shape], weight, bias, eps)
-
-
-def _argsort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
-    """It becomes ONNX's TopK, which is always stable."""
-    return x.topk(x.shape[dim], dim, largest=descending).indices
-
-
-def _eye(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    places = torch.arange(size, device=device)
-    return (places[:, None] == places).to(dtype)
+    def forward(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        # The copies keep two outputs from being one value, which could have only one name.
+        return tuple(each.clone() for each in self.function(dict(zip(self.names, inputs, strict=True))).values())

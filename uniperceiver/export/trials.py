@@ -9,6 +9,7 @@ from torch import Tensor
 
 from uniperceiver.layers.attention import KVCache
 from uniperceiver.model import ModelConfig, TaskCard, captions
+from uniperceiver.model.config import BASE
 from uniperceiver.model.generation import Stepper
 from uniperceiver.segments import Route, Segment
 
@@ -26,12 +27,22 @@ class Trial(NamedTuple):
     routes: tuple[Route, ...]
     """Of the segments of one sequence."""
     with_classes: bool = False
+    with_prompt: bool = False
+
+
+def kinds_of(config: ModelConfig) -> tuple[str, ...]:
+    """The kinds of task that a model can try without having been trained on them."""
+    if config.chat:
+        return "caption", "vqa", "classification"
+    contrastive = not config.text_reads_images or config.experts.stages or any(c.name == BASE for c in config.tasks)
+    return ("retrieval", "classification") if contrastive else KINDS
 
 
 def trials_of(config: ModelConfig, card: TaskCard) -> list[Trial]:
     task = card.route_name
-    if card.kind == "caption":
-        return [Trial((captions.image_route(task), captions.word_route(task)))]
+    if writes(config, card):
+        routes = captions.image_route(task), captions.word_route(task)
+        return [Trial(routes, with_prompt=bool(config.chat or card.prompt))]
     inputs: tuple[Route, ...] = (Route.of(task, "text", reads=("text",)),)
     target = Route.of_words(task)
     if card.kind == "masked_words":
@@ -45,9 +56,14 @@ def trials_of(config: ModelConfig, card: TaskCard) -> list[Trial]:
     return [Trial(inputs), Trial((target,)), *prompted]
 
 
-def scores_words(card: TaskCard) -> bool:
+def writes(config: ModelConfig, card: TaskCard) -> bool:
+    """Whether the task goes word by word. A chat model answers and classifies in that way too."""
+    return card.kind == "caption" or (config.chat is not None and card.kind in ("vqa", "classification"))
+
+
+def scores_words(config: ModelConfig, card: TaskCard) -> bool:
     """Whether it chooses among all words, as a question does when no answers are stored."""
-    return card.kind in ("caption", "masked_words") or (card.kind == "vqa" and not card.labels)
+    return writes(config, card) or card.kind == "masked_words" or (card.kind == "vqa" and not card.labels)
 
 
 def run_trial(encoder: Stepper, trial: Trial, sizes: Sizes) -> list[Tensor]:
@@ -64,7 +80,9 @@ def _caption(encoder: Stepper, trial: Trial, sizes: Sizes, draw: torch.Generator
     config, routing, beams = encoder.config, encoder.routing(trial.routes), (sizes.batch, sizes.beams)
     steps = min(3, config.text.max_length)
     cache = KVCache(config.depth, room=(steps + 1) * sizes.beams, groups=sizes.beams)
-    encoder.prefill([_segment(config, trial.routes[0], False, sizes, draw)], routing, cache)
+    prefix = [_segment(config, route, False, sizes, draw) for route in trial.routes[: 1 + trial.with_prompt]]
+    prefix[1:] = [replace(prompt, attend="causal", read=None) for prompt in prefix[1:]]
+    encoder.prefill(prefix, routing, cache)
     for step in range(steps):
         history = torch.randint(config.text.vocab_size, (*beams, step), generator=draw)
         segments = captions.next_step(config, trial.routes[1].task, history)

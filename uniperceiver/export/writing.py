@@ -3,13 +3,14 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from uniperceiver.errors import InputError, import_extra
@@ -18,19 +19,22 @@ from uniperceiver.export.folder import GraphWriter, is_exported
 from uniperceiver.export.int8 import use_int8
 from uniperceiver.export.runtime import ExportedModel
 from uniperceiver.export.token_experts import traceable_copy
-from uniperceiver.export.tracing import compute, trace
-from uniperceiver.export.trials import KINDS, Sizes, Trial, run_trial, scores_words, trials_of
+from uniperceiver.export.tracing import compute, constant_graph, trace, trace_pass
+from uniperceiver.export.trials import KINDS, Sizes, Trial, kinds_of, run_trial, scores_words, trials_of
 from uniperceiver.files import atomic_folder, vacant_folder
 from uniperceiver.model import ModelConfig, TaskCard, UniPerceiver
-from uniperceiver.model.encoder import evaluating
+from uniperceiver.model.config import BASE
+from uniperceiver.model.encoder import Encoder, evaluating
 from uniperceiver.model.folding import TOLERANCE, fold_routes, relative_difference
 from uniperceiver.model.locating import find_folder
+from uniperceiver.model.model_card import write_model_card
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.segments import Route
 
 LEAST_INT8_COSINE = 0.9
 
-_TRACED = Sizes(batch=2, frames=1, length=5, beams=3)
+_TRACED = Sizes(batch=2, frames=2, length=5, beams=3)
+"""`torch.export` takes a size of 1 for a constant."""
 _CHECKED = (Sizes(batch=3, frames=1, length=7, beams=2), Sizes(batch=1, frames=2, length=2, beams=1))
 
 logger = logging.getLogger(__name__)
@@ -49,7 +53,7 @@ class Exported(NamedTuple):
 
 def export(model: str | os.PathLike[str], out: str | os.PathLike[str], *, int8: bool = False) -> Exported:
     """Write a model folder that runs on ONNX Runtime, for the trained tasks and for the other kinds zero-shot."""
-    for module in ("onnx", "onnxruntime"):
+    for module in ("onnxscript", "onnxruntime"):
         import_extra(module, "onnx", "Exporting")
     out, folder = vacant_folder(out), find_folder(model)
     if is_exported(folder):
@@ -66,49 +70,50 @@ def write_graphs(source: UniPerceiver, folder: Path, *, int8: bool = False) -> E
     with evaluating(source):
         cards = _servable(source)
         routes = [route for card in cards for route in _routes(config, card)]
-        names = [card.name for card in config.tasks]
+        names = {card.name for card in config.tasks} - {BASE} | {card.name for card in cards}
         copy = traceable_copy(source) if config.experts.by_token else fold_routes(source, routes, names)
+        parameters = sum(each.numel() for each in copy.parameters())
         if int8:
             use_int8(copy.encoder.blocks)
         calls, trials, graphs_of = _record(copy, cards)
-        scorers = {words_graph(copy.config, card): card for card in cards if scores_words(card)}
-        writer = GraphWriter(folder, {f"model.{name}": value for name, value in copy.state_dict().items()})
-        for name, call in tqdm(calls.items(), "Exporting", unit="graph", leave=False, delay=1, disable=None):
-            writer.add(name, trace(copy, partial(compute, copy.encoder, call), call.inputs))
+        scorers = {words_graph(copy.config, card): card for card in cards if scores_words(config, card)}
+        writer = GraphWriter(folder)
+        _write_passes(writer, copy.encoder, list(calls.values()))
         for name, card in scorers.items():
-            # The source encodes a vocabulary, so that int8 leaves it exact. A tied one is a weight of the copy.
-            scorer = (copy if config.vocabulary == "tied" else source).word_scorer(card)
-            writer.add(name, trace(copy, partial(_logits, scorer), {"input": _word_features(config, 2)}))
+            # From the source, so that int8 leaves an encoded vocabulary exact.
+            logits = partial(_logits, source.word_scorer(card))
+            writer.add(name, trace(nn.Module(), logits, {"input": _word_features(config, 2)}), {})
         if _scoring_parameters(copy):
-            writer.add(SCORING, trace(copy, lambda _: _scoring_parameters(copy), {}))
+            writer.add(SCORING, constant_graph(_scoring_parameters(copy)), {})
         writer.finish(copy.config, graphs_of, int8)
+        write_model_card(folder, copy.config, parameters=parameters, exported="int8" if int8 else "fp32")
         difference, cosine = _compare(source, ExportedModel(folder), trials, list(scorers.values()))
     if int8 and not cosine >= LEAST_INT8_COSINE:
         raise InputError(f"int8 changes this model too much (a cosine of {cosine:.2f}). Export it without --int8.")
     if not int8 and not difference <= TOLERANCE:
         raise InputError(f"The exported model differs from its source by {difference:.1e}, so it was not kept.")
     before, after = sum(each.nbytes for each in source.parameters()), sum(f.stat().st_size for f in folder.iterdir())
-    trained = [card.name for card in config.tasks if card in cards]
+    trained = list(dict.fromkeys(card.name for card in config.tasks if card in cards))
     return Exported(trained, writer.graphs, before, after, difference, cosine)
 
 
 def _routes(config: ModelConfig, card: TaskCard) -> list[Route]:
-    words = [Route.of_words(card.route_name)] if scores_words(card) and config.vocabulary == "encoded" else []
+    words = [Route.of_words(card.route_name)] if scores_words(config, card) and config.vocabulary == "encoded" else []
     return [*(route for trial in trials_of(config, card) for route in trial.routes), *words]
 
 
 def _servable(model: UniPerceiver) -> list[TaskCard]:
-    """The trained tasks and the zero-shot ones, less those whose routes were folded away or never learned."""
-    config, cards = model.config, []
-    for card in dict.fromkeys([*config.tasks, *(config.card(k, media) for k in KINDS for media in ("image", "video"))]):
+    """The trained tasks and the default of each kind, less those whose routes were folded away or never learned."""
+    config = model.config
+    defaults = [config.card(kind, media) for kind in kinds_of(config) for media in ("image", "video")]
+    cards = []
+    for card in dict.fromkeys([*(card for card in config.tasks if card.name != BASE), *defaults]):
         if card.kind not in KINDS:
             logger.warning("The task %s is left out: only the built-in kinds are exported.", card.name)
             continue
-        try:
+        with suppress(InputError):
             model.encoder.gates(_routes(config, card))
-        except InputError:
-            continue
-        cards.append(card)
+            cards.append(card)
     if not cards:
         raise InputError("This model has the weights of no built-in kind of task, so there is nothing to export.")
     return cards
@@ -116,7 +121,8 @@ def _servable(model: UniPerceiver) -> list[TaskCard]:
 
 def _record(copy: UniPerceiver, cards: Sequence[TaskCard]) -> tuple[dict[str, Call], list[Trial], dict[str, list[str]]]:
     """An example for each graph, trials that between them run all graphs, and the graphs of each trained task."""
-    config, calls, trials, graphs_of = copy.config, {}, [], {}
+    config, calls, trials = copy.config, {}, []
+    graphs_of: dict[str, list[str]] = {}
     results: dict[tuple[object, ...], Tensors] = {}
     met: list[str] = []
 
@@ -134,8 +140,34 @@ def _record(copy: UniPerceiver, cards: Sequence[TaskCard]) -> tuple[dict[str, Ca
             run_trial(GraphEncoder(config, run), trial, _TRACED)
             trials += [trial] if len(calls) > known else []
         if card in config.tasks:
-            graphs_of[card.name] = list(dict.fromkeys(met + [words_graph(config, card)] * scores_words(card)))
+            met += [words_graph(config, card)] * scores_words(config, card)
+            graphs_of[card.name] = list(dict.fromkeys([*graphs_of.get(card.name, ()), *met]))
     return calls, trials, graphs_of
+
+
+def _write_passes(writer: GraphWriter, encoder: Encoder, calls: Sequence[Call]) -> None:
+    """Tracing is slow, so graphs that differ only in their experts share a trace."""
+    names: dict[Tensor, str] = {weight: f"model.{name}" for name, weight in encoder.named_parameters()}
+    traces: dict[tuple[object, ...], tuple[Any, list[Tensor]]] = {}
+    for call in tqdm(calls, "Exporting", unit="graph", leave=False, delay=1, disable=None):
+        chosen = _chosen_weights(encoder, call)
+        places = {weight: at for at, weight in enumerate(chosen)}  # Which routes share a weight is part of a graph.
+        key = call.graph.partition("-")[0], *(places[weight] for weight in chosen)
+        if key not in traces:
+            traces[key] = trace_pass(encoder, call), chosen
+        graph, traced = traces[key]
+        writer.add(call.graph, graph, {names[old]: new for old, new in zip(traced, chosen, strict=True)})
+
+
+def _chosen_weights(encoder: Encoder, call: Call) -> list[Tensor]:
+    """The parameters of the folded experts that each route of the pass uses."""
+    weights: list[Tensor] = []
+    for route, layers in encoder.gates(segment.route for segment in call.segments).choices.items():
+        for layer, choices in enumerate(layers):
+            if any(choices):
+                merged = encoder.blocks[layer].merge(encoder.config.expert_tower(route, layer), choices)  # type: ignore[operator]
+                weights += [each for pair in merged if pair is not None for each in pair if each is not None]
+    return weights
 
 
 def _logits(scorer: Callable[[Tensor], Tensor], inputs: Tensors) -> Tensors:
@@ -143,12 +175,12 @@ def _logits(scorer: Callable[[Tensor], Tensor], inputs: Tensors) -> Tensors:
 
 
 def _word_features(config: ModelConfig, count: int) -> Tensor:
-    width = config.width if config.vocabulary == "tied" else config.feature_width or config.width
+    width = config.shape("text").width if config.vocabulary == "tied" else config.features
     return torch.randn(count, width, generator=torch.Generator().manual_seed(0))
 
 
 def _scoring_parameters(model: UniPerceiver) -> Tensors:
-    return {name: value.clone() for name, value in model.named_parameters() if not name.startswith("encoder.")}
+    return {name: value for name, value in model.named_parameters() if not name.startswith("encoder.")}
 
 
 def _compare(

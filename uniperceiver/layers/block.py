@@ -92,7 +92,7 @@ class Block(nn.Module):
 
         # A new sequence starts with the deep prompts. A cached one goes on from its past, which holds them.
         continues = cache is not None and cache.buffer is not None
-        front = [] if continues or prompt is None else [self._deep_prompt(prompt, spans[0], len(own[0][0]))]
+        front = [] if continues or prompt is None else [self._deep_prompt(prompt, spans[0], own[0][0].shape[0])]
         if cache is not None:
             added = join([*front, *offered], own[0][0].dtype)
             past = cache.extend(added, keep=added[0].shape[2] - spans[-1].probes)
