@@ -9,6 +9,8 @@ OLD_NAMES = {
     "uniperceiver.comm:largest": "uniperceiver.comm:all_reduce_max",
     "uniperceiver.parallel:Placed": "uniperceiver.parallel:ShardedModel",
 }
+OLD_TASK_DEFAULTS = {"DECODE.MAX_TOKENS": 24}
+"""A saved config spells out every default, even for tasks on which the key has no effect."""
 
 
 def old_names(module: str) -> Callable[[str], Any]:

@@ -260,3 +260,11 @@ def test_mistakes(call, model, photos, tmp_path):
 def test_ranking_the_leaders_first_equals_a_full_sort(count, first):
     scores = torch.randint(20, (count,), generator=torch.Generator().manual_seed(0)).float()
     assert list(_ranked(scores, first)) == sorted(range(count), key=lambda row: -scores[row])
+
+
+def test_a_word_that_the_model_never_saw_gets_a_notice(call, model, photos):
+    call("index", model, photos)
+    call("search", photos, "A red wall!")
+    assert "warning" not in call.errors
+    call("search", photos, "a red zebra")
+    assert "saw 'zebra' rarely or never" in call.errors

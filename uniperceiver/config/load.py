@@ -18,6 +18,7 @@ from uniperceiver.config.tree import Node, Overrides, find_config, merge, nest, 
 from uniperceiver.config.values import Key, refuse_tag, suggest_key
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.files import shipped_configs
+from uniperceiver.renamed import OLD_TASK_DEFAULTS
 from uniperceiver.tasks import TASK_TYPES
 
 RESOLVED_HEADING = "# The resolved config of this run."
@@ -107,7 +108,8 @@ def _read_tasks(node: Node) -> dict[str, Any]:
             raise InputError(f"{entry.where}: TASKS.{name} needs a TYPE: one of {', '.join(TASK_TYPES)}.{hint}")
         for key, value in given.items():
             kinds = next((kinds for prefix, kinds in TASK_KEY_TYPES.items() if key.startswith(prefix)), TASK_TYPES)
-            if given["TYPE"] in TASK_TYPES and given["TYPE"] not in kinds and value != TASK_KEYS[key].default:
+            is_default = value in (TASK_KEYS[key].default, OLD_TASK_DEFAULTS.get(key))
+            if given["TYPE"] in TASK_TYPES and given["TYPE"] not in kinds and not is_default:
                 raise InputError(
                     f"{entry.where}: TASKS.{name}.{key} has no effect on a {given['TYPE']} task; remove it."
                 )

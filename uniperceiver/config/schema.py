@@ -177,6 +177,7 @@ TASK_KEYS: dict[str, Key] = {
     "TEST_MEDIA": Key(str, None, "By default `MEDIA`."),
     "TEST_SPLIT": Key(str, None, "By default all of `TEST_DATA`, or, with no `VAL_DATA`, the records of `DATA` marked `test`."),
     "COLUMNS": Key(str, {}, "For a field such as `file` or `captions`, the column that holds it."),
+    "ENCODING": Key(str, None, "The encoding of its text files that are not Unicode, such as `gbk`. By default it is detected."),
     "LABEL_NAMES": Key(str, None, "A file of class names for folder names or indices."),
     "LABEL_SET": Key(str, None, "A target set of the original, or a text file of names, for data that numbers its classes. It fixes their order."),
 
@@ -184,6 +185,7 @@ TASK_KEYS: dict[str, Key] = {
     "LABEL_TEXTS": Key(str, [], "The words that stand for each of `LABELS`."),
     "TEMPLATE": Key(str, None, "Text around a class name (`a photo of {}`), or around sentences (`{a} it is {mask}`)."),
     "PROMPT": Key(str, None, "The instruction that follows the image, or a question. By default the starting model's."),
+    "BALANCE": Key(bool, False, "Draw every class equally often in training."),
     "MAX_ANSWERS": Key(int, 3000, "Unless it writes its answers, a `vqa` task chooses among this many of the commonest training answers.", low=1),
     "MAX_LENGTH": Key(int, 32, "Texts are cut to this many tokens.", low=2),
     "CANDIDATES": Key(int, 1024, "Encode only the right targets and this many sampled others in a step; 0 for all."),
@@ -196,7 +198,7 @@ TASK_KEYS: dict[str, Key] = {
 
     "DECODE.BEAMS": Key(int, 3, "Beams; 1 is greedy.", low=1, high=1024),
     "DECODE.LENGTH_PENALTY": Key(float, 1.0, "A caption's score is divided by its length to this power.", low=-10, high=10),
-    "DECODE.MAX_TOKENS": Key(int, 24, "The longest caption.", low=1),
+    "DECODE.MAX_TOKENS": Key(int, None, "The longest caption. By default as long as those of training, and at least 24.", low=1),
     "DECODE.NO_REPEAT_NGRAM": Key(int, 0, "No run of this many tokens is written twice; 0 for no such rule."),
     "DECODE.REPETITION_PENALTY": Key(float, 1.0, "Above 1, tokens that were already written become less likely.", low=0.01, high=100),
 
@@ -223,6 +225,7 @@ TASK_KEYS: dict[str, Key] = {
 TASK_KEY_TYPES: dict[str, tuple[str, ...]] = {
     "LABELS": ("classification", "vqa", "text_classification"),
     "LABEL_NAMES": ("classification", "text_classification"),
+    "BALANCE": ("classification", "text_classification"),
     "LABEL_SET": ("classification",),
     "LABEL_TEXTS": ("classification", "text_classification"),
     "TEMPLATE": ("classification", "text_classification"),

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from uniperceiver.data.sampling import Pool, plans
+from uniperceiver.data.sampling import plans
 from uniperceiver.errors import InputError
 from uniperceiver.model import UniPerceiver
 from uniperceiver.parallel import parallelize
@@ -87,7 +87,7 @@ def measure_interference(
     blocks = {layer: parameters for layer, parameters in blocks.items() if parameters}
     if not blocks:
         raise InputError("Every block is frozen, so tasks cannot conflict there. See MODEL.FREEZE and TRAIN_ONLY.")
-    pools = [Pool(data.name, len(data.train), data.batch_size, data.weight) for data in tasks]
+    pools = [data.pool for data in tasks]
     stacked = {at: torch.zeros(len(tasks), sum(x.numel() for x in blocks[at]), device=model.device) for at in blocks}
     bad_files: dict[str, str] = {}
     sharded, config = parallelize(model.eval()), SolverConfig(accumulate=microbatches)

@@ -1,14 +1,14 @@
 """From the tasks' keys and records to the tasks."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
 
 from uniperceiver.checkpoint.pretrained import Pretrained
 from uniperceiver.config.load import Config
 from uniperceiver.config.schema import TASK_KEYS
-from uniperceiver.data.records import Record
+from uniperceiver.data.records import dominant_class
 from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.errors import InputError
 from uniperceiver.metrics.coco_toolkit import TOOLKIT_METRICS, check_toolkit
@@ -18,10 +18,12 @@ from uniperceiver.model.config import BASE
 from uniperceiver.processing.augment import Augment
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.processing.tokenizer import TextTokenizer
+from uniperceiver.renamed import OLD_TASK_DEFAULTS
 from uniperceiver.run.architecture import describe_model
 from uniperceiver.run.build_model import build_tokenizer
 from uniperceiver.run.label_sets import apply_label_set
 from uniperceiver.run.splits import Splits
+from uniperceiver.run.texts import LEAST_MAX_TOKENS, warn_of_texts, with_room_for
 from uniperceiver.tasks import Task, TaskOptions
 from uniperceiver.tasks.base import media_of
 from uniperceiver.tasks.task_data import TaskData
@@ -57,6 +59,10 @@ def build_tasks(
             cards[-1] = replace(cards[-1], labels=labels, label_texts=wording)
     texts = chain.from_iterable(kinds[card.name].texts(card, splits[card.name].train) for card in cards)
     tokenizer = tokenizer if tokenizer and start.tokenizer is None else build_tokenizer(config, start, texts)
+    for at, card in enumerate(cards):
+        writes = card.kind == "caption" or (card.kind == "vqa" and start.config.chat)
+        if writes and config.TASKS[card.name].DECODE.MAX_TOKENS is None:
+            cards[at] = with_room_for(card, splits[card.name].train, tokenizer)
     architecture = describe_model(config, start, cards, tokenizer, training=training)
     processor = UniPerceiverProcessor(replace(start.image_format, size=architecture.image.size), tokenizer)
 
@@ -67,14 +73,22 @@ def build_tasks(
         samples = task.samples(data.train)
         if data.train and not samples:
             raise InputError(f"TASKS.{name}: none of its {len(data.train)} training records can be used.")
-        _warn_of_cut_texts(task, samples)
+        warn_of_texts(task, samples)
+        if task.need in ("label", "labelled_text") and not keys.BALANCE and (dominant := dominant_class(samples)):
+            logger.warning(
+                "The class %r has %.0f%% of the training records of %s, so judge it by balanced_accuracy. "
+                "TASKS.%s.BALANCE true draws every class equally often.",
+                *(dominant[0], 100 * dominant[1], name, name),
+            )
         if len(task.card.labels) == 1:
             logger.warning(
                 "%s has only one label to choose, %r, so it learns nothing and its score of 100 means nothing.",
                 name, task.card.labels[0],
             )  # fmt: skip
         val = evenly_spaced(data.val, keys.VAL_LIMIT) if config.SOLVER.EVAL_PERIOD != 0 else ()
-        tasks.append(TaskData(task, samples, val, data.test, keys.WEIGHT, keys.BATCH_SIZE, keys.LOSS_WEIGHT))
+        tasks.append(
+            TaskData(task, samples, val, data.test, keys.WEIGHT, keys.BATCH_SIZE, keys.LOSS_WEIGHT, keys.BALANCE)
+        )
     return architecture, processor, tasks
 
 
@@ -94,11 +108,9 @@ def build_card(
         raise InputError(f"{where}.LABELS holds {max(labels, key=labels.count)!r} twice.")
     if keys.TYPE == "classification" and "{}" not in (keys.TEMPLATE or "{}"):
         raise InputError(f"{where}.TEMPLATE needs a {{}} where the class name goes.")
-    if (
-        keys.TYPE == "vqa"
-        and not start.chat
-        and any(x != TASK_KEYS[f"DECODE.{k}"].default for k, x in keys.DECODE.items())
-    ):
+    decode = {f"DECODE.{key}": value for key, value in keys.DECODE.items()}
+    is_default = all(x in (TASK_KEYS[key].default, OLD_TASK_DEFAULTS.get(key)) for key, x in decode.items())
+    if keys.TYPE == "vqa" and not start.chat and not is_default:
         raise InputError(f"{where}.DECODE has no effect, since only a chat model such as SmolVLM writes its answers.")
     if start.chat and (keys.AUGMENT.MIXUP or keys.AUGMENT.CUTMIX):
         raise InputError(f"{where}.AUGMENT cannot mix samples for a chat model, which writes one class name for each.")
@@ -120,7 +132,7 @@ def build_card(
         decoding=Decoding(
             keys.DECODE.BEAMS,
             keys.DECODE.LENGTH_PENALTY,
-            keys.DECODE.MAX_TOKENS,
+            keys.DECODE.MAX_TOKENS or (stored.decoding.max_tokens if stored else LEAST_MAX_TOKENS),
             no_repeat_ngram=keys.DECODE.NO_REPEAT_NGRAM,
             repetition_penalty=keys.DECODE.REPETITION_PENALTY,
         ),
@@ -169,14 +181,3 @@ def _find_labels(
     if is_vqa:
         logger.warning("%s chooses among the answers of the questions that it is scored on; LABELS sets others.", name)
     return kind.find_labels([*splits.pool, *scored], options)
-
-
-def _warn_of_cut_texts(task: Task, samples: Sequence[Record]) -> None:
-    if task.need == "text":  # Passages are made to fit.
-        return
-    some, room = evenly_spaced(samples, 300), task.tokenizer.room(task.card.max_length)
-    texts = [text for each in some for text in (*each.captions, each.question, " ".join(each.texts)) if text]
-    cut = sum(len(task.tokenizer.encode(text)) > room for text in texts)
-    if cut > len(texts) / 20:
-        key = f"TASKS.{task.card.name}.MAX_LENGTH"
-        logger.warning("%s cuts about %d%% of its texts at %d tokens.", key, 100 * cut / len(texts), room)

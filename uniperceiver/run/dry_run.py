@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from uniperceiver.config.load import Config, with_keys
-from uniperceiver.data.sampling import Pool, draw_tasks, plans
+from uniperceiver.data.sampling import draw_tasks, plans
 from uniperceiver.errors import InputError
 from uniperceiver.inference.devices import pick_device
 from uniperceiver.inference.evaluator import check_files
@@ -94,10 +94,7 @@ def dry_run(
 
 def _workloads(model: UniPerceiver, tasks: Sequence[TaskData], per_step: int, seed: int) -> list[Workload]:
     """Of each task's first batch, with blank images."""
-    pools, side = (
-        [Pool(data.name, len(data.train), data.batch_size, data.weight) for data in tasks],
-        model.config.image.size,
-    )
+    pools, side = [data.pool for data in tasks], model.config.image.size
     drawn = Counter(pool.name for step in range(_STEPS) for pool in draw_tasks(pools, per_step, seed, step + 1))
     first, workloads = next(plans(pools, 0, seed, 0, 1)).samples, []
     for data in tasks:

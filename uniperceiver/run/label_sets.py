@@ -49,7 +49,11 @@ def apply_label_set(config: Config, name: str, splits: Splits, tokenizer: TextTo
     known = {label: label for label in labels} | by_index
     # Kinetics and Moments label their clips by name, and number the names in this file.
     if (mapping := data.with_name("category_mapping.txt")).is_file():
-        known |= {each: by_index[index] for index, each in read_label_names(mapping).items() if index in by_index}
+        known |= {
+            each: by_index[index]
+            for index, each in read_label_names(mapping, keys.ENCODING).items()
+            if index in by_index
+        }
     train, val, test = (_relabel(each, known, path, len(labels)) for each in (splits.train, splits.val, splits.test))
     return LabelSet(tuple(labels), tuple(texts) if labels != texts else (), Splits(train, val, test))
 

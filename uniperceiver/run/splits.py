@@ -98,10 +98,8 @@ def _read_task(config: Config, name: str, kind: type[Task], training: bool, held
             return records
         unmarked = [record for record in records if record.split not in ("train", "val", "test")]
         if marked := [record for record in records if record.split == "train"]:
-            if unmarked:
-                logger.warning(
-                    "%s leaves out %d records in no split, such as %s.", name, len(unmarked), unmarked[0].origin
-                )
+            if stray := [record for record in unmarked if not str(record.split).endswith("_mismatched")]:
+                logger.warning("%s leaves out %d records in no split, such as %s.", name, len(stray), stray[0].origin)
             return marked
         taken = {content(record) for part in ("val", "test") for record in given(part)}
         return [record for record in unmarked if content(record) not in taken] or unmarked
@@ -110,6 +108,8 @@ def _read_task(config: Config, name: str, kind: type[Task], training: bool, held
     test = given("test") if config.EVAL.SPLIT == "test" else []
     needs_val = not test or (training and validates)
     val = given("val") if needs_val else []
+    if training and trained and kind.need == "question" and val and not any(record.answers for record in val):
+        raise InputError(f"{val[0].origin}: these questions have no answers, so they cannot validate. Use TEST_DATA.")
     if not trained:
         return Splits((), val, test or val or read(data, media, None))
     if val or not needs_val or not keys.VAL_FRACTION:
@@ -138,7 +138,7 @@ def _reader(
             )
         path, names = _locate(config, data), data_path(config, keys.LABEL_NAMES)
         try:
-            return kind.read(Source(path, data_path(config, media), split, dict(keys.COLUMNS), names))
+            return kind.read(Source(path, data_path(config, media), split, dict(keys.COLUMNS), names, keys.ENCODING))
         except InputError as error:
             # A pattern of shards never exists itself, and a fault within a shard is no matter of paths.
             is_lost = not path.exists() and "does not exist" in str(error)

@@ -65,7 +65,7 @@ def report_best(trainer: Trainer) -> None:
 
 def report_changes(tasks: Sequence[TaskData], before: Scores, after: Scores) -> None:
     """How training moved the tasks that were scored before it."""
-    for data in (data for data in tasks if data.name in before and data.name in after):
+    for data in (data for data in tasks if data.name in before and data.task.main_metric in after.get(data.name, {})):
         metric = data.task.main_metric
         old, new = before[data.name].get(metric) or 0, after[data.name][metric]
         name = data.name if data.train else f"{data.name}, not trained"

@@ -17,6 +17,7 @@ from uniperceiver.processing.images import ImageInput
 from uniperceiver.processing.media_files import is_video
 from uniperceiver.search.folders import is_inside
 from uniperceiver.search.index import DEFAULT_NAME, Index, Origin, fingerprint
+from uniperceiver.search.words import unknown_words
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +73,10 @@ class Searcher:
         """The files that best fit a description, best first."""
         if not text.strip():
             raise InputError("The text to search for is empty.")
+        if unknown := unknown_words(self.predictor.processor.tokenizer, text):
+            logger.warning(
+                "This model saw %s rarely or never in training, so results may be poor.", ", ".join(map(repr, unknown))
+            )
         scores = self._cosines(self.predictor.embed(texts=text, media="image", task=self._index.origin.task))
         if self._clips.any():
             scores = self._cosines(self.predictor.embed(texts=text, task=self._clip_task)).where(self._clips, scores)

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 from uniperceiver.data.records import Record
+from uniperceiver.data.sampling import Pool
 from uniperceiver.data.table import RecordTable
 from uniperceiver.tasks import Task
 
@@ -20,6 +23,8 @@ class TaskData:
     weight: float = 1.0
     batch_size: int = 32
     loss_weight: float = 1.0
+    balance: bool = False
+    """Whether batches draw every label equally often."""
 
     def __post_init__(self) -> None:
         # Every loader process gets a copy.
@@ -30,3 +35,11 @@ class TaskData:
     @property
     def name(self) -> str:
         return self.task.card.name
+
+    @property
+    def pool(self) -> Pool:
+        """What the plans of training steps draw from."""
+        members: dict[str | None, list[int]] = {}
+        for index, record in enumerate(self.train if self.balance else ()):
+            members.setdefault(record.label, []).append(index)
+        return Pool(self.name, len(self.train), self.batch_size, self.weight, [*map(torch.tensor, members.values())])
