@@ -5,6 +5,7 @@ from collections import Counter
 
 import projects
 import pytest
+from test_image_cache import tower
 
 from uniperceiver.data.sampling import plans
 from uniperceiver.errors import InputError
@@ -55,6 +56,13 @@ def test_a_language_that_the_starting_tokenizer_spells_in_bytes(data, trained, t
         )
     )
     assert "spells it in bytes: 3.1 tokens to a character. About 25% of its texts are cut short" in caplog.text
+
+
+def test_too_few_captions_to_learn_the_language_from(data, tmp_path, caplog):
+    build(projects.configure(data, tmp_path, ["caption"]))
+    assert "too few" not in caplog.text
+    build(projects.configure(data, tmp_path, ["caption"], tower(tmp_path / "tower")))
+    assert "36 captions are too few" in caplog.text and "adapt/captions" in caplog.text
 
 
 def test_a_dominant_class_gets_a_notice_or_is_balanced(data, tmp_path, caplog):

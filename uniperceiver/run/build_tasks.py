@@ -23,7 +23,7 @@ from uniperceiver.run.architecture import describe_model
 from uniperceiver.run.build_model import build_tokenizer
 from uniperceiver.run.label_sets import apply_label_set
 from uniperceiver.run.splits import Splits
-from uniperceiver.run.texts import LEAST_MAX_TOKENS, warn_of_texts, with_room_for
+from uniperceiver.run.texts import LEAST_MAX_TOKENS, warn_of_few_captions, warn_of_texts, with_room_for
 from uniperceiver.tasks import Task, TaskOptions
 from uniperceiver.tasks.base import media_of
 from uniperceiver.tasks.task_data import TaskData
@@ -74,6 +74,8 @@ def build_tasks(
         if data.train and not samples:
             raise InputError(f"TASKS.{name}: none of its {len(data.train)} training records can be used.")
         warn_of_texts(task, samples)
+        if keys.TYPE == "caption" and start.config.image.tower and start.tokenizer is None:
+            warn_of_few_captions(task, samples)
         if task.need in ("label", "labelled_text") and not keys.BALANCE and (dominant := dominant_class(samples)):
             logger.warning(
                 "The class %r has %.0f%% of the training records of %s, so judge it by balanced_accuracy. "

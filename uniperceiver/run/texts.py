@@ -12,6 +12,7 @@ from uniperceiver.processing.tokenizer import TextTokenizer
 from uniperceiver.tasks import Task
 
 LEAST_MAX_TOKENS = 24
+FEW_CAPTIONS = 5000
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +22,16 @@ def with_room_for(card: TaskCard, records: Sequence[Record], tokenizer: TextToke
     longest = heapq.nlargest(200, (text for each in records for text in (*each.captions, *each.answers)), key=len)
     needed = min(max((len(tokenizer.encode(text)) + 1 for text in longest), default=0), card.max_length)
     return replace(card, decoding=replace(card.decoding, max_tokens=max(needed, card.decoding.max_tokens)))
+
+
+def warn_of_few_captions(task: Task, samples: Sequence[Record]) -> None:
+    """For a captioner that starts with a pretrained image tower but no pretrained text."""
+    if 0 < (count := sum(len(record.captions) for record in samples)) < FEW_CAPTIONS:
+        logger.warning(
+            "%s has to learn the language itself, and %d captions are too few for that. The config adapt/captions "
+            "starts from a model that can already write.",
+            *(task.card.name, count),
+        )
 
 
 def warn_of_texts(task: Task, samples: Sequence[Record]) -> None:
