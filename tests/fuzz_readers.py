@@ -65,9 +65,22 @@ DOCUMENTS = [
     {"train": [{"image": "a.jpg", "question": "What?", "answers": ["dog"]}], "val": []},
     [{"image_id": 1, "caption": "A dog."}, {"image_id": "2", "caption": ["A cat."]}],
     {"0": ["n01440764", "tench"], "1": ["n02102040", "springer"]},
+    [{"image": "a.jpg", "conversations": [{"from": "human", "value": "<image>Who?"}, {"from": "gpt", "value": "I"}]}],
+    [
+        {
+            "images": ["a.jpg"],
+            "messages": [
+                {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Who?"}]},
+                {"role": "assistant", "content": "I"},
+            ],
+        }
+    ],
+    [{"id": 1, "data": {"image": "a.jpg"}, "annotations": [{"result": [{"value": {"choices": ["dog"]}}]}]}],
 ]
 TEXTS = [
     ("d.csv", 'image,caption,split\na.jpg,"A dog, ""running""",train\nb.jpg,"[\'A cat\', \'Cats\']",val\n'),
+    ("d.csv", "filename, cat, dog\na.jpg, 0, 1\nb.jpg, 1, 0\n"),
+    ("d.csv", "label,youtube_id,time_start,time_end\n['run'],a,1,11\n"),
     ("d.csv", "a.jpg;dog\nb.jpg;cat\n"),
     ("d.tsv", 'index\tsentence1\tsentence2\tlabel\n0\t"It rains.\tIt is wet.\tentailment\n'),
     ("d.tsv", "gj04\t1\t\tThey left.\ngj04\t0\t*\tLeft they.\n"),

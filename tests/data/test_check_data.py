@@ -106,3 +106,18 @@ def test_a_file_name_cannot_steer_the_terminal(tmp_path, capsys):
 def test_sentences_leak_too(check):
     _, (report,) = check("sentence,label,split\nGood,1,train\nBad,0,train\nGood,1,test\n", "--json")
     assert places(report["problems"]) == [("leak", 4)]
+
+
+def test_a_dominant_class_is_a_warning(photos, check):
+    table = "image,label\n" + "".join(f"{number}.jpg,{'ill' if number < 2 else 'well'}\n" for number in range(20))
+    status, output = check(table)
+    assert status == 0 and "the class 'well' has 90% of the records" in output
+
+
+def test_eval_reads_a_table_as_check_data_does(trained, data, tmp_path, capsys):
+    (tmp_path / "d.csv").write_bytes("Φωτό;Χρώμα\nred/0.png;red\nblue/0.png;blue".encode("cp737"))
+    flags = ["--media", str(data / "classes"), "--encoding", "cp737", "--columns", "file=Φωτό", "label=Χρώμα", "--json"]
+    assert main(["check-data", str(tmp_path / "d.csv"), *flags]) == 0
+    assert main(["eval", str(trained), "--task", "classification", "--data", str(tmp_path / "d.csv"), *flags]) == 0
+    checked, scores = map(json.loads, capsys.readouterr().out.splitlines())
+    assert (checked["records"], scores["n"], scores["top1"]) == (2, 2, 100)
