@@ -11,6 +11,6 @@ MOE:
 TASKS:
   retrieval:
     TYPE: retrieval
-    BATCH_SIZE: 64
+    BATCH_SIZE: 32
     MAX_LENGTH: 64
     VAL_LIMIT: 200
