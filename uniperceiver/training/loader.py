@@ -17,7 +17,7 @@ from uniperceiver.data.sampling import Plan
 from uniperceiver.errors import InputError
 from uniperceiver.processing.decoded import DecodedImages
 from uniperceiver.seeding import reseed, seeded
-from uniperceiver.segments import Batch, EncodedImage, Whole, share_out
+from uniperceiver.segments import Batch, Whole, share_out
 from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.tasks.visuals import ImageCache, Visual, concatenate
 from uniperceiver.training.guards import ignore_signals
@@ -105,7 +105,7 @@ def _among_blanks(visual: Visual, rows: slice, count: int) -> Visual:
         whole[rows] = own
         return whole
 
-    return padded(visual) if isinstance(visual, Tensor) else EncodedImage(*map(padded, visual))
+    return padded(visual) if isinstance(visual, Tensor) else type(visual)(*map(padded, visual))
 
 
 def _as_it_is(loaded: Any) -> Any:

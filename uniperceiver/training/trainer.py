@@ -11,7 +11,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from uniperceiver import comm
-from uniperceiver.data.sampling import Pool, plans
+from uniperceiver.data.sampling import plans
 from uniperceiver.errors import InputError
 from uniperceiver.inference.evaluator import Evaluator
 from uniperceiver.model import storage
@@ -118,7 +118,7 @@ class Trainer:
 
     def _take_steps(self) -> None:
         config, tasks = self.config, [data for data in self.tasks.values() if data.train]
-        pools = [Pool(data.name, len(data.train), data.batch_size, data.weight) for data in tasks]
+        pools = [data.pool for data in tasks]
         remaining = plans(pools, config.tasks_per_step, self.seed, self.step, config.max_iter)
         began, first, undrawn = time.monotonic() - self.progress.seconds, self.step + 1, {data.name for data in tasks}
         is_first = self.mesh.rank == 0
