@@ -101,7 +101,7 @@ def test_segment_experts_are_the_gates_decisions():
     usage = expert_usage(model, [entry.task for entry in jobs_of(model)], {})
     assert [each.task for each in usage] == ["caption", "caption", "retrieval", "retrieval"]
     for each in usage:
-        for name, gate in (("Attention", "attention"), ("MLP", "mlp"), ("MLP output", "mlp_down")):
+        for name, gate in (("attention", "attention"), ("mlp", "mlp"), ("MLP output", "mlp_down")):
             decision = model.encoder.gates["2"][gate](each.route)
             assert [each.shares[name, 2][expert] for expert in decision.experts] == decision.weights.tolist()
             assert sum(each.shares[name, 2]) == pytest.approx(1) and (name, 1) not in each.shares
@@ -118,7 +118,7 @@ def test_token_experts_are_counted_by_modality(router, tmp_path):
     assert (of_image[0].sum(), of_text[0].sum()) == (2 * 2 * 5, 2 * 5)
     assert (of_image[0] + of_text[0]).equal(loads[0].chosen) and of_text[2].equal(loads[2].chosen)
     usage = expert_usage(model, [entry.task for entry in jobs_of(model)], {"caption": seen})
-    assert usage[1].shares["MLP", 2] == (of_text[2] / 10).tolist()
+    assert usage[1].shares["mlp", 2] == (of_text[2] / 10).tolist()
     write_report(tmp_path / "out.html", "model", model, None, jobs_of(model))
     assert any("name some photos" in text for text in Page(tmp_path / "out.html").texts["p"])
 

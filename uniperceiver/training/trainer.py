@@ -19,6 +19,7 @@ from uniperceiver.parallel import ShardedModel
 from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.tasks.visuals import ImageCache
 from uniperceiver.training.checks import check_not_diverged, warn_of_unreached_weights
+from uniperceiver.training.gate_log import GateLog
 from uniperceiver.training.guards import Interrupted, deferred_signals
 from uniperceiver.training.loader import Loaded, load_steps, watching_workers
 from uniperceiver.training.logs import MetricsLog
@@ -69,6 +70,7 @@ class Trainer:
         self.model_step = 0
         """The step whose weights `train` left in the model."""
         self.tally = Tally({data.name: data.loss_weight for data in tasks}, self.mesh.world)
+        self.gate_log = GateLog(sharded, (data.task for data in tasks if data.train))
         self.pipeline = Pipeline(sharded) if self.mesh.plan.pipeline > 1 else None
         self._validating = self._timed_from = 0.0
         own_group = comm.split_world(lambda _: 0, self.mesh.timeout)
@@ -226,7 +228,9 @@ class Trainer:
         config, stored = self.config, sum(part.value.numel() for part in self.sharded.parts.values())
         epoch = self.step / steps_per_epoch(list(self.tasks.values()), config.tasks_per_step)
         values = self.tally.last | {"lr": config.learning_rate(self.step), "epoch": epoch, "local_parameters": stored}
-        values |= self.tally.summary() | scores
+        # Gates that start tied, as those of whole experts added to a dense model do, need time to come apart.
+        gates = self.gate_log.values(warn=self.is_done or 4 * self.step >= config.max_iter)
+        values |= self.tally.summary() | gates | scores
         if log is not None:
             log.write(self.step, values)
         losses = "  ".join(f"{name} {values[f'loss/{name}']:.3f}" for name in self.tasks if f"loss/{name}" in values)
