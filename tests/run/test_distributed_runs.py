@@ -360,7 +360,7 @@ def test_the_others_stop_with_a_message_when_a_rank_dies(data, tmp_path, fate):
 )
 def test_the_demo_logs_the_same_under_torchrun(tmp_path, ranks, model, layout):
     pytest.importorskip("sklearn")
-    overrides = f"SOLVER.MAX_ITER 5 SOLVER.LOG_PERIOD 1 TASKS.caption.DECODE.MAX_TOKENS 4 {model}"
+    overrides = f"MODEL.DEPTH 4 SOLVER.MAX_ITER 5 SOLVER.LOG_PERIOD 1 TASKS.caption.DECODE.MAX_TOKENS 4 {model}"
     train(load_config("demo", f"{overrides} OUTPUT_DIR {tmp_path}/one/run".split()))
     shutil.copytree(tmp_path / "one/run/data", tmp_path / "many/run/data")
     launch = f"torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {free_port()}"

@@ -4,7 +4,10 @@ The digits are the test part of the UCI Optical Recognition of Handwritten Digit
 """
 
 import json
+import math
 import random
+from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -26,46 +29,87 @@ CELL = 16
 
 # The rows of scikit-learn's table that each split may draw, and its number of scenes. No digit is in two splits.
 SPLITS = {"train": (range(1297), 6000), "val": (range(1297, 1447), 150), "test": (range(1447, 1797), 350)}
+_WARPS = 16
 
 
 def write_digit_scenes(folder: Path) -> None:
     """Write `scenes.jsonl` (one or two digits, captioned), `digits.jsonl` (one, labelled) and their images."""
     if folder.exists():
         return
-    digits = import_extra("sklearn.datasets", "demo", "The demo's data").load_digits()
-    draw = random.Random(0)
-    lines: dict[str, list[dict[str, str]]] = {"scenes": [], "digits": []}
+    with atomic_folder(folder, durable=False) as temporary:
+        writer = _Writer(temporary, _tilted)
+        for split, (rows, scenes) in SPLITS.items():
+            for _ in range(scenes):
+                writer.add("scenes", split, writer.draw.sample(rows, writer.draw.choice((1, 2, 2, 2))))
+            for row in list(rows) * (6 if split == "train" else 1):
+                writer.add("digits", split, [row])
+        writer.finish()
 
-    def add(kind: str, split: str, rows: list[int]) -> None:
-        canvas, phrases = np.zeros((2 * CELL, 2 * CELL, 3), np.uint8), []
+
+def write_warped_digits(folder: Path) -> None:
+    """Write `digits.jsonl` and its images, with more and bolder variants of each digit. Use it for training alone."""
+    if folder.exists():
+        return
+    with atomic_folder(folder, durable=False) as temporary:
+        writer = _Writer(temporary, _warped)
+        for row in list(SPLITS["train"][0]) * _WARPS:
+            writer.add("digits", "train", [row])
+        writer.finish()
+
+
+class _Writer:
+    """`vary` changes each training digit, to stand in for more handwriting."""
+
+    def __init__(self, folder: Path, vary: Callable[[Image.Image, random.Random], Image.Image]) -> None:
+        self.folder, self.vary, self.draw = folder, vary, random.Random(0)
+        self.digits = import_extra("sklearn.datasets", "demo", "The demo's data").load_digits()
+        self.lines: dict[str, list[dict[str, str]]] = {}
+
+    def add(self, kind: str, split: str, rows: list[int]) -> None:
+        canvas, phrases, draw = np.zeros((2 * CELL, 2 * CELL, 3), np.uint8), [], self.draw
         for row, place in zip(rows, sorted(draw.sample(range(4), len(rows))), strict=True):
             colour, top, left = draw.choice(list(COLOURS)), place // 2 * CELL, place % 2 * CELL
-            canvas[top : top + CELL, left : left + CELL] = (
-                _ink(digits.images[row], draw if split == "train" else None) * COLOURS[colour]
-            )
-            phrases.append(f"a {colour} {NAMES[digits.target[row]]} at the {PLACES[place]}")
-        name = f"{split}/{kind}_{len(lines[kind]):05d}.png"
-        Image.fromarray(canvas).save(temporary / name, compress_level=1)
-        answer = {"caption": " and ".join(phrases)} if kind == "scenes" else {"label": NAMES[digits.target[rows[0]]]}
-        lines[kind].append({"file": name, "split": split, **answer})
+            cell, label = _cell(self.digits.images[row]), NAMES[self.digits.target[row]]
+            ink = np.asarray(self.vary(cell, draw) if split == "train" else cell)[:, :, None] / 255
+            canvas[top : top + CELL, left : left + CELL] = ink * COLOURS[colour]
+            phrases.append(f"a {colour} {label} at the {PLACES[place]}")
+        lines = self.lines.setdefault(kind, [])
+        name = f"{split}/{kind}_{len(lines):05d}.png"
+        (self.folder / split).mkdir(exist_ok=True)
+        Image.fromarray(canvas).save(self.folder / name, compress_level=1)
+        answer = {"caption": " and ".join(phrases)} if kind == "scenes" else {"label": label}
+        lines.append({"file": name, "split": split, **answer})
 
-    with atomic_folder(folder, durable=False) as temporary:
-        for split, (rows, scenes) in SPLITS.items():
-            (temporary / split).mkdir()
-            for _ in range(scenes):
-                add("scenes", split, draw.sample(rows, draw.choice((1, 2, 2, 2))))
-            for row in list(rows) * (6 if split == "train" else 1):
-                add("digits", split, [row])
-        for kind, entries in lines.items():
-            (temporary / f"{kind}.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in entries))
+    def finish(self) -> None:
+        for kind, entries in self.lines.items():
+            (self.folder / f"{kind}.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in entries))
 
 
-def _ink(digit: np.ndarray, draw: random.Random | None) -> np.ndarray:
-    """[CELL, CELL, 1] from 0 to 1. With `draw` it is tilted and shifted a little, to stand in for more handwriting."""
-    cell = Image.new("L", (CELL, CELL))
-    small = Image.fromarray((digit * 255 / 16).astype(np.uint8))
+def _cell(digit: np.ndarray) -> Image.Image:
+    cell, small = Image.new("L", (CELL, CELL)), Image.fromarray((digit * 255 / 16).astype(np.uint8))
     cell.paste(small.resize((CELL - 2, CELL - 2), Image.Resampling.BILINEAR), (1, 1))
-    if draw is not None:
-        shift = draw.uniform(-1, 1), draw.uniform(-0.5, 0.5)
-        cell = cell.rotate(draw.uniform(-12, 12), Image.Resampling.BILINEAR, translate=shift)  # type: ignore[arg-type]
-    return np.asarray(cell)[:, :, None] / 255
+    return cell
+
+
+def _tilted(cell: Image.Image, draw: random.Random) -> Image.Image:
+    shift = draw.uniform(-1, 1), draw.uniform(-0.5, 0.5)
+    return cell.rotate(draw.uniform(-12, 12), Image.Resampling.BILINEAR, translate=shift)  # type: ignore[arg-type]
+
+
+def _warped(cell: Image.Image, draw: random.Random) -> Image.Image:
+    """Tilted, then stretched, slanted and bent by moving the points of a 3 x 3 grid, and made fainter or bolder."""
+    half = CELL // 2
+    wider, taller, slant = draw.uniform(-0.15, 0.15), draw.uniform(-0.08, 0.08), draw.uniform(-0.2, 0.2)
+    moved = {
+        (x, y): (
+            x + wider * (x - half) + slant * (y - half) + draw.gauss(0, 0.7),
+            y + taller * (y - half) + draw.gauss(0, 0.7),
+        )
+        for x, y in product((0, half, CELL), repeat=2)
+    }
+    mesh = [
+        ((x, y, x + half, y + half), moved[x, y] + moved[x, y + half] + moved[x + half, y + half] + moved[x + half, y])
+        for x, y in product((0, half), repeat=2)
+    ]
+    bent = _tilted(cell, draw).transform(cell.size, Image.Transform.MESH, mesh, Image.Resampling.BILINEAR)
+    return Image.fromarray((255 * (np.asarray(bent) / 255) ** math.exp(draw.uniform(-0.4, 0.4))).astype(np.uint8))

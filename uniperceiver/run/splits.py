@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from uniperceiver.config.load import Config, data_path
-from uniperceiver.data.digits import write_digit_scenes
+from uniperceiver.data.digits import write_digit_scenes, write_warped_digits
 from uniperceiver.data.records import Record, Source
 from uniperceiver.data.splits import content, hold_out, share_of
 from uniperceiver.errors import InputError, suggest
@@ -17,7 +17,7 @@ from uniperceiver.processing.video import check_video
 from uniperceiver.seeding import derive_seed
 from uniperceiver.tasks import Task
 
-BUILTIN = {"builtin:scenes": "scenes.jsonl", "builtin:digits": "digits.jsonl"}
+BUILTIN = {"builtin:scenes": "scenes.jsonl", "builtin:digits": "digits.jsonl", "builtin:warped": "warped/digits.jsonl"}
 
 logger = logging.getLogger(__name__)
 
@@ -161,8 +161,11 @@ def write_builtin_data(config: Config) -> None:
 
 def _locate(config: Config, data: str) -> Path:
     if data in BUILTIN:
-        write_digit_scenes(Path(config.OUTPUT_DIR).expanduser() / "data")
-        return Path(config.OUTPUT_DIR).expanduser() / "data" / BUILTIN[data]
+        folder = Path(config.OUTPUT_DIR).expanduser() / "data"
+        write_digit_scenes(folder)
+        if data == "builtin:warped":
+            write_warped_digits(folder / "warped")
+        return folder / BUILTIN[data]
     path = data_path(config, data)
     assert path is not None
     return path
