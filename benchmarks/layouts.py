@@ -79,7 +79,7 @@ def measure(config: CfgNode) -> dict[str, int]:
         before = written()
         trainer.take_step(loaded)
         dist.barrier()
-    states = [state for optimizer in trainer.solver.optimizers.values() for state in optimizer.state.values()]
+    states = trainer.solver.optimizer.state.values()
     return {
         "sent": written() - before,
         "weights": sum(part.value.nbytes for part in sharded.parts.values()),

@@ -20,11 +20,9 @@ def generator(*key: object) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(*key))
 
 
-def _ambient(device: torch.device | None) -> list[torch.Generator]:
-    if device is not None and device.type == "mps":
-        return [torch.default_generator, torch.mps._get_default_mps_generator()]
-    on_gpu = [torch.cuda.default_generators[device.index or 0]] if device is not None and device.type == "cuda" else []
-    return [torch.default_generator, *on_gpu]
+def _has_generator(device: torch.device | None) -> bool:
+    """Whether it has one of its own, as CUDA's and Apple's GPUs do."""
+    return device is not None and device.type not in ("cpu", "meta")
 
 
 def reseed(*key: object, device: torch.device | None = None) -> None:
@@ -32,14 +30,16 @@ def reseed(*key: object, device: torch.device | None = None) -> None:
     seed = derive_seed(*key)
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    for each in _ambient(device):
-        each.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if _has_generator(device):
+        torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
 
 
 @contextmanager
 def seeded(*key: object, device: torch.device | None = None) -> Iterator[None]:
     """Seed the ambient generators, and restore them afterwards, which takes much longer than seeding."""
-    torch_states = [(each, each.get_state()) for each in _ambient(device)]
+    cpu_state = torch.get_rng_state()
+    device_state = torch.get_device_module(device).get_rng_state(device) if _has_generator(device) else None
     python_state, numpy_state = random.getstate(), np.random.get_state()
     reseed(*key, device=device)
     try:
@@ -47,5 +47,6 @@ def seeded(*key: object, device: torch.device | None = None) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-        for each, state in torch_states:
-            each.set_state(state)
+        torch.set_rng_state(cpu_state)
+        if device_state is not None:
+            torch.get_device_module(device).set_rng_state(device_state, device)

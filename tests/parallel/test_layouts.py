@@ -1,6 +1,7 @@
 """Every layout gives one process's loss, raw gradients and clipping norm."""
 
 import math
+import os
 from itertools import islice
 
 import projects
@@ -10,7 +11,7 @@ from ranks import on_ranks
 from torch.testing import assert_close
 
 from uniperceiver import InputError, UniPerceiver, comm
-from uniperceiver.data.sampling import Pool, plans
+from uniperceiver.data.sampling import Plan, Pool, plans
 from uniperceiver.model import ExpertConfig, ModelConfig
 from uniperceiver.parallel import Parallelism, Recompute
 from uniperceiver.parallel.parts import holding
@@ -18,6 +19,8 @@ from uniperceiver.run.build import build
 from uniperceiver.run.build_solver import build_solver_config
 from uniperceiver.training.loader import load_steps
 from uniperceiver.training.saving import ModelSaver
+from uniperceiver.training.solver import Solver, SolverConfig
+from uniperceiver.training.step import train_step
 from uniperceiver.training.trainer import Trainer
 
 ROUTERS = ["none", "attribute", "modality", "task", "token", "context"]
@@ -79,10 +82,36 @@ def compare(data, folder, ranks, model, layouts, tasks=TASKS, alone=""):
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("router", ROUTERS)
 def test_data_and_expert_parallelism(data, tmp_path, router, ranks):
-    layouts = ["", "SOLVER.ACCUMULATE 2"] if router == "none" else ["", "PARALLEL.EXPERT 2 SOLVER.ACCUMULATE 2"]
+    layouts = (
+        ["", "SOLVER.ACCUMULATE 2", "PARALLEL.OVERLAP_GRADIENTS false"]
+        if router == "none"
+        else ["", "PARALLEL.EXPERT 2 SOLVER.ACCUMULATE 2"]
+    )
     layouts += [f"PARALLEL.EXPERT {ranks}"] * (router != "none")
     shares = compare(data, tmp_path, ranks, f"MOE.ROUTER {router} MOE.TOKEN.Z_LOSS 0.01", layouts)
     assert shares[0] == 1 and (router == "none" or shares[-1] < 0.8)
+
+
+def sums_before_the_backward_pass_ends(data, folder, overrides):
+    """How many buckets were sent while the embeddings still had no gradient."""
+    sent, early, all_reduce = [], [], torch.distributed.all_reduce
+    sharded, _, tasks = build(projects.configure(data, folder, ["caption"], overrides), device=torch.device("cpu"))
+    patches = sharded.model.encoder.embeddings.image.patches.weight
+    patches.register_hook(lambda _: early.append(sum(sent)))
+    torch.distributed.all_reduce = lambda *x, **y: sent.append(y.get("async_op", False)) or all_reduce(*x, **y)
+    (loaded,) = load_steps(tasks, [Plan(1, {"caption": [0, 1]})], 0, 0, sharded.mesh.data)
+    train_step(sharded, Solver(sharded, SolverConfig()), {"caption": tasks[0]}, loaded.batches, 1)
+    torch.distributed.all_reduce = all_reduce
+    return early[0]
+
+
+def overlapped_and_not(data, folder):
+    wide = "MODEL.WIDTH 512 MODEL.DEPTH 4 MOE.ROUTER none PARALLEL.OVERLAP_GRADIENTS"  # More than one bucket.
+    return [sums_before_the_backward_pass_ends(data, folder / str(os.getpid()), f"{wide} {on}") for on in (True, False)]
+
+
+def test_gradients_are_summed_during_the_backward_pass(data, tmp_path):
+    assert all(overlapped > 0 == plain for overlapped, plain in on_ranks(2, overlapped_and_not, data, tmp_path))
 
 
 @pytest.mark.parametrize("router", ["attribute", "context"])
@@ -128,7 +157,7 @@ def test_pipelines(data, tmp_path, router):
 @pytest.mark.parametrize("router", ["attribute", "context"])
 def test_ranks_with_unequal_rows_or_none(data, tmp_path, router):
     sizes = " ".join(f"TASKS.{name}.BATCH_SIZE {size}" for name, size in zip(TASKS, [3, 5, 7, 1], strict=True))
-    layouts = ["PARALLEL.EXPERT 4", "PARALLEL.SHARD 4 PARALLEL.EXPERT 2 SOLVER.ACCUMULATE 2"]
+    layouts = ["SOLVER.ACCUMULATE 2", "PARALLEL.EXPERT 4", "PARALLEL.SHARD 4 PARALLEL.EXPERT 2 SOLVER.ACCUMULATE 2"]
     compare(data, tmp_path, 4, f"MOE.ROUTER {router} TASKS.classification.AUGMENT.MIXUP 1 {sizes}", layouts)
 
 
@@ -143,7 +172,7 @@ def test_every_kind_of_task_with_sampled_words_prompts_and_frozen_parts(data, tm
         "PROMPT.FC true MODEL.FREEZE [embeddings.image,blocks.0] SOLVER.NORMALIZE_TASK_GRADIENTS true "
         "TASKS.classification.AUGMENT.MIN_SCALE 0.5 TASKS.video_caption.CANDIDATES 20 TASKS.masked_words.CANDIDATES 20"
     )
-    layouts = ["PARALLEL.EXPERT 2", "PARALLEL.SHARD 2", "PARALLEL.TENSOR [1,2]"]
+    layouts = ["RECOMPUTE.BLOCKS -1", "PARALLEL.EXPERT 2", "PARALLEL.SHARD 2", "PARALLEL.TENSOR [1,2]"]
     compare(data, tmp_path, 2, model, layouts, list(projects.TASKS))
 
 

@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
 from uniperceiver import UniPerceiver
@@ -18,6 +19,7 @@ from uniperceiver.run.build_solver import build_solver_config
 from uniperceiver.segments import Segment
 from uniperceiver.training.loader import load_steps
 from uniperceiver.training.saving import ModelSaver
+from uniperceiver.training.solver import Solver
 from uniperceiver.training.trainer import Trainer
 
 TASKS = ["caption", "retrieval", "classification", "vqa", "masked_words"]
@@ -44,13 +46,17 @@ def stepped(data, folder, overrides, device, steps=2):
         "MOE.ROUTER context MOE.TOKEN.CAPACITY factor SOLVER.NORMALIZE_TASK_GRADIENTS true MODEL.DROP_PATH 0.1",
     ],
 )
-def test_a_training_step_reads_nothing_back(data, tmp_path, monkeypatch, overrides):
+def test_a_training_step_reads_back_only_which_experts_were_idle(data, tmp_path, monkeypatch, overrides):
     # Two kernels have no meta version for fp32. Their stand-ins give the right shapes.
     grouped = []
     monkeypatch.setattr(dispatch, "has_grouped_kernel", lambda _: True)
     monkeypatch.setattr(F, "grouped_mm", lambda x, weights, offs: grouped.append(1) or x @ weights.sum(dim=0))
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: None)
-    trainer = stepped(data, tmp_path, overrides, "meta")
+    reads, tolist = [], torch.Tensor.tolist
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "tolist", lambda x: (reads.append(1) or [1] * len(x)) if x.is_meta else tolist(x))
+        trainer = stepped(data, tmp_path, overrides, "meta")
+    assert len(reads) == (0 if "context" in overrides else 2)
     assert trainer.step == 2 and bool(grouped) == ("context" in overrides)
     with pytest.raises(NotImplementedError, match="meta"):
         trainer.tally.read()
@@ -60,11 +66,14 @@ def test_deciding_on_the_device_makes_the_same_updates(data, tmp_path, monkeypat
     overrides = "MOE.NUM_EXPERTS 8 MOE.BALANCE_LOSS 0.1 SOLVER.EPS 0.01"
     expected = stepped(data, tmp_path, overrides, "cpu", steps=4)
     monkeypatch.setattr(gates, "decides_on_host", lambda _: False)
-    found = stepped(data, tmp_path, overrides, "cpu", steps=4)
-    assert len(found.solver.optimizers) > 8
+    calls = []
+    with register_optimizer_step_pre_hook(lambda *_: calls.append(1)):
+        found = stepped(data, tmp_path, overrides, "cpu", steps=4)
+    assert len(calls) == 4
     assert_close(found.model.state_dict(), expected.model.state_dict(), atol=1e-5, rtol=1e-5)
     counts = {value.item() for key, (value, _) in found.solver.state()[0]["optimizer"].items() if key.endswith(":step")}
-    assert {0, 4} < counts  # Some experts were idle throughout, and some in between.
+    assert {4} < counts  # Some experts were idle in some steps, and others throughout.
+    assert len(found.solver.optimizer.state) == len(expected.solver.optimizer.state) < len(found.solver.parameters)
 
 
 @pytest.mark.parametrize("on_host", [True, False])
@@ -143,10 +152,11 @@ def test_merged_weights_expire_when_a_weight_changes(change):
 @pytest.mark.parametrize("router", ["attribute", "context"])
 def test_a_gpu_makes_the_updates_of_a_cpu_without_waiting(data, tmp_path, monkeypatch, router):
     expected = stepped(data, tmp_path, f"MOE.ROUTER {router} SOLVER.EPS 0.01", "cpu").model.state_dict()
-    found = stepped(data, tmp_path, f"MOE.ROUTER {router} SOLVER.EPS 0.01", "cuda").model.state_dict()
+    found = stepped(data, tmp_path, f"MOE.ROUTER {router} SOLVER.EPS 0.01 SOLVER.TF32 false", "cuda").model.state_dict()
     assert_close(found, expected, atol=1e-3, rtol=1e-3, check_device=False)
     if router == "context" and not dispatch.has_grouped_kernel(torch.zeros(1, device="cuda").bfloat16()):
         pytest.skip("this GPU has no grouped product")
+    monkeypatch.setattr(Solver, "_drop_idle_experts", lambda *_: None)  # The one read that is meant.
     take_step = Trainer.take_step
 
     def watched(self, loaded):

@@ -216,13 +216,13 @@ def test_task_router_needs_a_route_for_an_unseen_task(data, tmp_path):
 def test_parameter_groups(data, tmp_path):
     model = build(projects.configure(data, tmp_path, ["retrieval"]))[0].model
     solver = Solver(parallelize(model), SolverConfig(weight_decay=0.1, layer_decay=0.5, lr_factors={"gates": 10}))
-    groups = [group for optimizer in solver.optimizers.values() for group in optimizer.param_groups]
+    groups = solver.optimizer.param_groups
     settings = {id(each): (group["scale"], group["weight_decay"]) for group in groups for each in group["params"]}
     expected = {
         "embeddings.text.words": (0.125, 0),
         "embeddings.image.patches.weight": (0.125, 0.1),
         "blocks.0.towers.shared.norm1.weight": (0.25, 0),
-        "gates.0.mlp.score.weight": (2.5, 0.1),
+        "gates.0.mlp.scores": (2.5, 0),
         "blocks.1.towers.shared.qkv.bias": (0.5, 0),
         "heads.shared.projection.weight": (1, 0.1),
     }

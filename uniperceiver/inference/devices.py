@@ -1,11 +1,15 @@
 """Devices and dtypes by name."""
 
+import logging
 import math
 import os
+import re
 
 import torch
 
 from uniperceiver.errors import InputError, suggest
+
+logger = logging.getLogger(__name__)
 
 _DTYPES = {
     "float32": torch.float32,
@@ -21,7 +25,11 @@ def pick_device(name: str | torch.device | None) -> torch.device:
     """By default the GPU if there is one: CUDA's, or Apple's."""
     # Trying `cuda` out would leave a context on the first GPU from every rank of a machine.
     if (name is None or str(name) == "cuda") and torch.cuda.is_available():
-        return torch.device("cuda")
+        if (problem := _missing_kernels()) is None:
+            return torch.device("cuda")
+        if name is not None:
+            raise InputError(f"{problem} Or use the device `cpu`.")
+        logger.warning("%s Using the CPU.", problem)
     if name is None:  # No backend of torch.distributed exchanges tensors that are on Apple's GPU.
         alone = os.environ.get("WORLD_SIZE", "1") == "1"
         return torch.device("mps" if alone and torch.backends.mps.is_available() else "cpu")
@@ -30,6 +38,21 @@ def pick_device(name: str | torch.device | None) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"The device {str(name)!r} is not available here; `cpu` always is.") from error
     return torch.device(name)
+
+
+def _missing_kernels() -> str | None:
+    """A binary runs on later GPUs of its own major version, and PTX on all later ones."""
+    own = torch.cuda.get_device_capability()
+    built = [
+        (kind, divmod(int(number), 10))
+        for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    ]
+    if not built or any(needs <= own and (kind == "compute" or needs[0] == own[0]) for kind, needs in built):
+        return None
+    return (
+        f"This build of PyTorch has no kernels for the GPU, whose compute capability is {own[0]}.{own[1]}. "
+        "Install one that has, from pytorch.org."
+    )
 
 
 def total_memory(device: torch.device) -> float:

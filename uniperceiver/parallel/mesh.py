@@ -64,6 +64,10 @@ def together(group: comm.Group, action: Callable[[], Result]) -> list[Result]:
     return [result for result, _ in outcomes]  # type: ignore[misc]
 
 
+def _without_stack(message: str) -> str:
+    return " ".join(message.partition("Exception raised from")[0].split())
+
+
 @contextmanager
 def joining_ranks(device: torch.device, timeout: timedelta) -> Iterator[torch.device]:
     """Join the ranks that torchrun's variables describe, if any, and yield this rank's own device."""
@@ -86,10 +90,12 @@ def joining_ranks(device: torch.device, timeout: timedelta) -> Iterator[torch.de
         cause = error.__cause__ or error
         if not isinstance(cause, dist.DistError) and not re.search("gloo|Connection (reset|closed)", str(cause)):
             raise
+        stopping, said = f"Rank {os.environ.get('RANK', 0)} is stopping", _without_stack(str(cause))
+        if not re.search("(?i)connection (was )?(reset|closed)|closed by peer|broken pipe|timed? ?out", said):
+            raise ConnectionError(f"{stopping}, since the ranks cannot communicate. {said}") from error
         raise ConnectionError(
-            f"Rank {os.environ.get('RANK', 0)} is stopping: another rank has died, or has not answered within "
-            f"{timeout.total_seconds():.0f} seconds (PARALLEL.TIMEOUT). Add --resume to go on from the last "
-            f"checkpoint. {str(cause).splitlines()[0][-160:]}"
+            f"{stopping}: another rank has died, or has not answered within {timeout.total_seconds():.0f} seconds "
+            f"(PARALLEL.TIMEOUT). Add --resume to go on from the last checkpoint. {said}"
         ) from error
     if starts:
         comm.barrier(comm.world())  # Rank 0 may be the one that keeps the ranks' store.

@@ -77,7 +77,7 @@ def holding(role: Role, config: ModelConfig, plan: Parallelism, rank: int, world
     if expert := role.expert is not None and plan.expert > 1:
         same, held = [*same, "expert"], held and (role.expert or 0) * plan.expert // config.experts.total == at.expert
 
-    if layer is not None and plan.grid > 1:
+    if layer is not None and role.tower is not None and plan.grid > 1:
         modality = next(each for each in config.modalities_in(layer) if config.tower_name(each) == role.tower)
         heads, x, y = (at.x * plan.tensor[1] + at.y, plan.grid), (at.x, plan.tensor[0]), (at.y, plan.tensor[1])
         # For the output and the input dimension: the coordinates, this rank's share, and the tensors packed in it.

@@ -40,6 +40,11 @@ class Parallelism:
     virtual_stages: int = 1
     stage_layers: tuple[int, ...] = ()
     """The layers in each stage, virtual ones included. By default they are as equal as can be."""
+    overlap_gradients: bool = False
+    """Whether ranks that all hold the whole model sum their gradients during the backward pass."""
+
+    def uses_ddp(self, world: int) -> bool:
+        return self.overlap_gradients and world > 1 and max(self.expert, self.shard, self.pipeline, self.grid) == 1
 
     @property
     def grid(self) -> int:

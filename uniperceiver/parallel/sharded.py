@@ -24,6 +24,7 @@ from uniperceiver.parallel.fsdp import Root, shard_block
 from uniperceiver.parallel.mesh import Mesh
 from uniperceiver.parallel.parts import Holding, Region, holding
 from uniperceiver.parallel.recompute import Recompute, apply_recompute
+from uniperceiver.parallel.replicas import replicate
 from uniperceiver.parallel.stages import RemoteBlock, relay_between_stages
 from uniperceiver.parallel.tensor import split_branch
 from uniperceiver.segments import to_device
@@ -145,6 +146,8 @@ class ShardedModel:
         self.shapes, self.trainable = shapes, trainable
         """Of every parameter of the whole model, and the names of those that learn."""
         self._sharded = {name: each for name, each in model.named_parameters() if each is not parts[name].value}
+        self._replicas = replicate(model, mesh) if trainable and mesh.plan.uses_ddp(mesh.size) else None
+        self._is_summed = False
 
     def call(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """`work(*arguments)`, for anything that uses the model: a forward pass and its loss, or a whole evaluation."""
@@ -155,6 +158,14 @@ class ShardedModel:
             self._root.reshard()
         return result
 
+    def call_last(self, work: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """`call`, for the last loss before `sum_gradients`. Its backward pass may do that sum as it goes."""
+        if self._replicas is None:
+            return self.call(work, *arguments)
+        loss = self._replicas(partial(work, *arguments))
+        self._is_summed = loss.requires_grad
+        return loss
+
     def sum_gradients(self) -> None:
         """Turn each rank's own gradients into those of the whole loss, in `parts`. Call it once after backward passes.
 
@@ -164,7 +175,8 @@ class ShardedModel:
             if parameter.grad is not None:  # FSDP2 has taken the mean over its group.
                 self.parts[name].value.grad = parameter.grad.to_local() * self.parts[name].shards  # type: ignore[attr-defined]
                 parameter.grad = None
-        if self.mesh.world is None:
+        if self.mesh.world is None or self._is_summed:
+            self._is_summed = False
             return
         own = [name in self.parts and self.parts[name].value.grad is not None for name in self.trainable]
         by_holders: dict[comm.Group, list[Tensor]] = {group: [] for group in self._holders}

@@ -31,6 +31,7 @@ def build_parallelism(config: Config) -> Parallelism:
         keys.OVERLAP,
         keys.VIRTUAL_STAGES,
         tuple(keys.STAGE_LAYERS),
+        keys.OVERLAP_GRADIENTS,
     )
 
 

@@ -75,8 +75,7 @@ def dry_run(
         workloads = _workloads(model, [data for data in tasks if data.train], config.SOLVER.TASKS_PER_STEP, config.SEED)
     solver, plan = build_solver_config(config, model.config, tasks), plan.for_model(model.config)
     plan.check_model(model.config)
-    shapes = {name: each.shape for name, each in model.named_parameters()}
-    parameter_groups(model.config, shapes, solver.weight_decay, solver.layer_decay, solver.lr_factors)
+    parameter_groups(model, solver.weight_decay, solver.layer_decay, solver.lr_factors)
     setup = Setup(
         plan,
         world,

@@ -1,7 +1,6 @@
 """Signs that a run cannot work or has gone wrong, which would not otherwise stop it."""
 
 import logging
-import re
 
 import torch
 
@@ -22,7 +21,7 @@ def warn_of_unfrozen_towers(solver: Solver) -> None:
     """A stored model does not remember what was frozen, so a config that starts from it may wreck its towers."""
     sharded, architecture = solver.sharded, solver.sharded.model.config
     for side in (side for side in ("image", "text") if architecture.side(side).tower is not None):
-        sizes = {name: sharded.shapes[name].numel() for name in select(architecture, sharded.shapes, side, "")}
+        sizes = {name: sharded.shapes[name].numel() for name in select(sharded.model, side, "")}
         rates = {name: solver.config.base_lr * solver.settings[name][0] for name in sizes.keys() & sharded.trainable}
         if 2 * sum(sizes[name] for name in rates if rates[name] > _SAFE_TOWER_RATE) > sum(sizes.values()):
             logger.warning(
@@ -35,8 +34,9 @@ def warn_of_unfrozen_towers(solver: Solver) -> None:
 def warn_of_unreached_weights(solver: Solver) -> None:
     """Once every task has had a step. An expert counts as reached if any of its layer's was."""
 
-    def without_expert(name: str) -> str:
-        return re.sub(r"\.experts\.\d+", ".experts", name)
+    def without_expert(name: str) -> object:
+        role = solver.sharded.model.roles[name]
+        return name if role.expert is None else role._replace(expert=0)
 
     sharded = solver.sharded
     reached = {
@@ -49,7 +49,7 @@ def warn_of_unreached_weights(solver: Solver) -> None:
             "No task uses %.2fM of the %.2fM parameters that were to be trained, such as %s. They stay as they are, "
             "and only take up memory.%s",
             sum(idle.values()) / 1e6, sum(sizes.values()) / 1e6, max(idle, key=idle.__getitem__),
-            " Check MOE.ROUTER and MOE.LAYERS." * any(".experts." in name for name in idle),
+            " Check MOE.ROUTER and MOE.LAYERS." * any(without_expert(name) != name for name in idle),
         )  # fmt: skip
 
 

@@ -21,6 +21,7 @@ from uniperceiver.segments import Batch, Whole, share_out
 from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.tasks.visuals import ImageCache, Visual, concatenate
 from uniperceiver.training.guards import ignore_signals
+from uniperceiver.training.transfer import pack_pixels, pinned, unpack_pixels
 
 _DECODED_BYTES = 400_000_000
 """For each rank, however many loader processes it has."""
@@ -35,6 +36,10 @@ class Loaded(NamedTuple):
     """This rank's rows, by task. One whose files were all unreadable is absent."""
     unreadable: Unreadable
 
+    def pin_memory(self) -> "Loaded":
+        """`DataLoader` calls it on a thread of its own."""
+        return self._replace(batches={name: pinned(batch) for name, batch in self.batches.items()})
+
 
 class _Steps(Dataset):
     """Every rank makes the texts and labels of the whole batch, and reads only the files of its own rows.
@@ -43,9 +48,15 @@ class _Steps(Dataset):
     """
 
     def __init__(
-        self, tasks: Mapping[str, TaskData], cache: ImageCache, seed: int, group: comm.Group, decoded: DecodedImages
+        self,
+        tasks: Mapping[str, TaskData],
+        cache: ImageCache,
+        seed: int,
+        group: comm.Group,
+        decoded: DecodedImages,
+        packs: bool,
     ) -> None:
-        self.tasks, self.seed, self.decoded = tasks, seed, decoded
+        self.tasks, self.seed, self.decoded, self.packs = tasks, seed, decoded, packs
         self.rank, self.ranks = comm.rank(group), comm.size(group)
         self.visuals = {name: cache.get(name, data.task.visuals) for name, data in tasks.items()}
 
@@ -92,7 +103,7 @@ class _Steps(Dataset):
             rows = torch.arange(own.start, own.stop) - read.start  # Indexing by a tensor copies, and frees the rest.
             sizes = tuple(share.stop - share.start for share in shares)
             batch = replace(batch[rows], whole=Whole(sizes, whole.predictions, whole.labels))
-        loaded.batches[data.name] = batch
+        loaded.batches[data.name] = pack_pixels(batch, data.task.visuals.format) if self.packs else batch
 
 
 def _among_blanks(visual: Visual, rows: slice, count: int) -> Visual:
@@ -125,15 +136,25 @@ def load_steps(
     workers: int,
     group: comm.Group = None,
     cache: ImageCache | None = None,
+    device: torch.device | None = None,
 ) -> Generator[Loaded, None, None]:
-    """`group` is the ranks that share out each batch."""
+    """`group` is the ranks that share out each batch, and `device` is where the batches are going."""
+    device = device or torch.device("cpu")
     decoded = DecodedImages(_DECODED_BYTES // max(workers, 1))
-    steps = _Steps({data.name: data for data in tasks}, cache or {}, seed, group, decoded)
+    steps = _Steps(
+        {data.name: data for data in tasks},
+        cache or {},
+        seed,
+        group,
+        decoded,
+        packs=workers > 0 and device.type != "cpu",
+    )
     loader = DataLoader(
         steps,
         batch_size=None,
         sampler=plans,
         num_workers=workers,
+        pin_memory=device.type == "cuda",
         collate_fn=_as_it_is,
         worker_init_fn=ignore_signals,
         generator=torch.Generator(),  # Or else the loader would draw from the ambient one.
@@ -147,6 +168,8 @@ def load_steps(
             if all(each.keys() == known[0].keys() for each in known):
                 break
             loaded = steps.load(loaded.plan, {place: each[place] for each in known for place in each})
+        for name, batch in loaded.batches.items() if steps.packs else ():
+            loaded.batches[name] = unpack_pixels(batch, steps.tasks[name].task.visuals.format, device)
         yield loaded
 
 

@@ -1,26 +1,31 @@
 """Picking parameters by name: to freeze them, and to give them their learning rate and weight decay."""
 
+import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from uniperceiver.errors import InputError
-from uniperceiver.model import ModelConfig, UniPerceiver
+from uniperceiver.model import UniPerceiver
 from uniperceiver.tasks.task_data import TaskData
 
 
-def select(config: ModelConfig, among: Iterable[str], pattern: str, key: str) -> set[str]:
+def select(model: UniPerceiver, pattern: str, key: str) -> set[str]:
     """The names that contain `pattern`, in which a number is whole: `blocks.1` is not in `blocks.10`.
 
-    `image` and `text` mean that modality's tower, short of its projection.
+    `image` and `text` mean that modality's tower, short of its projection or connector.
     """
-    names = list(among)
+    names = list(model.roles)
     if pattern in ("image", "text"):
-        if config.tower_name(pattern) == "shared":
+        if model.config.tower_name(pattern) == "shared":
             raise InputError(
                 f"{key}: {pattern} has no tower of its own in this model. Start it from one with MODEL.INIT, or name "
                 f"parts of the shared weights, such as embeddings.{pattern}."
             )
-        return {name for name in names if f".{pattern}." in name and ".projection." not in name}
+        return {
+            name
+            for name, role in model.roles.items()
+            if role.tower == pattern and role.part != "projection" and role.place != "connector"
+        }
     whole_numbers = r"(?<!\d)" * pattern[:1].isdigit() + re.escape(pattern) + r"(?!\d)" * pattern[-1:].isdigit()
     chosen = {name for name in names if re.search(whole_numbers, name)}
     if not chosen:
@@ -30,9 +35,8 @@ def select(config: ModelConfig, among: Iterable[str], pattern: str, key: str) ->
 
 def freeze(model: UniPerceiver, frozen: Sequence[str] = (), only: Sequence[str] = ()) -> None:
     """Stop the gradients of what `frozen` selects and, if `only` is given, of all that it does not."""
-    names = dict(model.named_parameters())
-    off = set().union(*(select(model.config, names, pattern, "MODEL.FREEZE") for pattern in frozen))
-    on = set().union(*(select(model.config, names, pattern, "MODEL.TRAIN_ONLY") for pattern in only))
+    off = set().union(*(select(model, pattern, "MODEL.FREEZE") for pattern in frozen))
+    on = set().union(*(select(model, pattern, "MODEL.TRAIN_ONLY") for pattern in only))
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name not in off and (not only or name in on))
 
@@ -45,21 +49,14 @@ def check_trainable(model: UniPerceiver, tasks: Sequence[TaskData]) -> None:
 
 
 def parameter_groups(
-    config: ModelConfig,
-    shapes: Mapping[str, Sequence[int]],
-    weight_decay: float,
-    layer_decay: float,
-    factors: Mapping[str, float],
+    model: UniPerceiver, weight_decay: float, layer_decay: float, factors: Mapping[str, float]
 ) -> dict[str, tuple[float, float]]:
     """For each parameter, the scale of its learning rate, and its weight decay."""
-    selected = [(select(config, shapes, pattern, "SOLVER.LR_FACTORS"), factor) for pattern, factor in factors.items()]
-    settings = {}
-    for name, shape in shapes.items():
-        layer = re.search(r"\.(?:blocks|gates)\.(\d+)\.", name)
-        height = int(layer[1]) + 1 if layer else 0 if ".embeddings." in name else config.depth + 1
-        scale = layer_decay ** (config.depth + 1 - height)
-        for names, factor in selected:
-            scale *= factor if name in names else 1
-        decays = len(shape) > 1 and name.endswith(".weight") and "prompt" not in name
-        settings[name] = scale, weight_decay * decays
+    selected = [(select(model, pattern, "SOLVER.LR_FACTORS"), factor) for pattern, factor in factors.items()]
+    settings, top = {}, model.config.depth + 1
+    for name, role in model.roles.items():
+        height = role.layer + 1 if role.layer is not None else 0 if role.place == "embeddings" else top
+        scale = layer_decay ** (top - height) * math.prod(factor for names, factor in selected if name in names)
+        is_prompt = role.place == "scoring"  # The one matrix there is the FC prompt.
+        settings[name] = scale, weight_decay * (role.is_matrix and not is_prompt)
     return settings

@@ -1,7 +1,7 @@
 """Mixed precision, and the loss scale that fp16 needs."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -23,6 +23,18 @@ def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
     return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+
+
+@contextmanager
+def allowing_tf32(allowed: bool) -> Iterator[None]:
+    """PyTorch's default leaves a GPU's tensor cores idle in fp32."""
+    matmul: Any = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "tf32" if allowed else before
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
 
 
 class LossScale:

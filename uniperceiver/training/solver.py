@@ -1,7 +1,6 @@
 """The settings of an optimisation, and its state: optimizer, loss scale and moving average."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,13 +8,13 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.moe import DynamicPadding, Load, TokenMoE, gates
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.parallel.parts import Region
-from uniperceiver.segments import to_device
 from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.training.parameters import parameter_groups
 from uniperceiver.training.precision import LossScale, Precision, compute_dtype
@@ -45,6 +44,7 @@ class SolverConfig:
     balance_loss: float = 0.0
     z_loss: float = 0.0
     precision: Precision = "fp32"
+    tf32: bool = True
     ema_decay: float = 0.0
     log_period: int = 20
     checkpoint_period: int = 500
@@ -92,30 +92,22 @@ class Solver:
         }
         self.reached: set[str] = set()
         """The parameters that have had a gradient."""
-        self.settings = parameter_groups(
-            sharded.model.config, sharded.shapes, config.weight_decay, config.layer_decay, config.lr_factors
-        )
-        # On a GPU, a merged expert that was not chosen has a gradient of zero rather than none. An optimizer of its
-        # own can be told on the device to skip it, which keeps the update that of a CPU.
-        apart = not gates.decides_on_host(device) and not sharded.model.config.experts.by_token
-        units: dict[str, list[str]] = {}
-        for name in self.parameters:
-            found = re.match(r".*\.experts\.\d+", name) if apart else None
-            units.setdefault(re.sub(r"\.(qkv|out)\.", ".", found[0]) if found else "", []).append(name)
-        self.optimizers = {unit: self._optimizer(names) for unit, names in units.items()}
-        self._optimizer_of = {name: self.optimizers[unit] for unit, names in units.items() for name in names}
-        places = {name: index for index, name in enumerate(sharded.trainable)}
-        self._members = {
-            unit: to_device(torch.tensor([places[name] for name in names]), device)
-            for unit, names in units.items()
-            if unit
-        }
+        self.settings = parameter_groups(sharded.model, config.weight_decay, config.layer_decay, config.lr_factors)
+        self.optimizer = self._optimizer()
+        self._experts: dict[tuple[object, ...], dict[str, int]] = {}
+        """On a GPU, the parameters that each merged expert has, and their places in `sharded.trainable`."""
+        if not gates.decides_on_host(device) and not sharded.model.config.experts.by_token:
+            for place, name in enumerate(sharded.trainable):
+                if (role := sharded.model.roles[name]).expert is not None and name in self.parameters:
+                    part = "qkv" if role.part == "out" else role.part  # These follow one gate.
+                    self._experts.setdefault((role.tower, role.layer, part, role.expert), {})[name] = place
 
-    def _optimizer(self, names: list[str]) -> Any:
+    def _optimizer(self) -> Any:
         members: dict[tuple[float, float], list[Tensor]] = {}
-        for name in names:
-            members.setdefault(self.settings[name], []).append(self.parameters[name])
+        for name, parameter in self.parameters.items():
+            members.setdefault(self.settings[name], []).append(parameter)
         groups = [{"params": some, "scale": scale, "weight_decay": decay} for (scale, decay), some in members.items()]
+        groups = groups or [{"params": [], "scale": 1.0}]  # A stage of a pipeline may have nothing to train.
         if self.config.optimizer == "lamb":
             from timm.optim import Lamb
 
@@ -125,31 +117,40 @@ class Solver:
     def update(self, step: int, squares: Tensor, divisor: Tensor) -> None:
         """Step on the summed gradients over `divisor`, and clear them.
 
-        `squares` are their squared norms. If one is not finite, only the loss scale changes.
+        `squares` are their squared norms. If one is not finite, the weights and the optimizer stay as they are.
         """
         config, finite = self.config, squares.sum().isfinite()
-        for unit, optimizer in self.optimizers.items():
-            steps = finite & squares[self._members[unit]].any() if unit else finite
-            for group in optimizer.param_groups:
-                group["lr"] = config.learning_rate(step) * group["scale"]
-            if config.optimizer == "adamw":
-                fused_step(optimizer, divisor, skip=~steps)
-            elif steps:
-                for group in optimizer.param_groups:
-                    group["step"] = torch.tensor(float(self.lamb_steps))
-                for parameter in (each for group in optimizer.param_groups for each in group["params"]):
-                    parameter.grad = None if parameter.grad is None else parameter.grad.div_(divisor)
-                optimizer.step()
-        self.lamb_steps += config.optimizer == "lamb" and bool(finite)
-        # The horizon grows with the run, or a short one would be dominated by the initial weights.
-        share = (1 - min(config.ema_decay, (1 + step) / (10 + step))) * finite.float()
-        for name, average in self.average.items():
-            average.lerp_(self.parameters[name].detach(), share)
+        self._drop_idle_experts(squares)
+        for group in self.optimizer.param_groups:
+            group["lr"] = config.learning_rate(step) * group["scale"]
+        if config.optimizer == "adamw":
+            fused_step(self.optimizer, divisor, skip=~finite)
+        elif finite:
+            for group in self.optimizer.param_groups:
+                group["step"] = torch.tensor(float(self.lamb_steps))
+            for gradient in (each.grad for each in self.parameters.values() if each.grad is not None):
+                gradient.div_(divisor)
+            self.optimizer.step()
+            self.lamb_steps += 1
+        if self.average:
+            # The horizon grows with the run, or a short one would be dominated by the initial weights.
+            follow = get_ema_multi_avg_fn(min(config.ema_decay, (1 + step) / (10 + step)))
+            follow(list(self.average.values()), list(self.parameters.values()), None)
         self.loss_scale.update(finite)
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
                 self.reached.add(name)
                 parameter.grad = None
+
+    def _drop_idle_experts(self, squares: Tensor) -> None:
+        """On a GPU an expert that was not chosen has a gradient of zero, on which Adam would still move it.
+
+        Finding those is the step's one read from the device. Without it, each expert would need an optimizer call.
+        """
+        used = squares.tolist() if self._experts else []
+        for places in self._experts.values():
+            for name in places if not any(used[place] for place in places.values()) else ():
+                self.parameters[name].grad = None
 
     def update_paddings(self, loads: Sequence[Mapping[int, Load]]) -> None:
         """Tell the token routers that pad their experts' rows what each task of a step needed."""
@@ -185,7 +186,7 @@ class Solver:
         moments = {
             f"{name}:{kind}": (value, region if kind != "step" else Region.whole(()))
             for name, region in regions.items()
-            for kind, value in self._optimizer_of[name].state.get(self.parameters[name], {}).items()
+            for kind, value in self.optimizer.state.get(self.parameters[name], {}).items()
         }
         parts: Parts = {
             "weights": {name: (self.parameters[name], region) for name, region in regions.items()},
@@ -220,7 +221,7 @@ class Solver:
         for key in tensors["optimizer"]:
             name, _, kind = key.rpartition(":")
             if name in self.parameters:
-                self._optimizer_of[name].state[self.parameters[name]][kind] = own("optimizer", key, name)
+                self.optimizer.state[self.parameters[name]][kind] = own("optimizer", key, name)
         self.lamb_steps = values["optimizer_steps"]
         self.loss_scale.load_state_dict(values["scaler"])
         for layer, padding in self.paddings.items():

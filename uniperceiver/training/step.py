@@ -32,8 +32,10 @@ def train_step(
     seed: int = 0,
     pipeline: Pipeline | None = None,
 ) -> StepResult:
-    """Update the weights on this rank's rows of each task's batch. Nothing is read back from the device."""
+    """Update the weights on this rank's rows of each task's batch."""
     config, loss_scale, outcomes = solver.config, solver.loss_scale.value, {}
+    last_microbatch = config.accumulate - 1
+    summed_after = list(batches) if config.normalize_task_gradients else list(batches)[-1:]
 
     def forward(objective: Objective, index: int) -> Tensor:
         microbatch = objective.microbatches[index]
@@ -47,9 +49,10 @@ def train_step(
             if pipeline is not None:
                 pipeline.forward_backward(objective)
             else:
-                for index in range(len(objective.microbatches)):
+                for index in range(config.accumulate):
+                    call = sharded.call_last if index == last_microbatch and name in summed_after else sharded.call
                     with objective.scope(index):
-                        loss = sharded.call(forward, objective, index)
+                        loss = call(forward, objective, index)
                     if loss.requires_grad:  # Not so where the task touches only frozen weights.
                         loss.backward()
         outcomes[name] = objective.outcome()

@@ -1,7 +1,6 @@
 """The one training loop."""
 
 import logging
-import math
 import time
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
@@ -24,6 +23,7 @@ from uniperceiver.training.guards import Interrupted, deferred_signals
 from uniperceiver.training.loader import Loaded, load_steps, watching_workers
 from uniperceiver.training.logs import MetricsLog
 from uniperceiver.training.pipeline import Pipeline
+from uniperceiver.training.precision import allowing_tf32
 from uniperceiver.training.resume import CheckpointWriter, load_checkpoint
 from uniperceiver.training.saving import ModelSaver
 from uniperceiver.training.solver import Solver, SolverConfig, steps_per_epoch
@@ -126,7 +126,9 @@ class Trainer:
         is_first = self.mesh.rank == 0
         with (
             closing(MetricsLog(self.folder, self.step)) if is_first else nullcontext() as log,
-            closing(load_steps(tasks, remaining, self.seed, self.workers, self.mesh.data, self.cache)) as steps,
+            closing(
+                load_steps(tasks, remaining, self.seed, self.workers, self.mesh.data, self.cache, self.mesh.device)
+            ) as steps,
             tqdm(
                 total=config.max_iter,
                 initial=self.step,
@@ -172,9 +174,10 @@ class Trainer:
 
     def take_step(self, loaded: Loaded) -> None:
         self.step = step = loaded.plan.step
-        result = train_step(
-            self.sharded, self.solver, self.tasks, loaded.batches, step, seed=self.seed, pipeline=self.pipeline
-        )
+        with allowing_tf32(self.config.tf32):
+            result = train_step(
+                self.sharded, self.solver, self.tasks, loaded.batches, step, seed=self.seed, pipeline=self.pipeline
+            )
         self.tally.add(step, result)
 
     def _note_bad_files(self, loaded: Loaded) -> None:
@@ -214,12 +217,12 @@ class Trainer:
             self._timed_from = now
             return
         each = (now - self._timed_from) / taken
-        others = f", apart from {math.ceil(left / self.config.eval_period)} validations" if self.validates else ""
+        others = f", plus a validation every {self.config.eval_period} steps" if self.validates else ""
         logger.info(
-            "A step takes %.2g s, so the other %d will take about %s%s.",
-            each,
+            "The other %d steps will take about %s, at %.3g s each%s.",
             left,
             tqdm.format_interval(each * left),
+            each,
             others,
         )
 

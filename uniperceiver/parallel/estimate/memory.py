@@ -14,6 +14,7 @@ def memory(share: Share, workloads: Sequence[Workload]) -> dict[str, float]:
     return {
         "weights": FLOAT * sum(each.stored for each in share.held),
         "gradients": learning * (1 + (setup.normalizes and sum(work.chance for work in workloads) > 1.5)),
+        "gradient_buckets": learning * setup.plan.uses_ddp(setup.world),
         "optimizer": 2 * learning,
         "ema": learning * setup.averages,
         "gathered_units": _gathered(share),
