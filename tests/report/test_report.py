@@ -101,8 +101,8 @@ def test_segment_experts_are_the_gates_decisions():
     usage = expert_usage(model, [entry.task for entry in jobs_of(model)], {})
     assert [each.task for each in usage] == ["caption", "caption", "retrieval", "retrieval"]
     for each in usage:
-        for name, gate in (("attention", "attention"), ("mlp", "mlp"), ("MLP output", "mlp_down")):
-            decision = model.encoder.gates["2"][gate](each.route)
+        for name in ("attention", "mlp", "mlp_down"):
+            decision = model.encoder.gates["2"][name](each.route)
             assert [each.shares[name, 2][expert] for expert in decision.experts] == decision.weights.tolist()
             assert sum(each.shares[name, 2]) == pytest.approx(1) and (name, 1) not in each.shares
 

@@ -25,7 +25,7 @@ def test_a_run_logs_the_gates_decisions_without_their_noise(data, tmp_path, capl
     assert not warnings(caplog, "collapsed")
 
 
-def test_training_and_inspect_name_collapsed_gates_and_a_task_at_chance(data, tmp_path, caplog):
+def test_training_and_inspect_name_collapsed_gates_and_a_task_at_chance(data, tmp_path, caplog, capsys):
     lines = [{"file": str(file), "label": f"class {at % 2}"} for at, file in enumerate(data.glob("classes/*/*.png"))]
     lines += [line | {"label": label, "split": "test"} for line in lines for label in ("class 0", "class 1")]
     (tmp_path / "coins.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
@@ -34,7 +34,8 @@ def test_training_and_inspect_name_collapsed_gates_and_a_task_at_chance(data, tm
     assert len(warnings(caplog, "classification is no better than chance")) == 1
     projects.run(data, tmp_path, ["classification"], f"{coins} MODEL.WEIGHTS {tmp_path}/dense/run/model MOE.BASE false")
     assert len(warnings(caplog, "2 of 2 gates have collapsed")) == 1
+    capsys.readouterr()
     assert main(["inspect", str(tmp_path / "run"), "--samples", "0"]) == 0
-    for said in (caplog.text, (tmp_path / "run/report.html").read_text()):
+    for said in (capsys.readouterr().err, (tmp_path / "run/report.html").read_text()):
         assert "2 of 2 gates have collapsed" in said and "no better than chance" in said
     assert "How far the routes differ" in (tmp_path / "run/report.html").read_text()
