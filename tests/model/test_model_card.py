@@ -84,3 +84,12 @@ def test_the_card_of_one_task_names_its_starting_model(tmp_path, start, base):
     found = ModelCard.load(tmp_path / "README.md")
     assert (found.data.base_model, found.data.library_name) == (base, "peft")
     assert "alice" not in found.content and r"Say \<what\> it is." in found.text
+
+
+def test_the_card_of_a_chat_model_describes_each_tower_and_ability(tmp_path):
+    tasks = (TaskCard("base", "vqa"), TaskCard("base", "classification"), TaskCard("words", "caption"))
+    write_model_card(tmp_path, replace(tiny.CHAT, tasks=tasks), parameters=1)
+    found = ModelCard.load(tmp_path / "README.md")
+    assert found.data.tags == ["uniperceiver", "image-to-text", "visual-question-answering", "image-classification"]
+    assert "image: 1 of width 12, with 3 heads; text: 2 of width 16, with 4 heads" in found.text
+    assert "2 of 4, of rank 2" in found.text and 'classify("a.jpg", ["cat", "dog"])' in found.text

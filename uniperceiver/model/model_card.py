@@ -12,7 +12,7 @@ import yaml
 
 from uniperceiver.files import atomic_file
 from uniperceiver.model.cards import TaskCard
-from uniperceiver.model.config import ModelConfig
+from uniperceiver.model.config import BASE, ModelConfig
 from uniperceiver.model.facts import describe_model, format_score
 
 NAME = "README.md"
@@ -31,7 +31,7 @@ _HUB_TASKS = {
 }
 _CALLS = {
     "caption": 'caption("{file}")',
-    "classification": 'classify("{file}")',
+    "classification": 'classify("{file}"{labels})',
     "retrieval": 'match("{file}", ["a dog", "a red car"])',
     "vqa": 'answer("{file}", "what is this?")',
     "masked_words": 'fill("the sky is [MASK]")',
@@ -68,7 +68,9 @@ def write_model_card(
     """
     data = {name: each._replace(source=_shortened(each.source)) for name, each in data.items()}
     # The tasks of this run say more about the model than those that it inherited.
-    cards = sorted(config.tasks, key=lambda card: not (card.name in data and data[card.name].train))
+    cards = sorted(
+        config.tasks, key=lambda card: (not (card.name in data and data[card.name].train), card.name == BASE)
+    )
     front = yaml.safe_dump(_front_matter(cards, data, scores), sort_keys=False, allow_unicode=True)
     sections = [
         f"---\n{front}---",
@@ -113,10 +115,14 @@ def write_task_card(folder: Path, card: TaskCard, starting_model: str, library: 
 def _front_matter(
     cards: Sequence[TaskCard], data: Mapping[str, TaskData], scores: Mapping[str, Mapping[str, float]]
 ) -> dict[str, Any]:
-    kinds = {card.name: _HUB_TASKS[card.kind, card.media] for card in cards if (card.kind, card.media) in _HUB_TASKS}
-    front: dict[str, Any] = {"library_name": "uniperceiver", "tags": ["uniperceiver", *dict.fromkeys(kinds.values())]}
-    if kinds:
-        front["pipeline_tag"] = next(iter(kinds.values()))
+    tags = [(card.name, _HUB_TASKS[card.kind, card.media]) for card in cards if (card.kind, card.media) in _HUB_TASKS]
+    kinds = dict(tags)  # A starting model has several kinds under its one name.
+    front: dict[str, Any] = {
+        "library_name": "uniperceiver",
+        "tags": ["uniperceiver", *dict.fromkeys(tag for _, tag in tags)],
+    }
+    if tags:
+        front["pipeline_tag"] = tags[0][1]
     results = []
     for name in (name for name in scores if name in data):
         finite = {metric: value for metric, value in scores[name].items() if metric != "n" and math.isfinite(value)}
@@ -134,7 +140,10 @@ def _front_matter(
 def _example(cards: Sequence[TaskCard]) -> str:
     calls: dict[str, str] = {}
     for card in (card for card in cards if card.kind in _CALLS):
-        calls.setdefault(card.kind, _CALLS[card.kind].format(file="a.mp4" if card.media == "video" else "a.jpg"))
+        file = "a.mp4" if card.media == "video" else "a.jpg"
+        calls.setdefault(
+            card.kind, _CALLS[card.kind].format(file=file, labels="" if card.labels else ', ["cat", "dog"]')
+        )
     start = ["from uniperceiver import Predictor", "", 'predictor = Predictor.from_pretrained("FOLDER_OR_HUB_ID")']
     return "\n".join([*start, *(f"predictor.{call}" for call in calls.values())])
 
