@@ -132,6 +132,26 @@ def test_a_token_routed_run_shows_its_loads_and_what_it_dropped(data, tmp_path):
     assert {"caption: image", "caption: text", "retrieval: target text"} <= set(page.texts["text"])
 
 
+def test_an_adapted_chat_model_shows_its_written_answers_and_its_experts(outside, data, tmp_path):
+    keys = ["DATA", data / "questions.jsonl", "MODEL.WEIGHTS", outside["idefics3"], "OUTPUT_DIR", tmp_path / "run"]
+    keys += [
+        "SOLVER.MAX_ITER",
+        "1",
+        "SOLVER.WARMUP_ITERS",
+        "0",
+        "SOLVER.PATIENCE",
+        "0",
+        "TASKS.vqa.DECODE.MAX_TOKENS",
+        "3",
+    ]
+    assert main(["train", "--config-file", "adapt/answers", *map(str, keys)]) == 0
+    page = inspect(tmp_path, tmp_path / "run", "--samples", "1")
+    (answer,) = Predictor.from_pretrained(tmp_path / "run").answer(data / "classes/red/7.png", "what colour is it?")
+    assert page.texts["b"][-1] == answer and {"vqa: image", "vqa: text"} <= set(page.texts["text"])
+    assert any("of rank" in cell for cell in page.texts["td"])
+    assert inspect(tmp_path, outside["idefics3"], data / "classes/red/7.png").pictures()
+
+
 def test_a_folded_model_lists_its_dense_weights(tmp_path):
     experts = replace(tiny.CONFIG.experts, router="modality", folded=("text", "image"))
     model = tiny.model(replace(tiny.CONFIG, experts=experts, tasks=CARDS[:1]))

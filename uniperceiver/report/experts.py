@@ -122,5 +122,6 @@ def _towers(config: ModelConfig) -> Iterator[tuple[str, str, str]]:
     image, text = Route.of("", "image", reads=("image",)), Route.of("", "text", reads=("text",))
     for route in (image, text, Route.of_words("")):
         first, own = config.first_layer(route), config.tower_name(route.modality) != "shared"
-        layers = f"{first} to {config.depth - 1}" if first < config.depth else "none"
+        passed = [at for at in range(first, config.depth) if route.modality in config.modalities_in(at)]
+        layers = f"{passed[0]} to {passed[-1]}" if passed else "none"
         yield _part(route), "its own tower" if own else "shared", layers

@@ -46,9 +46,8 @@ def _predict(model: UniPerceiver, task: Task, records: Sequence[Record]) -> list
         return [texts[best] for best in cosines.argmax(dim=1).tolist()]
     if isinstance(task, VQA):
         questions = [str(record.question) for record in records]
-        return [
-            labels[at] for at in task.predict(model, task.load(records), questions, task.encode_labels(model, labels))
-        ]
+        encoded = task.encode_labels(model, labels) if labels else None
+        return task.answer(model, task.load(records), questions, labels, encoded)
     if isinstance(task, Classification):
         return _likeliest(labels, task.predict(model, task.load(records), task.encode_labels(model, labels)))
     if isinstance(task, TextClassification):
