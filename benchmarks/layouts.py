@@ -33,7 +33,8 @@ from uniperceiver.training.saving import ModelSaver
 from uniperceiver.training.step import train_step
 from uniperceiver.training.trainer import Trainer
 
-MODEL = "MODEL.DEVICE cpu MODEL.WIDTH 128 MODEL.MLP_RATIO 4 MOE.NUM_EXPERTS 8 MOE.LAYERS all"
+MODEL = "MODEL.DEVICE cpu MODEL.WIDTH 128 MODEL.DEPTH 4 MODEL.MLP_RATIO 4 MOE.NUM_EXPERTS 8 MOE.LAYERS all"
+MODEL += " MOE.BASE false"
 TASKS = ("caption", "retrieval", "classification")
 WORDS = ("red", "green", "blue", "white", "one", "two", "three", "four")
 LAYOUTS = {
@@ -95,6 +96,9 @@ def run_rank(rank: int, ranks: int, folder: str, routers: Sequence[str]) -> None
     for router in routers:
         for layout, rows in LAYOUTS[ranks]:
             tasks = [f"TASKS.{name}.BATCH_SIZE {rows} TASKS.{name}.DATA data.jsonl" for name in TASKS]
+            tasks += [
+                f"TASKS.classification.{part}_{key} null" for part in ("VAL", "TEST") for key in ("DATA", "SPLIT")
+            ]
             overrides = " ".join([MODEL, f"MOE.ROUTER {router}", layout, *tasks]).split()
             config = load_config("demo", [*overrides, "OUTPUT_DIR", folder, "DATA_ROOT", folder])
             measured = measure(config)
