@@ -10,6 +10,8 @@ SOLVER:
   WEIGHT_DECAY: 0
   EPOCHS: 2
   PATIENCE: 3
+  # On ten photos, CIDEr is mostly chance. And a pretrained model's recall is often near 100 from the start.
+  BEST_BY: loss
   LOG_PERIOD: 10
 
 EVAL:

@@ -172,3 +172,23 @@ def test_what_cannot_be_exported_or_added_is_refused(stages, data, tmp_path):
         adapt("answers", stages["caption"], data, tmp_path / "a", "MODEL.IMAGE.SIZE 48")
     with pytest.raises(InputError, match="ROUTE would change the task caption"):
         adapt("answers", stages["caption"], data, tmp_path / "b", "TASKS.vqa.ROUTE caption")
+
+
+@pytest.mark.parametrize(("rate", "helps"), [(0.01, True), (30, False)])
+def test_the_model_with_the_lowest_validation_loss_is_kept(outside, data, tmp_path, rate, helps):
+    start = adapt("captions", outside["idefics3"], data, tmp_path / "first", "SOLVER.MAX_ITER 12")
+    model = adapt(
+        "captions", start, data, tmp_path / "run", f"SOLVER.PATIENCE 9 SOLVER.MAX_ITER 3 SOLVER.BASE_LR {rate}"
+    )
+    is_unchanged = outputs(model, data, "caption").allclose(outputs(start, data, "caption"))
+    assert is_unchanged != helps
+
+    predictor, rows = Predictor.from_pretrained(model), (data / DATA["captions"]).read_text().splitlines()
+    total = count = 0
+    for row in (row for row in map(json.loads, rows) if row["split"] == "val"):
+        texts = [[*predictor.processor.tokenizer.encode(f" {text}"), 6] for text in row["captions"]]
+        pixels = predictor.processor(images=data / row["file"])["pixel_values"]
+        total -= predictor.model.log_likelihoods(pixels, texts, predictor.model.config.card("caption")).sum().item()
+        count += sum(map(len, texts))
+    logged = projects.logged(tmp_path)[-1]["val/caption/loss"]
+    assert logged > total / count if is_unchanged else logged == pytest.approx(total / count, abs=1e-4)

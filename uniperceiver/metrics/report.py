@@ -14,7 +14,9 @@ def headline(metrics: Mapping[str, Value]) -> dict[str, Value]:
 def format_metrics(metrics: Mapping[str, float]) -> str:
     """One line. Of the classes, it names the three with the lowest recall."""
     main = headline(metrics)
-    parts = [f"{name} {value}" if isinstance(value, int) else f"{name} {value:.1f}" for name, value in main.items()]
+    parts = [
+        f"{name} {x:{'d' if isinstance(x, int) else '.3f' if name == 'loss' else '.1f'}}" for name, x in main.items()
+    ]
     if worst := sorted((value, name.removeprefix("recall/")) for name, value in metrics.items() if name not in main):
         parts.append(f"(lowest recall: {', '.join(f'{name} {value:.1f}' for value, name in worst[:3])})")
     return "  ".join(parts)

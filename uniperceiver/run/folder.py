@@ -20,7 +20,7 @@ from uniperceiver.training.resume import is_checkpoint, list_checkpoints
 from uniperceiver.training.saving import SCRATCH
 
 # What a checkpoint's tensors mean depends on these, except for the few after them.
-_FIXED_ON_RESUME = ("MODEL.", "MOE.", "PROMPT.", "TOKENIZER.", "SOLVER.OPTIMIZER", "SEED")
+_FIXED_ON_RESUME = ("MODEL.", "MOE.", "PROMPT.", "TOKENIZER.", "SOLVER.OPTIMIZER", "SOLVER.BEST_BY", "SEED")
 _FREE_ON_RESUME = (
     "MODEL.DEVICE",
     "MODEL.DROP",

@@ -46,6 +46,8 @@ def report_best(trainer: Trainer) -> None:
 
     def main_scores(scores: Scores) -> str:
         metrics = {name: data.task.main_metric for name, data in trainer.tasks.items() if data.train and name in scores}
+        if trainer.config.best_by == "loss":
+            return ", ".join(f"{name} loss {scores[name]['loss']:.3f}" for name in metrics)
         return ", ".join(f"{name} {metric} {scores[name].get(metric) or 0:.1f}" for name, metric in metrics.items())
 
     last, top = main_scores(progress.last_scores), main_scores(progress.best_scores)
@@ -69,8 +71,10 @@ def report_changes(tasks: Sequence[TaskData], before: Scores, after: Scores) -> 
         metric = data.task.main_metric
         old, new = before[data.name].get(metric) or 0, after[data.name][metric]
         name = data.name if data.train else f"{data.name}, not trained"
+        doubt = " On so few, much of that may be chance." * (len(data.test) < 50)
         logger.info(
-            "%s: %s went from %.1f to %.1f (%+.1f) on %d records.", name, metric, old, new, new - old, len(data.test)
+            "%s: %s went from %.1f to %.1f (%+.1f) on %d records.%s",
+            *(name, metric, old, new, new - old, len(data.test), doubt),
         )
         if data.train and not new > old:
             logger.warning(

@@ -20,6 +20,8 @@ from uniperceiver.training.parameters import parameter_groups
 from uniperceiver.training.precision import LossScale, Precision, compute_dtype
 from uniperceiver.training.resume import Parts
 
+BestBy = Literal["score", "loss"]
+
 
 @dataclass(frozen=True)
 class SolverConfig:
@@ -53,6 +55,7 @@ class SolverConfig:
     validate_start: bool = False
     """Whether the starting model counts as the first validation."""
     patience: int = 0
+    best_by: BestBy = "score"
 
     def learning_rate(self, step: int) -> float:
         """Linear warm-up, then a cosine that would reach `min_lr` one step after the last. Steps count from 1."""

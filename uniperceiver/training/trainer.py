@@ -200,8 +200,8 @@ class Trainer:
     def _validate(self) -> dict[str, float]:
         tasks, began = list(self.tasks.values()), time.monotonic()
         with self.solver.averaged():
-            scores = validate(self.evaluator, tasks, self.step, self.solver.dtype)
-            if record_validation(self.progress, tasks, self.step, scores):
+            scores = validate(self.evaluator, tasks, self.step, self.solver.dtype, self.config.best_by)
+            if record_validation(self.progress, tasks, self.step, scores, self.config.best_by):
                 self.saver.save(self.folder / "best")
         self.evaluator.forget(but=(self.step, self.progress.best_step))
         self._validating += time.monotonic() - began

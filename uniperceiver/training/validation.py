@@ -2,6 +2,7 @@
 
 import logging
 import math
+import random
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -9,27 +10,50 @@ import torch
 
 from uniperceiver.inference.evaluator import Evaluator, Scores
 from uniperceiver.metrics.report import format_scores, headline
+from uniperceiver.model import UniPerceiver
+from uniperceiver.model.encoder import evaluating
+from uniperceiver.seeding import seeded
+from uniperceiver.tasks import Task, concatenate
 from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.training.precision import autocast
+from uniperceiver.training.solver import BestBy
 from uniperceiver.training.tally import Progress
 
 logger = logging.getLogger(__name__)
 
 
-def validate(evaluator: Evaluator, tasks: Sequence[TaskData], step: int, dtype: torch.dtype) -> Scores:
-    scores = {}
+def validate(evaluator: Evaluator, tasks: Sequence[TaskData], step: int, dtype: torch.dtype, by: BestBy) -> Scores:
+    scores, sharded = {}, evaluator.sharded
     for data in (data for data in tasks if data.val):
         # A score that may turn out to be the final one is taken in that one's precision.
-        with autocast(evaluator.sharded.mesh.device, torch.float32 if data.val == data.test else dtype):
-            scores[data.name] = evaluator.score(data, "val", step).metrics
+        with autocast(sharded.mesh.device, torch.float32 if data.val == data.test else dtype):
+            scores[data.name] = dict(evaluator.score(data, "val", step).metrics)
+        if by == "loss" and data.train:
+            task = data.task.for_evaluation(None, evaluator.cache or {})
+            with evaluating(sharded.model), autocast(sharded.mesh.device, dtype), seeded(data.name):
+                scores[data.name]["loss"] = sharded.call(_mean_loss, sharded.model, task, data)
     if scores:
         logger.info("Validation at step %d\n%s", step, format_scores(scores))
     return scores
 
 
-def record_validation(progress: Progress, tasks: Sequence[TaskData], step: int, scores: Scores) -> bool:
-    """Returns whether it is the best so far, by the mean of the trained tasks' main metrics."""
-    judged = [scores[data.name][data.task.main_metric] for data in tasks if data.train and data.val]
+def _mean_loss(model: UniPerceiver, task: Task, data: TaskData) -> float:
+    """The training loss on the validation records, with the same random choices each time. Every rank takes all."""
+    records, total, predictions = list(task.samples(data.val)), 0.0, 0
+    random.shuffle(records)  # Neighbours are often alike, and the loss may compare the rows of a batch.
+    for start in range(0, len(records), data.batch_size):
+        some = records[start : start + data.batch_size]
+        views = [task.visuals.training_view(each.file, (each.origin,)) for each in some if each.file is not None]
+        batch = task.batch(some, concatenate(views) if views else None).to(model.device)
+        total += task.loss(model, model(batch.inputs, batch.targets), batch).item() * batch.predictions
+        predictions += batch.predictions
+    return total / max(predictions, 1)
+
+
+def record_validation(progress: Progress, tasks: Sequence[TaskData], step: int, scores: Scores, by: BestBy) -> bool:
+    """Returns whether it is the best so far, by the mean of the trained tasks' main metrics or of their losses."""
+    own = [(scores[data.name], data.task.main_metric) for data in tasks if data.train and data.val]
+    judged = [-metrics["loss"] if by == "loss" else metrics[main] for metrics, main in own]
     if not judged:
         return False
     progress.last_scores = {name: headline(metrics) for name, metrics in scores.items()}
