@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from uniperceiver import comm
 from uniperceiver.errors import InputError
@@ -120,7 +119,7 @@ class Solver:
     def update(self, step: int, squares: Tensor, divisor: Tensor) -> None:
         """Step on the summed gradients over `divisor`, and clear them.
 
-        `squares` are their squared norms. If one is not finite, the weights and the optimizer stay as they are.
+        `squares` are their squared norms. If one is not finite, only the loss scale changes.
         """
         config, finite = self.config, squares.sum().isfinite()
         self._drop_idle_experts(squares)
@@ -135,10 +134,10 @@ class Solver:
                 gradient.div_(divisor)
             self.optimizer.step()
             self.lamb_steps += 1
-        if self.average:
-            # The horizon grows with the run, or a short one would be dominated by the initial weights.
-            follow = get_ema_multi_avg_fn(min(config.ema_decay, (1 + step) / (10 + step)))
-            follow(list(self.average.values()), list(self.parameters.values()), None)
+        # The horizon grows with the run, or a short one would be dominated by the initial weights.
+        share = (1 - min(config.ema_decay, (1 + step) / (10 + step))) * finite.float()
+        for name, average in self.average.items():
+            average.lerp_(self.parameters[name].detach(), share)
         self.loss_scale.update(finite)
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
