@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 import torch
-from published_shape import CONFIG, processor
+from original_shape import CONFIG, processor
 
 from uniperceiver.model import TaskCard, UniPerceiver, captions
 from uniperceiver.parallel import parallelize

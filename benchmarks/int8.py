@@ -5,7 +5,7 @@ from pathlib import Path
 
 import timm
 import torch
-from published_shape import base_model
+from original_shape import base_model
 
 from uniperceiver.errors import InputError
 from uniperceiver.export import ExportedModel

@@ -8,7 +8,7 @@ from pathlib import Path
 import timm
 import torch
 import torch.nn.functional as F
-from published_shape import CONFIG, base_model, processor
+from original_shape import CONFIG, base_model, processor
 from timing import Contenders
 
 from uniperceiver.model import TaskCard, UniPerceiver, captions

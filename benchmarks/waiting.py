@@ -11,8 +11,8 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 import torch
+from original_shape import base_model, processor
 from PIL import Image
-from published_shape import base_model, processor
 from timing import hardware
 
 from uniperceiver.config import load_config, train

@@ -1,4 +1,17 @@
-"""Public names that have moved or changed. Each keeps working under the spelling that it was released with."""
+"""Public names that have moved or changed. Each keeps working under the spelling that it was released with.
+
+A module's old names are looked up here. These are kept where they are defined:
+
+    FusedExperts.spread, TokenMoE.spread     the old name of `shard`
+    TOKENIZER.NAME published                 the old spelling of `original`
+
+These arguments and stored names have not changed, though the manual and the code around them use the field's words:
+
+    lead, lead_tokens, MODEL.LEAD            class tokens
+    marker, marker_id                        the mask token, or the token that a caption starts from
+    Segment.real, Segment.read               the padding mask, and the positions at which to predict
+    normalize_memory                         normalise the keys and values that text reads of an image
+"""
 
 from collections.abc import Callable
 from importlib import import_module

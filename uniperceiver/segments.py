@@ -21,7 +21,7 @@ def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
 
 
 class Attributes(NamedTuple):
-    """The eight flags that the `attribute` router sees, in the published order."""
+    """The eight flags that the `attribute` router sees, in the original's order."""
 
     input_has_image: bool
     input_has_text: bool

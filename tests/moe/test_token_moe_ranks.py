@@ -99,7 +99,7 @@ def two_ranks():
     every_mode()
     all_sent_to_expert_0()
     whole, own = pair(8, world)
-    whole.spread(world)
+    whole.shard(world)
     own.reset_parameters()
     assert_close(whole.state_dict(), own.state_dict(), atol=0, rtol=0)
     with pytest.raises(InputError, match="3 experts cannot be dealt out to 2 ranks"):

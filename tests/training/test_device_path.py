@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from uniperceiver import UniPerceiver
 from uniperceiver.data.sampling import Pool, plans
 from uniperceiver.model import captions
-from uniperceiver.moe import dispatch, gates, products
+from uniperceiver.moe import dispatch, gates, matmul
 from uniperceiver.run.build import build
 from uniperceiver.run.build_solver import build_solver_config
 from uniperceiver.segments import Segment
@@ -97,12 +97,12 @@ def test_blocks_compile_without_graph_breaks(monkeypatch, name, on_host):
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("most_swapped", [100, 1000])
 def test_the_fast_product_equals_the_plain_one(monkeypatch, rows, bias, most_swapped):
-    monkeypatch.setattr(products, "_MOST_SWAPPED", most_swapped)
-    monkeypatch.setattr(products, "_INSTRUCTIONS", "AVX512")
+    monkeypatch.setattr(matmul, "_MOST_SWAPPED", most_swapped)
+    monkeypatch.setattr(matmul, "_INSTRUCTIONS", "AVX512")
     draw = torch.Generator().manual_seed(0)
     x, weight, b = (torch.randn(shape, generator=draw).requires_grad_() for shape in [(*rows, 600), (700, 400), (700,)])
     results = []
-    for product in (products.linear, F.linear):
+    for product in (matmul.linear, F.linear):
         output = product(x[..., 100:500], weight[100:] / 20, b[100:] if bias else None)
         results.append((output, torch.autograd.grad(output.sin().sum(), [x, weight, b], allow_unused=True)))
         with torch.no_grad():

@@ -21,7 +21,7 @@ def use_int8(blocks: nn.Module) -> None:
     rows, works as before.
     """
     for module in [each for each in blocks.modules() if isinstance(each, Dense | FusedExperts)]:
-        module.product = _product
+        module.matmul = _product
         for linear in (each for each in module.modules() if isinstance(each, nn.Linear)):
             weight = linear.weight.detach()
             scales = weight.abs().amax(dim=1).clamp(min=1e-20) / WEIGHT_LIMIT

@@ -12,7 +12,7 @@ class Connector(nn.Module):
     def __init__(self, norm: nn.Module, image_width: int, text_width: int, grid: int, scale: int) -> None:
         super().__init__()
         self.norm, self.projection = norm, Dense(image_width * scale**2, text_width, bias=False)
-        self.projection.product = F.linear
+        self.projection.matmul = F.linear
         self.side, self.scale = grid // scale, scale
 
     def forward(self, x: Tensor) -> Tensor:

@@ -55,7 +55,7 @@ def _build_branch(config: ModelConfig, modality: Modality, routed: bool) -> Bran
             )
         # Pretrained weights magnify rounding past 1e-4, so a tower multiplies as its source does.
         if config.side(modality).tower is not None:
-            built.product = F.linear
+            built.matmul = F.linear
         return built
 
     mlp: MLP | TokenMoE

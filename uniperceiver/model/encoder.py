@@ -26,7 +26,7 @@ from uniperceiver.model.embedder import Embedder
 from uniperceiver.model.routing import Gates, Routing
 from uniperceiver.model.weight_cache import WeightCache
 from uniperceiver.moe import Load
-from uniperceiver.moe.products import product_dtype
+from uniperceiver.moe.matmul import matmul_dtype
 from uniperceiver.segments import EncodedImage, ImageStates, Modality, Route, Segment, first_tensor, to_device
 
 
@@ -179,7 +179,7 @@ class Encoder(nn.Module):
     def _for_block(self, span: Span, done: Pass, index: int, layer: int, routing: Routing) -> Span:
         """A laid-out span with what it brings to one block."""
         if isinstance(image := done.segments[index][0].data, EncodedImage):
-            stored = image.keys_values[:, layer - done.first_layers[index]].to(product_dtype(self.word_table))
+            stored = image.keys_values[:, layer - done.first_layers[index]].to(matmul_dtype(self.word_table))
             return span._replace(rows=None, keys_values=(stored[:, 0], stored[:, 1]))
         rows = self.output_rows(done, index) if layer == self.config.depth - 1 else ALL
         return span._replace(states=done.states[index], rows=rows, choices=routing.choices[span.route][layer])

@@ -23,7 +23,7 @@ from uniperceiver.model.locating import at_revision, find_folder
 from uniperceiver.model.roles import parameter_roles
 from uniperceiver.model.vocabulary import Vocabularies
 from uniperceiver.moe import Load
-from uniperceiver.moe.products import full_precision, linear
+from uniperceiver.moe.matmul import full_precision, linear
 from uniperceiver.segments import Route, Segment, Visual
 
 

@@ -136,7 +136,7 @@ class RoutedLinear(FusedExperts):
         with torch.device("meta"):
             super().__init__(linear.in_features, linear.out_features, 0, rank=rank)
         self.in_features, self.out_features = linear.in_features, linear.out_features
-        self.weight, self.bias, self.product = linear.weight, linear.bias, nn.functional.linear
+        self.weight, self.bias, self.matmul = linear.weight, linear.bias, nn.functional.linear
         self.gates, self.reuse = nn.ModuleList(), nn.ModuleList()
         self.route: Route | None = None
         self._routes_run: set[Route | None] = set()

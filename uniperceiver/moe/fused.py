@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.moe.gates import Decision
-from uniperceiver.moe.products import Product, full_precision, linear
+from uniperceiver.moe.matmul import Matmul, full_precision, linear
 
 
 class FusedExperts(nn.Module):
@@ -42,7 +42,7 @@ class FusedExperts(nn.Module):
         super().__init__()
         self.num_experts, self.rank, self.merge_dtype = num_experts, rank, merge_dtype
         self.group: comm.Group = None
-        self.product: Product = linear
+        self.matmul: Matmul = linear
         shared = nn.Linear(in_features, out_features, bias) if base or rank else None
         self.weight: Tensor | None = None if shared is None else shared.weight
         self.bias: Tensor | None = None if shared is None else shared.bias
@@ -63,9 +63,9 @@ class FusedExperts(nn.Module):
             # Merging here would make a gradient of the size of the base weight.
             a, b = self.factors(choice)
             update = F.linear(F.linear(x, a), b if rows is None else b[rows])
-            return _on_rows(self.product, x, *self.merge(None), rows) + update
+            return _on_rows(self.matmul, x, *self.merge(None), rows) + update
         weight, bias = choice if isinstance(choice, Merged) else self.merge(choice)
-        return _on_rows(self.product, x, weight, bias, rows)
+        return _on_rows(self.matmul, x, weight, bias, rows)
 
     def merge(self, decision: Decision | None) -> "Merged":
         """Mix once, for use in many calls. The result is out of date as soon as a parameter changes."""
@@ -91,10 +91,12 @@ class FusedExperts(nn.Module):
         a, b = self.experts(decision, self.merge_dtype)
         return comm.all_reduce(a, self.group), comm.all_reduce(b, self.group)
 
-    def spread(self, group: comm.Group) -> None:
+    def shard(self, group: comm.Group) -> None:
         """Keep only this rank's experts. The ranks of `group` must then merge together, on equal decisions."""
         self.group = group
         self.experts = type(self.experts)({str(i): self.experts[str(i)] for i in own_experts(self.num_experts, group)})
+
+    spread = shard  # Its old name.
 
 
 class Merged(NamedTuple):
@@ -112,16 +114,16 @@ class Dense(nn.Linear):
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         super().__init__(in_features, out_features, bias)
-        self.product: Product = linear
+        self.matmul: Matmul = linear
 
     def forward(self, x: Tensor, choice: Choice = None, rows: slice | None = None) -> Tensor:
-        return _on_rows(self.product, x, self.weight, self.bias, rows)
+        return _on_rows(self.matmul, x, self.weight, self.bias, rows)
 
 
 Projection = Dense | FusedExperts
 
 
-def _on_rows(matmul: Product, x: Tensor, weight: Tensor, bias: Tensor | None, rows: slice | None) -> Tensor:
+def _on_rows(matmul: Matmul, x: Tensor, weight: Tensor, bias: Tensor | None, rows: slice | None) -> Tensor:
     if rows is None:
         return matmul(x, weight, bias)
     return matmul(x, weight[rows], None if bias is None else bias[rows])

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uniperceiver.errors import InputError, suggest
-from uniperceiver.moe.products import full_precision
+from uniperceiver.moe.matmul import full_precision
 from uniperceiver.segments import Attributes, Route, to_device
 
 Router = Literal["attribute", "modality", "task"]

@@ -14,8 +14,8 @@ from uniperceiver.moe.capacity import Capacity, DynamicPadding
 from uniperceiver.moe.counting import count_tokens
 from uniperceiver.moe.fused import Dense, own_experts
 from uniperceiver.moe.load import Load
+from uniperceiver.moe.matmul import full_precision, matmul_dtype
 from uniperceiver.moe.mlp import MLP, Activation
-from uniperceiver.moe.products import full_precision, product_dtype
 from uniperceiver.seeding import seeded
 
 Built = TypeVar("Built")
@@ -117,10 +117,12 @@ class TokenMoE(nn.Module):
                     if isinstance(each, nn.Linear | nn.LayerNorm):
                         each.reset_parameters()
 
-    def spread(self, group: comm.Group) -> None:
+    def shard(self, group: comm.Group) -> None:
         """Keep only this rank's experts, as if the layer had been built with `group`."""
         self.group = group
         self.experts = TokenExperts({str(i): self.experts[str(i)] for i in own_experts(self.num_experts, group)})
+
+    spread = shard  # Its old name.
 
     def forward(self, x: Tensor, real: Tensor | None = None, context: Tensor | None = None) -> tuple[Tensor, Load]:
         """x [..., D] to the same shape. `real` [...] is false on padding. It and `context` [..., D] broadcast."""
@@ -131,7 +133,7 @@ class TokenMoE(nn.Module):
         tokens = x.reshape(-1, x.shape[-1])
         seen = tokens if context is None else torch.cat([tokens, context.expand_as(x).reshape(tokens.shape)], dim=1)
         ids, weights, load = self.route(seen, None if real is None else real.expand(x.shape[:-1]).flatten())
-        rows = tokens.to(product_dtype(tokens))
+        rows = tokens.to(matmul_dtype(tokens))
         if self.group is not None and not rows.requires_grad and self._learns():
             # Another rank's tokens may need a gradient, and would wait for this rank to join their way back.
             rows = rows.detach().requires_grad_()

@@ -92,7 +92,7 @@ def parallelize(
         block = encoder.blocks[layer]
         for module in list(block.modules()):
             if isinstance(module, FusedExperts | TokenMoE) and experts is not None:
-                module.spread(experts)
+                module.shard(experts)
             if isinstance(module, Branch) and grid is not None:
                 split_branch(module, x, y, grid, plan.overlap)
         fill(layer)

@@ -17,13 +17,13 @@ from uniperceiver import comm
 from uniperceiver.layers.block import Branch
 from uniperceiver.moe import MLP
 from uniperceiver.moe.fused import Choice
-from uniperceiver.moe.products import full_precision, linear, product_dtype
+from uniperceiver.moe.matmul import full_precision, linear, matmul_dtype
 
 
 def split_branch(branch: Branch, x: comm.Group, y: comm.Group, grid: comm.Group, overlap: bool) -> None:
     """Make a branch compute with the parts of its weights that `holding` gives to this rank."""
     branch.heads, branch.kv_heads = branch.heads // comm.size(grid), branch.kv_heads // comm.size(grid)
-    branch.out.product = lambda x, weight, bias: _plus(comm.all_reduce(linear(x, weight), grid), bias)
+    branch.out.matmul = lambda x, weight, bias: _plus(comm.all_reduce(linear(x, weight), grid), bias)
     if isinstance(branch.mlp, MLP):
         branch.mlp = _GridMLP(branch.mlp, x, y, overlap)
     elif branch.mlp.reads_context:  # The summary is of values, and each rank has those of its own heads.
@@ -50,8 +50,8 @@ class _GridMLP(MLP):
             dropout=whole.dropout,
         )
         self.x, self.y = x, y
-        self.up.product = _GridProduct(x, y, overlap, after_activation=False)
-        self.down.product = _GridProduct(y, x, overlap, after_activation=True)
+        self.up.matmul = _GridMatmul(x, y, overlap, after_activation=False)
+        self.down.matmul = _GridMatmul(y, x, overlap, after_activation=True)
         self.train(whole.training)
 
     def forward(self, x: Tensor, up: Choice = None, down: Choice = None) -> Tensor:
@@ -78,7 +78,7 @@ class _SplitNorm(nn.Module):
 
 
 @dataclass(frozen=True)
-class _GridProduct:
+class _GridMatmul:
     """Gather the rows over one group, multiply, and sum and scatter them over the other. The bias comes last."""
 
     gather: comm.Group
@@ -88,7 +88,7 @@ class _GridProduct:
     """Then the rows that are gathered are the wider ones, and that is the step to overlap."""
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        dtype = product_dtype(x)
+        dtype = matmul_dtype(x)
         with full_precision(x.device):
             return _plus(_GridFunction.apply(x.to(dtype).contiguous(), weight.to(dtype), self), bias)
 
@@ -97,7 +97,7 @@ class _GridFunction(torch.autograd.Function):
     """It saves only this rank's rows of the input, and gathers them again for the weight's gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, how: _GridProduct) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, how: _GridMatmul) -> Tensor:
         ctx.how = how
         ctx.save_for_backward(x, weight)
         if how.overlap and how.gather is not None and (how.after_activation or how.scatter is None):

@@ -75,7 +75,7 @@ def cut_squares(pixels: np.ndarray, format: ImageFormat, count: int) -> list[np.
     size = format.size
     down, across = pixels.shape[0] - size, pixels.shape[1] - size
     top, left = (round(excess / 2) if format.crop_rounding == "even" else excess // 2 for excess in (down, across))
-    # The published models saw a lone square's offset rounded half to even, and the middle one of three rounded up.
+    # The original saw a lone square's offset rounded half to even, and the middle one of three rounded up.
     if count == 1:
         corners = [(top, left)]
     elif down > across:

@@ -43,7 +43,7 @@ _SEEK_BEYOND = 16  # Fewer frames than this are quicker to decode than to skip.
 def frame_indices(total: int, fps: float, clips: Clips, position: float | None = None) -> list[list[int]]:
     """`clips.views * clips.interleave` runs of `clips.frames` indices into `total` frames.
 
-    With a stride, runs start at evenly spaced times and wrap around the end, as the published models' did. Without,
+    With a stride, runs start at evenly spaced times and wrap around the end, as the original's did. Without,
     the video is split into equal parts and each gives a frame: its middle one, or with several views evenly spaced
     ones. A `position` in [0, 1) asks instead for one run, that far through the possible starts, as training does.
     """
@@ -57,7 +57,7 @@ def frame_indices(total: int, fps: float, clips: Clips, position: float | None =
         step = max(1, clips.stride // hands) * fps / 30
         spare = max(0, total - math.floor(step * count))
         if position is None:
-            # With no frames to spare this ends at -1, the last frame. The published scores include that.
+            # With no frames to spare this ends at -1, the last frame. The original's scores include that.
             starts = [view * (spare - 1) // max(1, clips.views - 1) for view in range(clips.views)]
         else:
             starts = [int(position * (spare + 1))]

@@ -37,15 +37,15 @@ def load_views(source: ImageInput, format: ImageFormat, clips: Clips, crop: floa
 
     A video file, or an array of frames [N, H, W, 3] taken to run at 30 a second, gives `clips.crops` views of each of
     its `clips.views * clips.interleave` runs, run by run. Frames are prepared as images are, unless the format has a
-    `video_mean`: then they are prepared as the published models' were, and `crop` does not apply.
+    `video_mean`: then they are prepared as the original's were, and `crop` does not apply.
     """
     if not _is_clip(source):
         return prepare_image(load_image(source), format, crop)[None, None]
     runs, frames = _sample(source, clips, None)
-    published, format = bool(format.video_mean), _frame_format(format)
+    as_original, format = bool(format.video_mean), _frame_format(format)
     prepared = {}
     for index, frame in frames:
-        squares = _fit(frame, format, crop, clips.crops, published)
+        squares = _fit(frame, format, crop, clips.crops, as_original)
         prepared[index] = [normalize(square, format.mean, format.std) for square in squares]
     pixels = [prepared[index][place] for run in runs for place in range(clips.crops) for index in run]
     return torch.stack(pixels).unflatten(0, (-1, clips.frames))
@@ -66,13 +66,13 @@ def load_training_view(
     if not is_video(path):
         needed = augment.source_side(format.size) if augment.min_scale < 1 else short_side(format.size, crop)
         image = (decoded.load if decoded else load_image)(path, None if augment == Augment() else needed)
-        return _augmented(image, format, crop, augment, published=False)[None]
+        return _augmented(image, format, crop, augment, as_original=False)[None]
     (run,), frames = _sample(path, clips, random.random())
-    published, format = bool(format.video_mean), _frame_format(format)
+    as_original, format = bool(format.video_mean), _frame_format(format)
     draw, prepared = random.getrandbits(63), {}
     for index, frame in frames:
         with seeded(draw):  # timm's transforms take one picture, so each frame replays the same draws.
-            prepared[index] = _augmented(frame, format, crop, augment, published)
+            prepared[index] = _augmented(frame, format, crop, augment, as_original)
     return torch.stack([prepared[index] for index in run])
 
 
@@ -103,20 +103,20 @@ def _frame_format(format: ImageFormat) -> ImageFormat:
     return dataclasses.replace(format, mean=format.video_mean, std=format.video_std, resize="crop")
 
 
-def _fit(image: Image.Image, format: ImageFormat, crop: float, count: int, published: bool) -> list[np.ndarray]:
+def _fit(image: Image.Image, format: ImageFormat, crop: float, count: int, as_original: bool) -> list[np.ndarray]:
     """`count` squares [S, S, 3] in 0..255."""
-    if not published:
+    if not as_original:
         return fit_image(image, format, crop, count)
     image = trim_strip(image)
     width, height = (side * format.size // min(image.size) for side in image.size)
     return cut_squares(resize_aliased(image, width, height), format, count)
 
 
-def _augmented(image: Image.Image, format: ImageFormat, crop: float, augment: Augment, published: bool) -> Tensor:
+def _augmented(image: Image.Image, format: ImageFormat, crop: float, augment: Augment, as_original: bool) -> Tensor:
     size = format.size
     if augment.min_scale == 1:
-        (square,) = _fit(image, format, crop, 1, published)
+        (square,) = _fit(image, format, crop, 1, as_original)
     else:
         region = random_region(image, format, augment.min_scale)
-        square = resize_aliased(region, size, size) if published else np.asarray(stretch(region, size, format))
+        square = resize_aliased(region, size, size) if as_original else np.asarray(stretch(region, size, format))
     return distort(square, format, augment)

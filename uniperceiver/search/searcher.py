@@ -12,7 +12,7 @@ from torch import Tensor
 from uniperceiver.errors import InputError
 from uniperceiver.inference.predictor import Predictor
 from uniperceiver.model.locating import find_folder
-from uniperceiver.moe.products import linear
+from uniperceiver.moe.matmul import linear
 from uniperceiver.processing.images import ImageInput
 from uniperceiver.processing.media_files import is_video
 from uniperceiver.search.folders import is_inside

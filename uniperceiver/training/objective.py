@@ -11,7 +11,7 @@ from torch import Tensor
 from uniperceiver import comm
 from uniperceiver.model import Features
 from uniperceiver.moe import Load
-from uniperceiver.moe.products import full_precision
+from uniperceiver.moe.matmul import full_precision
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.seeding import derive_seed, seeded
 from uniperceiver.segments import Batch

@@ -1,6 +1,7 @@
 """The files of a local folder or a Hugging Face model. Each is downloaded when it is first asked for."""
 
 import json
+import logging
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -89,10 +90,16 @@ class Repository:
             )
         from transformers import CONFIG_MAPPING
 
+        # It would warn of SigLIP's default token ids, which lie outside that vocabulary and which nothing uses.
+        their_logger = logging.getLogger("transformers")
+        level = their_logger.level
+        their_logger.setLevel(logging.ERROR)
         try:
             return CONFIG_MAPPING[kind].from_dict(stored)
         except Exception as error:  # Each config class validates in its own way.
             raise InputError(f"The config.json of {self.name} is not valid: {reason_of(error)}") from error
+        finally:
+            their_logger.setLevel(level)
 
     def tensors(self) -> Weights:
         """The weights under their names on disk, which stay the same when transformers renames its modules."""
