@@ -107,7 +107,8 @@ class UniPerceiverModel(PreTrainedModel):
         """As in transformers, which keeps a repository's card. A repository with none gets this model's."""
         hub = HfApi(token=options.get("token"))
         repo_id = hub.create_repo(repo_id, private=options.get("private"), exist_ok=True).repo_id
-        if not hub.file_exists(repo_id, model_card.NAME):
+        to_main = not options.get("create_pr") and options.get("revision") in (None, "main")
+        if to_main and not hub.file_exists(repo_id, model_card.NAME):
             with TemporaryDirectory() as folder:
                 model_card.write_model_card(Path(folder), self.model.config, parameters=self.num_parameters())
                 hub.upload_file(

@@ -106,7 +106,7 @@ def visible_past(cache: KVCache | None, spans: Sequence[Segments]) -> Tensor | N
     if len(spans) > 1 or spans[0][0].modality != "text":
         raise InputError("A cached sequence continues with text segments of one route.")
     groups = torch.cat([_filled(segment, segment.groups, 0, torch.long) for segment in spans[0]], dim=1)
-    return cache.visible.gather(1, groups[:, :, None].expand(-1, -1, cache.visible.shape[2]))
+    return cache.visible[torch.arange(groups.shape[0], device=groups.device)[:, None], groups]
 
 
 def after_past(past: Tensor, mask: Tensor | None) -> Tensor:
