@@ -158,3 +158,33 @@ def test_a_layer_that_would_be_passed_over_is_used_or_refused():
     experts = shake(attach_experts(model, ["linear1"], tasks=["a"]))
     with torch.no_grad(), experts.use("a"):
         assert_close(model(X[0]), experts.fold("a")(X[0]))
+
+
+def test_saved_experts_return_to_layers_whose_names_end_alike(tmp_path):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16), nn.Sequential(nn.Linear(16, 16)))
+
+    model, fresh = build(), build()
+    experts = shake(attach_experts(model, ["1", "0"], tasks=["a"]))
+    experts.save(tmp_path / "experts.safetensors")
+    with experts.use("a"), load_experts(fresh, tmp_path / "experts.safetensors").use("a"):
+        assert fresh(X).equal(model(X))
+
+
+def test_a_half_precision_model_trains_and_folds():
+    model = nn.Sequential(nn.Linear(16, 4)).half()
+    experts = attach_experts(model, ["0"], tasks=["a"])
+    with experts.use("a"):
+        model(X.half()).float().mean().backward()
+        torch.optim.AdamW(experts.parameters()).step()
+        assert_close(experts.fold("a")(X.half()), model(X.half()), atol=5e-3, rtol=0)
+
+
+def test_a_linear_layer_with_its_own_forward_is_refused():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    with pytest.raises(InputError, match="forward of its own"):
+        attach_experts(nn.Sequential(Doubled(2, 2)), ["0"], tasks=["a"])

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from uniperceiver import InputError, Predictor, UniPerceiver, export_task, fold
 from uniperceiver.cli import main
 from uniperceiver.config import load_config, train
+from uniperceiver.model import Clips
 from uniperceiver.model.locating import find_folder
 
 DATA = {"captions": "captions.jsonl", "answers": "questions.jsonl", "classes": "classes", "search": "captions.jsonl"}
@@ -82,8 +83,36 @@ def test_step_zero_is_the_starting_model(outside, data, tmp_path, keys):
     assert outputs(model, data, "caption").equal(outputs(outside["idefics3"], data, "base"))
 
 
-def test_a_task_that_is_taught_again_goes_on_from_where_it_was(stages, data, tmp_path):
+@pytest.mark.parametrize(("recipe", "family"), [("captions", "idefics3"), ("search", "siglip")])
+def test_step_zero_reads_clips_as_the_starting_model_does(outside, data, tmp_path, recipe, family):
+    ours = Predictor.from_pretrained(adapt(recipe, outside[family], data, tmp_path, "SOLVER.MAX_ITER 0")).model.config
+    assert ours.card(NAMES[recipe], "video").clips == ours.card(NAMES[recipe], "video", "base").clips != Clips()
+
+
+def test_only_an_untouched_start_is_called_base(outside, data, tmp_path):
+    model = adapt("search", outside["siglip"], data, tmp_path, "MOE.RANK 0 MOE.ROUTER none SOLVER.MAX_ITER 1")
+    assert [card.name for card in Predictor.from_pretrained(model).model.config.tasks] == [
+        "retrieval",
+        "classification",
+    ]
+
+
+def test_class_prompts_stay_with_the_earlier_task(data, tmp_path):
+    projects.run(data, tmp_path, ["classification"], "MOE.ROUTER none PROMPT.FC true PROMPT.LABEL true")
+    model, file = adapt("search", tmp_path / "run", data, tmp_path / "adapted"), data / "classes/red/7.png"
+    before, after = (Predictor.from_pretrained(each) for each in (tmp_path / "run", model))
+    assert after.classify(file) == after.classify(file, task="base") == before.classify(file)
+
+
+def test_a_finished_recipe_scores_its_own_model_again(stages, data, caplog):
+    folder = stages["caption"].parent
+    adapt("captions", stages["base"], data, folder, eval_only=True)
+    assert f"Starting from {folder / 'model'}" in caplog.text and not (folder / "eval_only").exists()
+
+
+def test_a_task_that_is_taught_again_goes_on_from_where_it_was(stages, data, tmp_path, caplog):
     again = adapt("captions", stages["vqa"], data, tmp_path, "SOLVER.MAX_ITER 0")
+    assert "and replaces it" in caplog.text
     assert_close(outputs(again, data, "caption"), outputs(stages["caption"], data, "caption"))
 
 
@@ -163,7 +192,16 @@ def test_an_exported_contrastive_task_gives_our_cosines(contrastive, outside, da
     assert_close(torch.tensor([list(found.values())]), expected, atol=1e-4, rtol=0)
 
 
-def test_what_cannot_be_exported_or_added_is_refused(stages, data, tmp_path):
+def test_what_cannot_be_exported_or_added_is_refused(stages, outside, data, tmp_path):
+    with pytest.raises(InputError, match="would change the tasks.*MODEL.IMAGE.SIZE"):
+        adapt("search", outside["siglip"], data, tmp_path / "c", "MODEL.IMAGE.SIZE 48")
+    borrower = "TASKS.other.TYPE retrieval TASKS.other.ROUTE retrieval TASKS.other.MAX_LENGTH 20 SOLVER.MAX_ITER 0"
+    shared = adapt("search", outside["siglip"], data, tmp_path / "d", borrower)
+    with pytest.raises(InputError, match="would change other, which shares its route"):
+        adapt("search", shared, data, tmp_path / "e")
+    projects.run(data, tmp_path / "f", ["retrieval"], "MOE.ROUTER none SOLVER.MAX_ITER 0")
+    with pytest.raises(InputError, match="has never learned to write"):
+        adapt("captions", tmp_path / "f/run", data, tmp_path / "g")
     with pytest.raises(InputError, match="different weights in the text tower"):
         export_task(stages["retrieval"], tmp_path / "out", task="retrieval")
     with pytest.raises(InputError, match="--as"):

@@ -351,7 +351,15 @@ class ModelConfig:
             raise InputError(f"The model has no task called {name!r}. {suggest(name, (c.name for c in self.tasks))}")
         if not candidates:
             return TaskCard(kind, kind, media, max_length=self.text.max_length)
-        best = min(candidates, key=lambda card: (card.kind != kind, card.name == BASE, card.media != media))
+        best = min(
+            candidates,
+            key=lambda card: (
+                card.kind != kind,
+                card.kind != _RELATED.get(kind),
+                card.name == BASE,
+                card.media != media,
+            ),
+        )
         if best.kind == kind:
             return best
         unlabelled = replace(

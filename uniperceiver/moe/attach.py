@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,12 @@ def attach_experts(
     if rank < 1 or not 1 <= top_k <= num_experts:
         raise InputError(f"Need rank >= 1 and 1 <= top_k <= num_experts, not {rank}, {top_k} and {num_experts}.")
     linears = _find_linears(model, [targets] if isinstance(targets, str) else targets)
-    names = _new_tasks(tasks, known=())
+    return _attach(model, linears, _new_tasks(tasks, known=()), rank, num_experts, top_k)
+
+
+def _attach(
+    model: nn.Module, linears: Mapping[str, nn.Linear], tasks: Sequence[str], rank: int, num_experts: int, top_k: int
+) -> "AttachedExperts":
     model.requires_grad_(False)
     layers = {name: RoutedLinear(linear, rank) for name, linear in linears.items()}
     for name, layer in layers.items():
@@ -49,7 +54,7 @@ def attach_experts(
         if isinstance(model.get_submodule(name.rpartition(".")[0]), nn.TransformerEncoderLayer):
             layer.register_forward_pre_hook(_do_nothing)
     experts = AttachedExperts(model, layers, rank, num_experts, top_k)
-    experts.add_tasks(names)
+    experts.add_tasks(tasks)
     return experts
 
 
@@ -64,10 +69,12 @@ def load_experts(model: nn.Module, path: str | os.PathLike[str]) -> "AttachedExp
     if settings.pop("format_version") > FORMAT_VERSION:
         raise InputError(f"{path} is from a later release. Upgrade uniperceiver.")
     sizes, (first, *later) = settings.pop("layers"), settings.pop("stages")
-    for name, linear in _find_linears(model, list(sizes)).items():
-        if list(linear.weight.shape) != sizes.get(name):
-            raise InputError(f"{path} was made for another model: {name} has the shape {list(linear.weight.shape)}.")
-    experts = attach_experts(model, list(sizes), tasks=first, **settings)
+    modules = dict(model.named_modules())
+    for name, size in sizes.items():
+        if not isinstance(modules.get(name), nn.Linear) or list(modules[name].weight.shape) != size:
+            raise InputError(f"{path} was made for another model: {name} is not an nn.Linear of the shape {size}.")
+    linears = {name: modules[name] for name in sizes}
+    experts = _attach(model, linears, first, settings["rank"], settings["num_experts"], settings["top_k"])
     for tasks in later:
         experts.add_tasks(tasks)
     experts.load_state_dict(tensors)
@@ -148,8 +155,11 @@ class RoutedLinear(FusedExperts):
         self.gates.append(TableGate(count, top_k, router="task", tasks=tasks).to(self.weight.device))
         if self.num_experts:
             self.reuse.append(Reuse(tasks, self.num_experts).to(self.weight.device))
+        # They stay in fp32 in a half-precision model, where Adam's moments would underflow.
         for index in range(self.num_experts, self.num_experts + count):
-            self.experts[str(index)] = LowRankExpert(self.in_features, self.out_features, self.rank).to(self.weight)
+            self.experts[str(index)] = LowRankExpert(self.in_features, self.out_features, self.rank).to(
+                self.weight.device
+            )
         self.num_experts += count
         self.train(self.training)
 
@@ -199,6 +209,8 @@ def _find_linears(model: nn.Module, targets: Sequence[str]) -> dict[str, nn.Line
             raise InputError(f"No nn.Linear of the model is called {target!r}. {suggest(target, known)}")
         if any(isinstance(modules[name.rpartition(".")[0]], nn.MultiheadAttention) for name in linears):
             raise InputError(f"nn.MultiheadAttention never calls its {target}, so experts there would do nothing.")
+        if own := [name for name, each in linears.items() if type(each).forward is not nn.Linear.forward]:
+            raise InputError(f"{own[0]} has a forward of its own, which experts in its place would not run.")
         found |= linears
     return found
 

@@ -61,7 +61,7 @@ class FusedExperts(nn.Module):
         """
         if self.rank and isinstance(choice, Decision):
             # Merging here would make a gradient of the size of the base weight.
-            a, b = self.factors(choice)
+            a, b = (each.to(x.dtype) for each in self.factors(choice))
             update = F.linear(F.linear(x, a), b if rows is None else b[rows])
             return _on_rows(self.matmul, x, *self.merge(None), rows) + update
         weight, bias = choice if isinstance(choice, Merged) else self.merge(choice)
@@ -77,7 +77,7 @@ class FusedExperts(nn.Module):
             assert self.weight is not None
             a, b = self.factors(decision)
             with full_precision(a.device):
-                return Merged(torch.addmm(self.weight, b, a), self.bias)
+                return Merged(torch.addmm(self.weight.to(a.dtype), b, a).to(self.weight.dtype), self.bias)
         weight, bias = self.experts(decision, self.merge_dtype)
         return Merged(self._total(weight, self.weight), None if bias is None else self._total(bias, self.bias))
 

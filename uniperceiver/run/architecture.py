@@ -19,7 +19,7 @@ def describe_model(
     config: Config, start: Pretrained, cards: Sequence[TaskCard], tokenizer: TextTokenizer, *, training: bool = True
 ) -> ModelConfig:
     """The starting model's architecture, with the keys that are given, the tokenizer's ids and the tasks."""
-    model = base = start.config
+    model = before = start.config
     for name, key in KEYS.items():
         value = reduce(getattr, name.split("."), config)
         if key.field and value is not None and name != "MOE.LAYERS":
@@ -29,28 +29,26 @@ def describe_model(
         model = replace(
             model, text=replace(model.text, vocab_size=len(tokenizer), end_id=ids.end_id, marker_id=ids.marker_id)
         )
-    experts = describe_experts(config, model, base, cards, adapts=bool(start.weights), training=training)
+    experts = describe_experts(config, model, before, cards, adapts=bool(start.weights), training=training)
     for card in cards:
         _check_task(card, model)
 
     trained = [card for card in cards if config.TASKS[card.name].WEIGHT > 0]
     cards = [replace(card, prompt_ids=tuple(tokenizer.encode(card.prompt))) for card in cards]
-    stored = [name for name in base.temperatures if f"logit_scales.{name}" in start.weights]
+    stored = [name for name in before.temperatures if f"logit_scales.{name}" in start.weights]
     # A chat model's other tasks score words by a table, with no temperature.
     compared = [card for card in cards if not model.chat or card.kind not in ("caption", "vqa", "classification")]
     model = replace(
         model,
         experts=experts,
         temperatures=tuple(dict.fromkeys([*stored, *(card.temperature_name for card in compared)])),
-        tasks=_all_cards(base, cards, [card.name for card in trained], keeps_start=bool(experts.stages)),
+        tasks=_all_cards(before, cards, [card.name for card in trained], keeps_start=bool(experts.stages)),
         image=replace(model.image, max_frames=max([model.image.max_frames, *(card.clips.frames for card in cards)])),
     )
-    if base.experts.stages and (changes := changed_keys(base, model)):
-        raise InputError(
-            f"The config would change the tasks that {config.MODEL.WEIGHTS} has learned: {'; '.join(changes)}. "
-            "Leave those keys out."
-        )
-    model = _with_class_prompts(model, base, [card.name for card in trained if training], config.PROMPT.CLASSES)
+    if experts.stages:
+        _check_start_is_kept(config, before, model, trained)
+    else:
+        model = _with_class_prompts(model, before, [card.name for card in trained if training], config.PROMPT.CLASSES)
     model.check()
     return model
 
@@ -70,6 +68,21 @@ def _check_task(card: TaskCard, model: ModelConfig) -> None:
         raise InputError(f"{where}.PROMPT needs a chat model, such as SmolVLM, as MODEL.WEIGHTS.")
 
 
+def _check_start_is_kept(config: Config, before: ModelConfig, model: ModelConfig, trained: Sequence[TaskCard]) -> None:
+    """With stages of low-rank experts, all that the starting model came with stays as it is."""
+    kinds, start = {card.kind for card in before.tasks}, config.MODEL.WEIGHTS
+    if kinds and (changes := [line for line in changed_keys(before, model) if not line.startswith("MOE.")]):
+        raise InputError(
+            f"The config would change the tasks that {start} has learned: {'; '.join(changes)}. Leave those keys out."
+        )
+    for card in trained if kinds and not kinds & {"caption", "vqa", "masked_words"} else ():
+        if card.kind in ("caption", "vqa"):
+            raise InputError(
+                f"TASKS.{card.name}: {start} has never learned to write, and low-rank experts cannot teach it that. "
+                "Start from a chat model, such as SmolVLM."
+            )
+
+
 def _all_cards(
     start: ModelConfig, cards: Sequence[TaskCard], trained: Sequence[str], *, keeps_start: bool
 ) -> tuple[TaskCard, ...]:
@@ -80,7 +93,9 @@ def _all_cards(
         own = {name: card for name, card in own.items() if name in trained or name not in earlier}
     by_name = {name: own[name] for name in trained} | earlier | own
     untouched = [card for card in start.tasks if card.name == BASE]
-    if keeps_start and not untouched and not start.experts.stages:
+    if not keeps_start:  # Its weights will change, so these abilities are no longer those of the starting model.
+        untouched = [replace(card, name=card.kind) for card in untouched if card.kind not in by_name]
+    elif not untouched and not start.experts.stages:
         untouched = [replace(card, name=BASE, route="") for card in start.tasks]
     return (*by_name.values(), *untouched)
 
@@ -90,13 +105,13 @@ def _with(value: Any, path: Sequence[str], new: Any) -> Any:
 
 
 def _with_class_prompts(
-    model: ModelConfig, base: ModelConfig, trained: Sequence[str], count: int | None
+    model: ModelConfig, before: ModelConfig, trained: Sequence[str], count: int | None
 ) -> ModelConfig:
     """Label and FC prompts go to the first classification task that is trained, and else stay with their classes."""
     cards = [card for card in model.tasks if card.kind == "classification"]
     if not cards or not (model.prompts.label or model.prompts.fc):
         return model
-    held = base.prompted_labels()
+    held = before.prompted_labels()
     owner = min(cards, key=lambda card: (card.name not in trained, bool(held) and card.labels != held))
     count = count or len(owner.labels) or model.prompts.classes
     if owner.labels and count != len(owner.labels):

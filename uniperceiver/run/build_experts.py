@@ -7,7 +7,7 @@ from dataclasses import replace
 from uniperceiver.config.load import Config
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.model import ExpertConfig, ModelConfig, TaskCard
-from uniperceiver.model.config import MODALITIES
+from uniperceiver.model.config import BASE, MODALITIES
 
 _EVERY = {"all": 1, "every_other": 2, "every_fourth": 4}
 
@@ -26,8 +26,15 @@ def describe_experts(
         experts = _as_before(config, experts, start.experts)
     elif experts.rank and experts.router == "none":
         raise InputError("MOE.RANK needs a MOE.ROUTER: attribute, modality or task.")
-    if experts.rank and adapts and (start.experts.stages or not start.experts.rank):
+    was_trained_whole = start.experts.rank and not start.experts.stages
+    if experts.rank and adapts and not was_trained_whole:  # `build_model` then freezes all that `start` came with.
         return _with_stage(experts, start, trained) if training else start.experts
+    if was_trained_whole and training:
+        logger.warning(
+            "The low-rank experts of %s were trained from scratch and serve all its tasks, so no stage is added. All "
+            "its weights train, and it may forget.",
+            config.MODEL.WEIGHTS,
+        )
     if not experts.rank and model.image.tower and model.text.tower and experts.router not in ("none", "modality"):
         raise InputError(
             f"MOE.ROUTER {experts.router} has nothing to route: each modality has a pretrained tower. "
@@ -85,6 +92,17 @@ def _with_stage(experts: ExpertConfig, start: ModelConfig, trained: Sequence[Tas
     names = tuple(card.name for card in trained if not card.route)
     for card in (card for card in trained if card.route_name not in names):
         raise InputError(f"TASKS.{card.name}.ROUTE would change the task {card.route}, which this run does not train.")
+    for card in (card for card in start.tasks if card.route_name in names):
+        if card.name not in (each.name for each in trained):
+            raise InputError(
+                f"Training {card.route} would change {card.name}, which shares its route. Rename the task."
+            )
+        if card.name in names:
+            logger.warning(
+                "The task %s goes on from the one of that name in MODEL.WEIGHTS, and replaces it. To keep both, give "
+                "the new one another name.",
+                card.name,
+            )
     return replace(experts, tasks=(), stages=(*start.experts.stages, names))
 
 
@@ -92,7 +110,8 @@ def _known_tasks(start: ModelConfig, cards: Sequence[TaskCard], trained: Sequenc
     """A new `task` router knows the starting model's tasks too, so that they keep their routes."""
     known = start.experts.tasks
     if start.experts.router != "task":
-        known = tuple(sorted({card.name for card in trained if not card.route} | {c.route_name for c in start.tasks}))
+        earlier = {card.kind if card.name == BASE else card.route_name for card in start.tasks}
+        known = tuple(sorted({card.name for card in trained if not card.route} | earlier))
     for card in (card for card in cards if card.route_name not in known):
         raise InputError(
             f"The task router does not know {card.route_name!r}, so TASKS.{card.name}.ROUTE must name a trained "

@@ -130,7 +130,7 @@ def build_card(
         template=keys.TEMPLATE or (worded.template if worded else TaskCard.template),
         max_length=keys.MAX_LENGTH,
         crop=keys.CROP or nearest.crop,
-        clips=clips if media == "video" else Clips(),
+        clips=clips if media == "video" else next((card.clips for card in start.tasks if card.name == BASE), Clips()),
         decoding=Decoding(
             keys.DECODE.BEAMS,
             keys.DECODE.LENGTH_PENALTY,

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from uniperceiver import comm
-from uniperceiver.config.load import Config, with_keys
+from uniperceiver.config.load import Config, load_config, with_keys
 from uniperceiver.errors import InputError
 from uniperceiver.inference.devices import pick_device
 from uniperceiver.inference.evaluator import Evaluator, Scores, check_files
@@ -22,12 +22,12 @@ from uniperceiver.model import storage
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.parallel import ShardedModel, joining_ranks
 from uniperceiver.parallel.mesh import on_first
+from uniperceiver.run.architecture import changed_keys
 from uniperceiver.run.build import build
 from uniperceiver.run.build_model import (
     StartingWeights,
     base_folder,
     build_model,
-    changed_keys,
     load_start,
     load_weights,
 )
@@ -171,6 +171,12 @@ def _finish(config: Config, trainer: Trainer) -> Scores:
     return scores
 
 
+def _names_its_start(config: Config, folder: Path) -> bool:
+    """A recipe always sets MODEL.WEIGHTS, which is no wish to score that model in place of the run's own."""
+    stored = folder / "config.yaml"
+    return bool(config.MOE.RANK) and stored.exists() and load_config(stored).MODEL.WEIGHTS == config.MODEL.WEIGHTS
+
+
 def _evaluate(
     config: Config,
     folder: Path,
@@ -181,7 +187,7 @@ def _evaluate(
 ) -> Scores:
     world = comm.world()
     own, weights, is_run = folder / "model", config.MODEL.WEIGHTS, on_first(world, lambda: has_run(folder))
-    if own.exists() and (resume or weights is None):
+    if own.exists() and (resume or weights is None or _names_its_start(config, folder)):
         weights = str(own)
     if weights is None and (is_run or not (config.MODEL.INIT.IMAGE or config.MODEL.INIT.TEXT)):
         raise InputError(f"--eval-only needs MODEL.WEIGHTS, or a finished run in {folder}.")

@@ -10,7 +10,7 @@ from uniperceiver.model import UniPerceiver, captions
 from uniperceiver.segments import Batch, Route
 from uniperceiver.tasks.base import Task
 from uniperceiver.tasks.candidates import vocabulary_routes, word_batch
-from uniperceiver.tasks.visuals import Visual, middle_view, over_views
+from uniperceiver.tasks.visuals import Visual, middle_view, over_views, view_batches
 
 
 def reply_routes(task: Task) -> list[Route]:
@@ -35,15 +35,12 @@ def generate_replies(
     generator: torch.Generator | None = None,
 ) -> list[list[int]]:
     """The tokens that the model writes for each visual, filled up with the end token."""
-    ids = [task.tokenizer.encode(text) for text in prompts]
-
-    def generate(views: Visual, owners: list[int]) -> Tensor:
-        asked = [ids[owner] for owner in owners]
-        return cast(
-            Tensor, model.generate(views.to(model.device), prompt_ids=asked, task=task.card, generator=generator)
-        )
-
-    return [rows[0].tolist() for rows in over_views([middle_view(each) for each in visuals], generate, task.group)]
+    written: dict[int, list[int]] = {}
+    for views, owners in view_batches([middle_view(each) for each in visuals], task.group):
+        asked = [task.tokenizer.encode(prompts[owner]) for owner in owners]
+        ids = model.generate(views.to(model.device), prompt_ids=asked, task=task.card, generator=generator)
+        written.update(zip(owners, cast(Tensor, ids).tolist(), strict=True))
+    return [written[index] for index in range(len(visuals))]
 
 
 def reply_probabilities(

@@ -1,6 +1,7 @@
 """How a task gets at images and clips, and runs a model over their views."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -31,7 +32,7 @@ class VisualLoader:
             reseed(*key)
         frames = load_training_view(file, self.format, self.card.clips, self.card.crop, self.augment, decoded)
         # A still among clips is shown for the length of one, so that they share a batch.
-        return frames.expand(self.card.clips.frames, -1, -1, -1)[None]
+        return frames.expand(self.card.clips.frames if self.card.media == "video" else -1, -1, -1, -1)[None]
 
     def views(self, source: ImageInput) -> Visual:
         """All views that a prediction averages over."""
@@ -51,22 +52,26 @@ def middle_view(visual: Visual) -> Visual:
     return visual[len(visual) // 2][None] if isinstance(visual, Tensor) else visual
 
 
-def over_views(
-    visuals: Sequence[Visual], run: Callable[[Visual, list[int]], Tensor], group: comm.Group = None
-) -> list[Tensor]:
-    """For each visual, the rows [views, ...] that `run` gives for its views.
+def view_batches(visuals: Sequence[Visual], group: comm.Group = None) -> Iterator[tuple[Visual, list[int]]]:
+    """The views in batches of equal length, and for each view the index of its visual.
 
-    `run` gets views of equal length in one batch, and for each the index of its visual. All ranks of `group` call
-    it equally often.
+    All ranks of `group` get equally many batches: one that has fewer repeats its last.
     """
     by_frames: dict[int, list[int]] = {}
     for index, visual in enumerate(visuals):
         by_frames.setdefault(visual.shape[1] if isinstance(visual, Tensor) else 1, []).append(index)
-    counts = [len(first_tensor(visual)) for visual in visuals]
-    results: dict[int, Tensor] = {}
     batches = list(by_frames.values())
     for members in batches + batches[-1:] * (comm.all_reduce_max([len(batches)], group)[0] - len(batches)):
-        owners = [index for index in members for _ in range(counts[index])]
-        rows = run(concatenate([visuals[index] for index in members]), owners)
-        results.update(zip(members, rows.split([counts[index] for index in members]), strict=True))
+        owners = [index for index in members for _ in first_tensor(visuals[index])]
+        yield concatenate([visuals[index] for index in members]), owners
+
+
+def over_views(
+    visuals: Sequence[Visual], run: Callable[[Visual, list[int]], Tensor], group: comm.Group = None
+) -> list[Tensor]:
+    """For each visual, the rows [views, ...] that `run` gives for its views in `view_batches`."""
+    results: dict[int, Tensor] = {}
+    for views, owners in view_batches(visuals, group):
+        counts = Counter(owners)
+        results.update(zip(counts, run(views, owners).split(list(counts.values())), strict=True))
     return [results[index] for index in range(len(visuals))]

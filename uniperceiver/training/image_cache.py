@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import shutil
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -207,9 +208,22 @@ def _fill(
                     tensors[content] = encoded.keys_values[[row]].to(torch.half if dtype == torch.float32 else dtype)
             _write(path, tensors)
             entries[file] = path, tensors["pooled"]
+        if start == 0:
+            _check_room(folder, path.stat().st_size * (len(missing) - len(readable)))
     if missing:
         logger.info("Encoded them in %s.", tqdm.format_interval(time.monotonic() - began))
     return entries
+
+
+def _check_room(folder: Path, needed: int) -> None:
+    """Now, rather than hours later when the disk is full."""
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise InputError(
+            f"The image cache in {folder} needs another {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB are free. Point "
+            "UNIPERCEIVER_CACHE at another disk, or set DATALOADER.CACHE_IMAGES false."
+        )
+    if needed > 1e9:
+        logger.info("The cache will take another %.1f GB.", needed / 1e9)
 
 
 def _write(path: Path, tensors: dict[str, Tensor]) -> None:

@@ -35,8 +35,10 @@ def train_step(
     """Update the weights on this rank's rows of each task's batch."""
     config, loss_scale, outcomes = solver.config, solver.loss_scale.value, {}
     last_microbatch = config.accumulate - 1
+    # Ranks sum their gradients during the last backward pass of these tasks, which `call_last` announces.
     summed_after = list(batches) if config.normalize_task_gradients else list(batches)[-1:]
 
+    # It goes through `sharded.call`, so that sharded weights are whole while it runs.
     def forward(objective: Objective, index: int) -> Tensor:
         microbatch = objective.microbatches[index]
         features = sharded.model(microbatch.inputs, microbatch.targets, objective.noise_seed)
