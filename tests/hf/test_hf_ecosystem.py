@@ -48,8 +48,8 @@ def test_the_pipeline_for_captions(trained, files, caplog):
     asked = {"role": "user", "content": [{"type": "image", "url": files[1]}, {"type": "text", "text": "Describe it."}]}
     assert captioner(text=[asked])[0]["generated_text"][-1] == {"role": "assistant", "content": expected[1]}
     assert "follows no instructions" in caplog.text
-    begun = captioner(text=[asked, {"role": "assistant", "content": "a wall"}])
-    assert begun[0]["generated_text"][-1]["content"] == "a wall painted green"
+    begun = captioner(text=[asked, {"role": "assistant", "content": [{"type": "text", "text": "a wall"}]}])
+    assert begun[0]["generated_text"][-1]["content"][0]["text"] == "a wall painted green"
 
 
 def test_the_pipeline_for_labels(trained, model, processor, files):
