@@ -13,7 +13,7 @@ from uniperceiver.config import load_config
 from uniperceiver.config.load import dump_config
 from uniperceiver.files import shipped_configs
 from uniperceiver.processing.tokenizer import TextTokenizer
-from uniperceiver.run.build_model import describe_model
+from uniperceiver.run.architecture import describe_model
 
 TASK = "TASKS:\n  a:\n    TYPE: classification\n"
 
