@@ -39,22 +39,28 @@ class Comparison(NamedTuple):
     metrics: list[tuple[str, str]]
     """Each column's task and metric."""
     rows: dict[str, str]
-    """Each row's overrides. The first is the dense model."""
+    """Each row's overrides."""
 
 
-OTHER_ROUTERS = {name: f"MOE.ROUTER {name}" for name in ("modality", "task", "token", "context")}
+OTHER_ROWS = {name: f"MOE.ROUTER {name}" for name in ("modality", "task", "token", "context")}
+OTHER_ROWS["paper"] = "MOE.BASE false"
 COMPARISONS = {
     "digits": Comparison(
         "routers_digits",
         5,
         [("caption", "BLEU-4"), ("retrieval", "t2i_R@1"), ("classification", "top1")],
-        {"dense": f"{DENSE} SOLVER.BASE_LR 8e-3", "attribute": "", "top1": "MOE.TOP_K 1", "paper": "MOE.BASE false"},
+        {"dense": f"{DENSE} SOLVER.BASE_LR 8e-3", "attribute": "", "top1": "MOE.TOP_K 1"},
     ),
     "real": Comparison(
         "routers",
         3,
         [("imagenette", "top1"), ("caption", "CIDEr"), ("wikitext2", "perplexity")],
-        {"dense": DENSE, "attribute": "", ALONE: DENSE, "wide": f"{DENSE} MODEL.WIDTH 60", "paper": "MOE.BASE false"},
+        {
+            "dense": f"{DENSE} SOLVER.BASE_LR 1.6e-2",
+            "attribute": "",
+            "wide": f"{DENSE} MODEL.WIDTH 60",  # As many parameters as the model with experts.
+            ALONE: f"{DENSE} SOLVER.BASE_LR 1.6e-2",
+        },
     ),
 }
 
@@ -124,7 +130,7 @@ def main() -> None:
     logging.disable(logging.WARNING)
     name, data_root = "real" if options.data_root else "digits", options.data_root or "."
     comparison, out = COMPARISONS[name], options.out / name
-    known = comparison.rows | OTHER_ROUTERS
+    known = comparison.rows | OTHER_ROWS
     if unknown := set(rows := options.rows or list(known)) - known.keys():
         parser.error(f"there is no row {min(unknown)}; choose from {', '.join(known)}")
     print("| Model |", " | ".join(metric for _, metric in comparison.metrics), "|\n" + "|---" * 4 + "|")
