@@ -74,7 +74,9 @@ class Handler(BaseHTTPRequestHandler):
 def mock_hub(monkeypatch, cache):
     """Every call of the hub client goes to the mock, with no token of the user's, and caches in `cache`."""
     from huggingface_hub import constants, hf_api
+    from transformers.utils import hub as their_hub
 
+    their_hub.hf_api()  # Made now, so that it has the real address again afterwards.
     with Hub() as hub:
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -82,6 +84,8 @@ def mock_hub(monkeypatch, cache):
         for name, value in {**settings, "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_XET": True}.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+        # transformers keeps a client of its own, which an earlier test may have made with the real address.
+        monkeypatch.setattr(their_hub.hf_api(), "endpoint", hub.url)
         monkeypatch.setenv("HF_TOKEN", "hf_mock")
         try:
             yield hub

@@ -74,5 +74,5 @@ def test_every_parameter_has_the_role_that_its_place_gives_it():
     roles = tiny.model(tiny.CHAT).roles
     assert list(roles) == [name for name, _ in tiny.model(tiny.CHAT).named_parameters()]
     assert roles["encoder.blocks.2.towers.text.mlp.down.experts.3.b"][:5] == ("blocks", "text", 2, "down", 3)
-    assert roles["encoder.gates.1.mlp_1.norm.weight"][:3] == ("gates", None, 1)
+    assert roles["encoder.gates.1.mlp_1.scores"][:3] == ("gates", None, 1)
     assert roles["encoder.connector.projection.weight"].is_matrix and roles["encoder.heads.text.norm.weight"].is_norm

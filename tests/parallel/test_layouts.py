@@ -23,12 +23,15 @@ from uniperceiver.training.solver import Solver, SolverConfig
 from uniperceiver.training.step import train_step
 from uniperceiver.training.trainer import Trainer
 
-ROUTERS = ["none", "attribute", "modality", "task", "token", "context"]
 TASKS = ["caption", "retrieval", "classification", "masked_words"]
 BASE = (
     "MODEL.DEPTH 4 MODEL.HEADS 4 MODEL.TEXT.MAX_LENGTH 33 MOE.NUM_EXPERTS 4 MOE.LAYERS [0,3] MOE.BALANCE_LOSS 0.1 "
     "SOLVER.TASKS_PER_STEP 0 SOLVER.EPS 1"  # With a small one, Adam turns rounding errors into whole steps.
 )
+
+
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def two_steps(data, folder, overrides, tasks=TASKS):
@@ -79,8 +82,8 @@ def compare(data, folder, ranks, model, layouts, tasks=TASKS, alone=""):
     return [stored / whole for _, stored in results[0]]
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("router", ROUTERS)
+@pytest.mark.parametrize("ranks", [2, *slow(4)])
+@pytest.mark.parametrize("router", ["none", "attribute", "token", *slow("modality", "task", "context")])
 def test_data_and_expert_parallelism(data, tmp_path, router, ranks):
     layouts = (
         ["", "SOLVER.ACCUMULATE 2", "PARALLEL.OVERLAP_GRADIENTS false"]
@@ -114,7 +117,7 @@ def test_gradients_are_summed_during_the_backward_pass(data, tmp_path):
     assert all(overlapped > 0 == plain for overlapped, plain in on_ranks(2, overlapped_and_not, data, tmp_path))
 
 
-@pytest.mark.parametrize("router", ["attribute", "context"])
+@pytest.mark.parametrize("router", ["attribute", *slow("context")])
 def test_sharding_alone_and_with_experts(data, tmp_path, router):
     layouts = [
         "PARALLEL.SHARD 4",
@@ -129,7 +132,10 @@ def test_sharding_alone_and_with_experts(data, tmp_path, router):
 
 @pytest.mark.parametrize(
     "model",
-    ["MOE.ROUTER attribute", "MODEL.GATED_MLP true MODEL.SUB_NORM true MODEL.ACTIVATION silu", "MOE.ROUTER context"],
+    [
+        "MOE.ROUTER attribute",
+        *slow("MODEL.GATED_MLP true MODEL.SUB_NORM true MODEL.ACTIVATION silu", "MOE.ROUTER context"),
+    ],
 )
 def test_tensor_grids(data, tmp_path, model):
     layouts = [
@@ -142,7 +148,7 @@ def test_tensor_grids(data, tmp_path, model):
     assert max(compare(data, tmp_path, 4, model, layouts, TASKS[:2])) < 0.8
 
 
-@pytest.mark.parametrize("router", ["attribute", "token"])
+@pytest.mark.parametrize("router", ["token", *slow("attribute")])
 def test_pipelines(data, tmp_path, router):
     layouts = [
         "PARALLEL.PIPELINE 4",
@@ -154,7 +160,7 @@ def test_pipelines(data, tmp_path, router):
     assert max(compare(data, tmp_path, 4, f"MOE.ROUTER {router}", layouts, alone=alone)) < 0.8
 
 
-@pytest.mark.parametrize("router", ["attribute", "context"])
+@pytest.mark.parametrize("router", ["context", *slow("attribute")])
 def test_ranks_with_unequal_rows_or_none(data, tmp_path, router):
     sizes = " ".join(f"TASKS.{name}.BATCH_SIZE {size}" for name, size in zip(TASKS, [3, 5, 7, 1], strict=True))
     layouts = ["SOLVER.ACCUMULATE 2", "PARALLEL.EXPERT 4", "PARALLEL.SHARD 4 PARALLEL.EXPERT 2 SOLVER.ACCUMULATE 2"]

@@ -80,7 +80,7 @@ def plain(data, tmp_path_factory):
         "MOE.ROUTER none",
         "MOE.ROUTER modality MOE.TOP_K 1",
         "MOE.ROUTER task MOE.LAYERS all",
-        "MOE.NOISE 0",
+        "MOE.NOISE 1",
         "MOE.BALANCE_LOSS 1",
         "MOE.ATTENTION false",
         "MOE.MLP false",
