@@ -13,7 +13,7 @@ from timing import Contenders
 from uniperceiver import Predictor, UniPerceiver, UniPerceiverProcessor
 from uniperceiver.data import Record
 from uniperceiver.model import Decoding, ExpertConfig
-from uniperceiver.segments import ImageStates
+from uniperceiver.segments import States
 from uniperceiver.tasks import Caption
 
 NAME, TOKENS = "HuggingFaceTB/SmolVLM-256M-Instruct", 20
@@ -43,7 +43,7 @@ def adapt(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders
     for name, role in model.roles.items():
         model.get_parameter(name).requires_grad_(role.expert is not None or role.place == "gates")
     task, features = Caption(model.config.tasks[0], model.config, processor), torch.randn(8, 64, model.config.width)
-    batch = task.batch([Record("", captions=(CAPTION,))] * 8, ImageStates(features))
+    batch = task.batch([Record("", captions=(CAPTION,))] * 8, States(features))
     step = stepper(model.to(device), task, dtype)
 
     source, theirs = _peer(device, torch.float32)

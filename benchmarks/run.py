@@ -8,6 +8,7 @@ from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import chat
 import int8
@@ -32,28 +33,42 @@ BENCHMARKS: dict[str, tuple[Callable[[torch.device, torch.dtype, Path], Contende
     "adapt": (chat.adapt, 5),
 }
 """What makes the contenders, `ours` and `peer` among them, and how often each is timed."""
+CPU_ONLY = ("int8", "vlm_int8")
+
+
+def measure(name: str, device: torch.device, dtype: str, repeats: int | None) -> dict[str, Any]:
+    build, usual = BENCHMARKS[name]
+    torch.manual_seed(0)
+    with TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
+        seconds = medians(build(device, pick_dtype(dtype), Path(scratch)), repeats or usual, device)
+    ratios = {name: round(each / seconds["peer"], 3) for name, each in seconds.items()}
+    result = {"name": name, "ratio": ratios["ours"], "seconds": seconds, "ratios": ratios}
+    return result | {"dtype": dtype, "hardware": hardware(device)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", choices=BENCHMARKS)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("names", nargs="+", choices=[*BENCHMARKS, "all"], metavar="NAME", help="%(choices)s")
+    parser.add_argument("--json", action="store_true", help="print one JSON object for each")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="fp32", choices=["fp32", "bf16", "fp16"])
     parser.add_argument("--repeats", type=int, help="timed calls of each contender")
     options = parser.parse_args()
-    device, (build, repeats) = pick_device(options.device), BENCHMARKS[options.name]
-    torch.manual_seed(0)
-    with TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
-        seconds = medians(build(device, pick_dtype(options.dtype), Path(scratch)), options.repeats or repeats, device)
-    ratios = {name: round(each / seconds["peer"], 3) for name, each in seconds.items()}
-    if options.json:
-        result = {"name": options.name, "ratio": ratios["ours"], "seconds": seconds, "ratios": ratios}
-        print(json.dumps(result | {"dtype": options.dtype, "hardware": hardware(device)}))
-        return
-    for name, each in seconds.items():
-        print(f"{name:14} {each:8.3f} s  {ratios[name]:.2f}")
-    print(", ".join(f"{key} {value}" for key, value in hardware(device).items() if value))
+    device, names = pick_device(options.device), options.names
+    if "all" in names:
+        names = [name for name in BENCHMARKS if name not in CPU_ONLY or (device.type, options.dtype) == ("cpu", "fp32")]
+    if not options.json:
+        print(", ".join(f"{key} {value}" for key, value in hardware(device).items() if value), options.dtype, sep=", ")
+        print(f"{'':14}{'ours, ms':>10}{'peer, ms':>10}{'ratio':>7}")
+    for name in names:
+        result = measure(name, device, options.dtype, options.repeats)
+        print(json.dumps(result) if options.json else _row(result), flush=True)
+
+
+def _row(result: dict[str, Any]) -> str:
+    ours, peer = (1000 * result["seconds"][each] for each in ("ours", "peer"))
+    others = "".join(f"  {name} {x:.2f}" for name, x in result["ratios"].items() if name not in ("ours", "peer"))
+    return f"{result['name']:14}{ours:10.1f}{peer:10.1f}{result['ratio']:7.2f}{others}"
 
 
 if __name__ == "__main__":

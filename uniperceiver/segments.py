@@ -70,17 +70,17 @@ class EncodedImage(NamedTuple):
         return EncodedImage(self.pooled.to(device), self.keys_values.to(device))
 
 
-class ImageStates(NamedTuple):
-    """An image's hidden states where the frozen part of its tower ends: at a connector, or at the first experts."""
+class States(NamedTuple):
+    """A segment's hidden states where the frozen part of its tower ends: at a connector, or at the first experts."""
 
     states: Tensor
     """[B, L, D]"""
 
-    def to(self, device: torch.device | str) -> "ImageStates":
-        return ImageStates(self.states.to(device))
+    def to(self, device: torch.device | str) -> "States":
+        return States(self.states.to(device))
 
 
-Visual = Tensor | EncodedImage | ImageStates
+Visual = Tensor | EncodedImage | States
 """Images or clips: pixels, or what a frozen tower made of them."""
 
 
@@ -98,7 +98,8 @@ class Segment:
     """
 
     data: Visual
-    """Token ids [B, L], or normalised pixels [B, 3, S, S] or [B, T, 3, S, S]. Once embedded, vectors [B, L, D]."""
+    """Token ids [B, L], or normalised pixels [B, 3, S, S] or [B, T, 3, S, S], or what frozen layers made of
+    either. Once embedded, vectors [B, L, D]."""
     route: Route
     attend: Attend = "full"
     real: Tensor | None = None
@@ -145,7 +146,7 @@ class Segment:
         changed: dict[str, Any] = {}
         for field in fields(self):
             value = getattr(self, field.name)
-            if isinstance(value, EncodedImage | ImageStates):
+            if isinstance(value, EncodedImage | States):
                 changed[field.name] = type(value)(*map(change, value))
             elif isinstance(value, Tensor):
                 changed[field.name] = change(value)

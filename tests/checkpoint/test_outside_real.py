@@ -9,7 +9,7 @@ from PIL import Image
 from uniperceiver import Predictor
 from uniperceiver.checkpoint.towers import from_towers
 from uniperceiver.model import captions
-from uniperceiver.segments import ImageStates, Segment
+from uniperceiver.segments import Segment, States
 
 pytestmark = pytest.mark.slow
 
@@ -57,7 +57,7 @@ def test_smolvlm_logits_captions_and_answers(photos):
                 inputs_embeds=vectors, max_new_tokens=64, output_logits=True, return_dict_in_generate=True
             )
             expected.append(processor.decode(result.sequences[0], skip_special_tokens=True).strip())
-            image = Segment(ImageStates(states[[row]]), route)
+            image = Segment(States(states[[row]]), route)
             assert ours.processor.batch_decode(model.generate(image.data, prompt_ids=[ids[row]])) == expected[-1:]
             words, _ = captions.teacher_forced(model.config, "base", [result.sequences.tolist()])
             logits = model.word_logits(
@@ -66,7 +66,7 @@ def test_smolvlm_logits_captions_and_answers(photos):
             worst = max(worst, (logits - torch.cat(result.logits)).abs().max())
         print(f"logits: {worst:.1e}", *expected, sep="\n  ")
         assert worst < 1e-3
-        assert ours.processor.batch_decode(model.generate(ImageStates(states), prompt_ids=ids)) == expected
+        assert ours.processor.batch_decode(model.generate(States(states), prompt_ids=ids)) == expected
     assert ours.answer(photos[:2], prompts[:2]) == expected[:2]
 
 

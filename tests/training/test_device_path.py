@@ -1,6 +1,7 @@
 """What a GPU run relies on, checked without one. The meta device has no values, so reading one on the host fails."""
 
 from dataclasses import replace
+from functools import partial
 
 import projects
 import pytest
@@ -9,17 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from uniperceiver import UniPerceiver
 from uniperceiver.data.sampling import Pool, plans
 from uniperceiver.model import captions
-from uniperceiver.moe import dispatch, gates, matmul
+from uniperceiver.moe import TokenMoE, dispatch, matmul
 from uniperceiver.run.build import build
 from uniperceiver.run.build_solver import build_solver_config
 from uniperceiver.segments import Segment
 from uniperceiver.training.loader import load_steps
 from uniperceiver.training.saving import ModelSaver
-from uniperceiver.training.solver import Solver
 from uniperceiver.training.trainer import Trainer
 
 TASKS = ["caption", "retrieval", "classification", "vqa", "masked_words"]
@@ -46,40 +47,68 @@ def stepped(data, folder, overrides, device, steps=2):
         "MOE.ROUTER context MOE.TOKEN.CAPACITY factor SOLVER.NORMALIZE_TASK_GRADIENTS true MODEL.DROP_PATH 0.1",
     ],
 )
-def test_a_training_step_reads_back_only_which_experts_were_idle(data, tmp_path, monkeypatch, overrides):
+def test_a_training_step_reads_back_only_the_gates_choices(data, tmp_path, monkeypatch, overrides):
     # Two kernels have no meta version for fp32. Their stand-ins give the right shapes.
     grouped = []
     monkeypatch.setattr(dispatch, "has_grouped_kernel", lambda _: True)
     monkeypatch.setattr(F, "grouped_mm", lambda x, weights, offs: grouped.append(1) or x @ weights.sum(dim=0))
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: None)
     reads, tolist = [], torch.Tensor.tolist
+
+    def chosen(experts):
+        reads.append(1)
+        return [[0, 1]] * len(experts)
+
     with monkeypatch.context() as patch:
-        patch.setattr(torch.Tensor, "tolist", lambda x: (reads.append(1) or [1] * len(x)) if x.is_meta else tolist(x))
+        patch.setattr(torch.Tensor, "tolist", lambda x: chosen(x) if x.is_meta else tolist(x))
         trainer = stepped(data, tmp_path, overrides, "meta")
-    assert len(reads) == (0 if "context" in overrides else 2)
+    assert len(reads) == (0 if "context" in overrides else 2 * (3 * 2 + 2))  # One in each forward pass.
     assert trainer.step == 2 and bool(grouped) == ("context" in overrides)
     with pytest.raises(NotImplementedError, match="meta"):
         trainer.tally.read()
 
 
-def test_deciding_on_the_device_makes_the_same_updates(data, tmp_path, monkeypatch):
-    overrides = "MOE.NUM_EXPERTS 8 MOE.BALANCE_LOSS 0.1 SOLVER.EPS 0.01"
-    expected = stepped(data, tmp_path, overrides, "cpu", steps=4)
-    monkeypatch.setattr(gates, "decides_on_host", lambda _: False)
+def operations(step):
+    """How many a call issues, views included."""
     calls = []
-    with register_optimizer_step_pre_hook(lambda *_: calls.append(1)):
-        found = stepped(data, tmp_path, overrides, "cpu", steps=4)
-    assert len(calls) == 4
-    assert_close(found.model.state_dict(), expected.model.state_dict(), atol=1e-5, rtol=1e-5)
-    counts = {value.item() for key, (value, _) in found.solver.state()[0]["optimizer"].items() if key.endswith(":step")}
-    assert {4} < counts  # Some experts were idle in some steps, and others throughout.
-    assert len(found.solver.optimizer.state) == len(expected.solver.optimizer.state) < len(found.solver.parameters)
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            calls.append(function)
+            return function(*arguments, **(options or {}))
+
+    with Counting():
+        step()
+    return len(calls)
 
 
-@pytest.mark.parametrize("on_host", [True, False])
+@pytest.mark.parametrize("keys", ["", "MOE.BASE false", "MOE.RANK 2"])
+def test_merged_experts_issue_at_most_twice_a_dense_model_s_operations(data, tmp_path, keys):
+    counts, optimizer_calls = [], []
+    for overrides in ("MOE.ROUTER none", f"MOE.NUM_EXPERTS 8 {keys}"):
+        trainer = stepped(data, tmp_path, f"MODEL.DEPTH 4 SOLVER.EMA_DECAY 0 {overrides}", "cpu")
+        tasks = list(trainer.tasks.values())
+        (loaded,) = load_steps(tasks, plans([entry.pool for entry in tasks], 0, 0, 2, 3), 0, 0)
+        with register_optimizer_step_pre_hook(lambda *_: optimizer_calls.append(1)):
+            counts.append(operations(partial(trainer.take_step, loaded)))
+    assert counts[1] <= 2 * counts[0] and len(optimizer_calls) == 2
+
+
+def test_an_idle_expert_s_gradient_is_zero_whatever_the_grouped_product_leaves_there(monkeypatch):
+    grouped_mm, experts = F.grouped_mm, list(TokenMoE(8, 16, 3).experts.values())
+
+    def careless(x, weights, offs):
+        weights.register_hook(lambda gradient: gradient.index_fill(0, torch.tensor(1), torch.nan))
+        return grouped_mm(x, weights, offs=offs)
+
+    monkeypatch.setattr(F, "grouped_mm", careless)
+    dispatch.run_grouped(experts, torch.randn(8, 8), torch.tensor([4, 0, 4])).square().sum().backward()
+    assert [each.grad.count_nonzero() for each in experts[1].parameters()] == [0] * 4
+    assert all(each.grad.isfinite().all() and each.grad.any() for each in experts[0].parameters())
+
+
 @pytest.mark.parametrize("name", ["dense", "prompts"])
-def test_blocks_compile_without_graph_breaks(monkeypatch, name, on_host):
-    monkeypatch.setattr(gates, "decides_on_host", lambda _: on_host)
+def test_blocks_compile_without_graph_breaks(name):
     torch.compiler.reset()
     words, _ = captions.teacher_forced(tiny.VARIANTS[name], "caption", [[[3, 4, 1]], [[6, 1]]])
     segments, results = [Segment(tiny.pixels(2), captions.image_route("caption")), *words], []
@@ -145,26 +174,3 @@ def test_merged_weights_expire_when_a_weight_changes(change):
             each.view(-1)[1] += 1
         kept = model.get_image_features(pixels)
     assert kept.equal(model.get_image_features(pixels)) and (change == "dtype" or not kept.allclose(before))
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("router", ["attribute", "context"])
-def test_a_gpu_makes_the_updates_of_a_cpu_without_waiting(data, tmp_path, monkeypatch, router):
-    expected = stepped(data, tmp_path, f"MOE.ROUTER {router} SOLVER.EPS 0.01", "cpu").model.state_dict()
-    found = stepped(data, tmp_path, f"MOE.ROUTER {router} SOLVER.EPS 0.01 SOLVER.TF32 false", "cuda").model.state_dict()
-    assert_close(found, expected, atol=1e-3, rtol=1e-3, check_device=False)
-    if router == "context" and not dispatch.has_grouped_kernel(torch.zeros(1, device="cuda").bfloat16()):
-        pytest.skip("this GPU has no grouped product")
-    monkeypatch.setattr(Solver, "_drop_idle_experts", lambda *_: None)  # The one read that is meant.
-    take_step = Trainer.take_step
-
-    def watched(self, loaded):
-        torch.cuda.set_sync_debug_mode("error" if loaded.plan.step > 1 else "default")
-        try:
-            take_step(self, loaded)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    monkeypatch.setattr(Trainer, "take_step", watched)
-    assert stepped(data, tmp_path, f"MOE.ROUTER {router} SOLVER.PRECISION bf16", "cuda", steps=4).step == 4

@@ -4,7 +4,6 @@ from collections import Counter
 
 import projects
 import pytest
-import torch
 from projects import logged, run
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -319,17 +318,3 @@ def test_a_users_config_in_the_output_folder_is_kept(data, tmp_path):
     mine = path.read_text()
     train(load_config(path, ["OUTPUT_DIR", str(tmp_path)]))
     assert (tmp_path / "config.original1.yaml").read_text() == mine
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_a_gpu_gives_the_losses_of_the_cpu(data, tmp_path, precision):
-    for device, kind in (("cpu", "fp32"), ("cuda", precision)):
-        run(
-            data,
-            tmp_path / device,
-            projects.TASKS,
-            f"MODEL.DEVICE {device} SOLVER.PRECISION {kind} SOLVER.TASKS_PER_STEP 0",
-        )
-    assert logged(tmp_path / "cuda")[0]["loss"] == pytest.approx(logged(tmp_path / "cpu")[0]["loss"], rel=0.03)

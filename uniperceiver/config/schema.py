@@ -154,7 +154,7 @@ KEYS: dict[str, Key] = {
 
     "DATALOADER.NUM_WORKERS": Key(int, None, "Loader processes. By default none on a CPU, and up to 8 with a GPU.", high=256),
     "DATALOADER.MAX_BAD_FILES": Key(int, 100, "Training stops when more files than this were unreadable."),
-    "DATALOADER.CACHE_IMAGES": Key(bool, True, "Encode images once and keep them on disk, if their tower is frozen."),
+    "DATALOADER.CACHE_IMAGES": Key(bool, True, "Keep on disk what frozen layers make of each image and target text."),
     "EVAL.BEFORE": Key(bool, False, "Score the starting model first, into `before/`, and end by comparing the two."),
     "EVAL.SPLIT": Key(str, "test", "What the final scores are taken on. A task with no test split uses `val`.", ("test", "val")),
 }

@@ -16,8 +16,8 @@ from uniperceiver.model.encoder import evaluating
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.parallel.mesh import on_first
 from uniperceiver.tasks import Caption, Evaluation, Task
+from uniperceiver.tasks.cache import Cache
 from uniperceiver.tasks.task_data import TaskData
-from uniperceiver.tasks.visuals import ImageCache
 
 Scores = dict[str, dict[str, float]]
 """Each task's metrics."""
@@ -32,10 +32,10 @@ def evaluate(model: UniPerceiver, task: Task, records: Sequence[Record]) -> Eval
 
 
 def evaluate_sharded(
-    sharded: ShardedModel, task: Task, records: Sequence[Record], cache: ImageCache | None = None
+    sharded: ShardedModel, task: Task, records: Sequence[Record], cache: Cache | None = None
 ) -> Evaluation:
     """All ranks call it, share out the batches, and get the same result."""
-    task = task.for_evaluation(sharded.mesh.data, cache or {})
+    task = task.for_evaluation(sharded.mesh.data, cache or Cache())
     with evaluating(sharded.model):
         return sharded.call(task.evaluate, sharded.model, records)
 
@@ -56,8 +56,8 @@ def check_files(tasks: Sequence[TaskData]) -> None:
 class Evaluator:
     """Scores a run's tasks, and never the weights of one `step` twice on the same records. All ranks call it."""
 
-    def __init__(self, sharded: ShardedModel, cache: ImageCache | None = None) -> None:
-        self.sharded, self.cache = sharded, cache
+    def __init__(self, sharded: ShardedModel, cache: Cache | None = None) -> None:
+        self.sharded, self.cache = sharded, cache or Cache()
         self._known: dict[tuple[int, str], Evaluation] = {}
 
     def score(self, data: TaskData, part: Literal["val", "test"], step: int) -> Evaluation:

@@ -58,11 +58,11 @@ class MediaInputs:
         """Decode and preprocess a batch at a time. Yields the places of the readable inputs, and their views."""
         for some in in_batches(self.places[media], batch_size):
             views = {}
-            for place in some:
-                try:
-                    views[place] = loader.views(self.sources[place])
-                except InputError as error:
-                    self._results[place] = error
+            for place, read in zip(some, loader.views_of_all([self.sources[place] for place in some]), strict=True):
+                if isinstance(read, InputError):
+                    self._results[place] = read
+                else:
+                    views[place] = read
             if views:
                 yield list(views), list(views.values())
 

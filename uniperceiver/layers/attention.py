@@ -6,6 +6,7 @@ from copy import copy
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 KeysValues = tuple[Tensor, Tensor]
 """Each [B, key-value heads, L, d]."""
@@ -26,9 +27,20 @@ def attend(queries: Tensor, keys_values: KeysValues, mask: Tensor | None) -> Ten
         scores = (queries * queries.shape[3] ** -0.5) @ keys.mT
         scores = scores if mask is None else scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
         attended = scores.softmax(dim=3) @ values
+    elif queries.is_cuda and mask is not None:
+        attended = _attend_without_planning(queries, keys, values, mask)
     else:
         attended = F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask, enable_gqa=grouped)
     return attended.transpose(1, 2).flatten(2)
+
+
+def _attend_without_planning(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """cuDNN, a recent GPU's default, plans anew for each shape, and masked shapes change with every batch and token."""
+    # The memory-efficient kernel, the only other fused one that takes a mask, needs a key for each head.
+    if (group := queries.shape[1] // keys.shape[1]) > 1:
+        keys, values = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask)
 
 
 def attend_sparsely(queries: Tensor, keys_values: KeysValues, mask: Tensor | None) -> Tensor:

@@ -329,11 +329,10 @@ class ModelConfig:
         towers = filter(None, (self.expert_tower(route, layer) for layer in range(self.depth)))
         return not self.experts.folded or all(self.experts.folded_key(route, t) in self.experts.folded for t in towers)
 
-    @property
-    def image_states_layer(self) -> int | None:
-        """The layer that `ImageStates` enter: the image tower's first with experts, or else that after a connector."""
-        after = self.text.first_layer if self.image.connector else None
-        return next((layer for layer in range(self.depth) if self.has_experts(layer, "image")), after)
+    def states_layer(self, modality: Modality) -> int | None:
+        """The layer that `States` enter: the tower's first with experts, or else that after an image's connector."""
+        after = self.text.first_layer if modality == "image" and self.image.connector else None
+        return next((layer for layer in range(self.depth) if self.has_experts(layer, modality)), after)
 
     def prompted_labels(self) -> tuple[str, ...]:
         """The classes that the label and FC prompts belong to, where their names are known."""

@@ -45,13 +45,14 @@ class Embedder(nn.Module):
     def forward(self, segment: Segment, opens: bool) -> list[Segment]:
         """The segment with vectors [B, L, D] as its data. Class tokens and prompts go first if it `opens`."""
         data, config = segment.data, self.config
+        if segment.modality == "text" and config.text.causal and segment.attend == "full":
+            segment = replace(segment, attend="causal")
         if not isinstance(data, Tensor):
             return [segment]
         # An image in a tower of its own is encoded as if it stood alone, wherever it stands.
         front = self._front(segment) if opens or config.tower_name(segment.modality) == "image" else []
         if segment.modality == "text":
-            attend = "causal" if config.text.causal and segment.attend == "full" else segment.attend
-            embedded = replace(segment, data=self.text(data, segment.positions), attend=attend)
+            embedded = replace(segment, data=self.text(data, segment.positions))
         else:
             patches = self._image_norm(self.image(data, segment.positions))
             if config.image.connector:  # Its tower sees each frame by itself.

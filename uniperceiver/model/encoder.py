@@ -27,7 +27,7 @@ from uniperceiver.model.routing import Gates, Routing
 from uniperceiver.model.weight_cache import WeightCache
 from uniperceiver.moe import Load
 from uniperceiver.moe.matmul import matmul_dtype
-from uniperceiver.segments import EncodedImage, ImageStates, Modality, Route, Segment, first_tensor, to_device
+from uniperceiver.segments import EncodedImage, Modality, Route, Segment, States, first_tensor, to_device
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Encoder(nn.Module):
         embedded = [self.embeddings(segment, opens and index == 0) for index, segment in enumerate(segments)]
         spans = [list(span) for _, span in groupby(sum(embedded, []), key=lambda segment: segment.route)]
         class_tokens = sum(segment.length for segment in embedded[0][:-1])
-        if isinstance(segments[0].data, ImageStates) and not config.image.connector:
+        if isinstance(segments[0].data, States) and segments[0].modality == "image" and not config.image.connector:
             class_tokens = segments[0].length % len(self.embeddings.image.spatial)
         states = [
             None if isinstance(span[0].data, EncodedImage) else torch.cat([first_tensor(s.data) for s in span], dim=1)
@@ -174,7 +174,10 @@ class Encoder(nn.Module):
             return slice(sum(each.length for each in done.segments[index][:first]), None) if first else ALL
         if index > 0 or any(_first_read(span) is not None for span in done.segments):
             return None
-        return slice(1) if self.config.side(self._last_tower(done.segments[0][0])).pool == "lead" else ALL
+        pool = self.config.side(self._last_tower(done.segments[0][0])).pool
+        if pool == "last" and done.segments[0][-1].real is None:
+            return slice(-1, None)
+        return slice(1) if pool == "lead" else ALL
 
     def _for_block(self, span: Span, done: Pass, index: int, layer: int, routing: Routing) -> Span:
         """A laid-out span with what it brings to one block."""
@@ -188,9 +191,10 @@ class Encoder(nn.Module):
         config = self.config
         if isinstance(segment.data, EncodedImage):  # It holds the layers in which text can read it.
             return max(config.image.first_layer, config.text.first_layer)
-        if isinstance(segment.data, ImageStates):
-            assert config.image_states_layer is not None
-            return config.image_states_layer
+        if isinstance(segment.data, States):
+            layer = config.states_layer(segment.modality)
+            assert layer is not None
+            return layer
         return config.first_layer(segment.route)
 
     def _last_tower(self, segment: Segment) -> Modality:
@@ -202,7 +206,8 @@ class Encoder(nn.Module):
             return span[0].data.pooled.to(self.word_table.dtype)
         assert states is not None
         tower = self._last_tower(span[0])
-        return self.head(tower).pool(states, masks.padding_mask(span), done.class_tokens, self.config.side(tower).pool)
+        real = masks.padding_mask(span)[:, -states.shape[1] :]  # The last block may have computed only the end.
+        return self.head(tower).pool(states, real, done.class_tokens, self.config.side(tower).pool)
 
     def head(self, modality: Modality) -> Head:
         head = self.heads[self.config.tower_name(modality)]
@@ -239,20 +244,27 @@ class Encoder(nn.Module):
         """Put the opening segments of a sequence into an empty cache, and compute nothing else."""
         self.advance(replace(self.begin(segments), wanted="nothing"), routing, cache)
 
-    def encode_image(self, image: Segment, routing: Routing) -> EncodedImage | ImageStates:
+    def encode_image(self, image: Segment, routing: Routing) -> EncodedImage | States:
         """All that later passes need of still images in a tower of their own, as far as no task changes it."""
         config, begun = self.config, self.begin([image])
         if config.image.tower is None or config.prompts.input_length:
             raise InputError("Images can be encoded ahead only in a tower of their own, with no deep prompts.")
-        if (layer := config.image_states_layer) is not None:
+        if (layer := config.states_layer("image")) is not None:
             (states,) = self.advance(begun, routing, layers=range(layer)).states
             assert states is not None
             connects = self.connector is not None and layer == config.text.first_layer
-            return ImageStates(self.connector(states) if connects else states)  # type: ignore[misc]
+            return States(self.connector(states) if connects else states)  # type: ignore[misc]
         cache = KVCache(config.depth, room=0)
         pooled = self._pool(self.advance(begun, routing, cache))
         keys_values = [layer.buffer for layer in cache.layers if layer.buffer is not None]
         return EncodedImage(pooled, torch.stack(keys_values).permute(2, 0, 1, 3, 4, 5))
+
+    def encode_text(self, texts: Segment) -> States:
+        """What the layers below the text tower's first experts make of texts."""
+        layers = range(self.config.states_layer("text") or 0)
+        (states,) = self.advance(self.begin([texts]), self.gates([texts.route]), layers=layers).states
+        assert states is not None
+        return States(states)
 
     def hidden_states(self, segments: Sequence[Segment]) -> Tensor:
         """[layers + 1, B, L, D]: the whole sequence before the first block and after each, from any connector on."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from uniperceiver.errors import InputError
 from uniperceiver.layers.block import Choices
 from uniperceiver.model.config import ModelConfig
-from uniperceiver.moe import Decision, SegmentGate, TableGate, balance_loss
+from uniperceiver.moe import Decision, SegmentGate, TableGate
+from uniperceiver.moe.gates import balance_losses, decide
 from uniperceiver.moe.stages import Reuse
 from uniperceiver.seeding import generator
 from uniperceiver.segments import Route
@@ -55,28 +56,39 @@ class Gates(nn.ModuleDict):
 
     def forward(self, routes: Iterable[Route], noise_seed: int | None = None) -> Routing:
         """Training noise is keyed by `noise_seed`, the gate and the route, so every microbatch gets the same."""
-        config = self.config
-        balances: list[Tensor] = []
-        choices = {
-            route: self._folded(route) if config.experts.folded else [Choices()] * config.depth for route in routes
+        config, experts = self.config, self.config.experts
+        choices = {route: self._folded(route) if experts.folded else [Choices()] * config.depth for route in routes}
+        asked = {
+            (layer, name): [r for r in choices if experts.stages_of(r.task) and config.expert_tower(r, layer)]
+            for layer in map(int, self)
+            for name in self.names
         }
-        taught = [route for route in choices if config.experts.stages_of(route.task)]
-        for layer in map(int, self):
-            present = [route for route in taught if config.expert_tower(route, layer)]
-            decided = {name: [self._decide(layer, name, route, noise_seed) for route in present] for name in self.names}
-            balances += map(balance_loss, decided.values()) if present else ()
-            for at, route in enumerate(present):
-                choices[route][layer] = _choices({name: each[at] for name, each in decided.items()})
-        return Routing(choices, torch.stack(balances).mean() if balances else torch.zeros((), device="cpu"))
+        decided = self._decide(asked, noise_seed)
+        by_count: dict[int, list[list[Decision]]] = {}
+        for (layer, name), present in ((gate, present) for gate, present in asked.items() if present):
+            by_count.setdefault(len(present), []).append([decided[layer, route][name] for route in present])
+        for (layer, route), decisions in decided.items():
+            choices[route][layer] = _choices(decisions)
+        balances = [balance_losses(gates) for gates in by_count.values()]
+        return Routing(choices, torch.cat(balances).mean() if balances else torch.zeros((), device="cpu"))
 
-    def _decide(self, layer: int, name: str, route: Route, noise_seed: int | None) -> Decision:
-        gates, decision = self[str(layer)], None
-        for stage in self.config.experts.stages_of(route.task):
-            noise = None if noise_seed is None else generator(noise_seed, str(layer), name, route)
-            own = gates.get_submodule(_key(name, stage))(route, noise)
-            decision = gates.get_submodule(f"reuse_{_key(name, stage)}")(route, decision, own) if stage else own
-        assert decision is not None
-        return decision
+    def _decide(
+        self, asked: Mapping[tuple[int, str], list[Route]], noise_seed: int | None
+    ) -> dict[tuple[int, Route], dict[str, Decision]]:
+        """All gates decide together, so that a GPU is read once, and only the chosen experts are then computed."""
+        experts, scores = self.config.experts, {}
+        for (layer, name), routes in asked.items():
+            for route in routes:
+                for stage in experts.stages_of(route.task):
+                    noise = None if noise_seed is None else generator(noise_seed, str(layer), name, route)
+                    gate: Any = self[str(layer)].get_submodule(_key(name, stage))
+                    scores[layer, name, route, stage] = gate.noisy_logits(route, noise)
+        decided: dict[tuple[int, Route], dict[str, Decision]] = {}
+        for (layer, name, route, stage), own in zip(scores, decide(list(scores.values()), experts.top_k), strict=True):
+            so_far = decided.setdefault((layer, route), {})
+            reuse = self[str(layer)].get_submodule(f"reuse_{_key(name, stage)}") if stage else None
+            so_far[name] = own if reuse is None else reuse(route, so_far.get(name), own)
+        return decided
 
     def _folded(self, route: Route) -> list[Choices]:
         config, experts, choices = self.config, self.config.experts, []

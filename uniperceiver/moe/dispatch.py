@@ -61,7 +61,7 @@ def run_in_turn(experts: Sequence[MLP], rows: Tensor, counts: Tensor) -> Tensor:
 
 def _at_round_size(expert: MLP, rows: Tensor) -> Tensor:
     """In half precision, oneDNN compiles kernels for each new shape, which takes longer than running them."""
-    if rows.element_size() > 2:
+    if rows.element_size() > 2 or not rows.is_cpu:
         return expert(rows)
     step = max(1 << max(len(rows).bit_length() - 3, 0), 32)
     return expert(F.pad(rows, (0, 0, 0, -len(rows) % step)))[: len(rows)]
@@ -77,6 +77,7 @@ def run_grouped(experts: Sequence[MLP], rows: Tensor, counts: Tensor) -> Tensor:
     # The product leaves rows past the last end undefined, so the last expert takes those too.
     ends = F.pad(counts[:-1].cumsum(0), (0, 1), value=len(rows))
     owners = torch.searchsorted(ends, torch.arange(len(rows), device=rows.device), right=True)
+    is_idle = ends == F.pad(ends[:-1], (1, 0))
 
     def stacked(name: str, dtype: torch.dtype) -> Tensor:
         return torch.stack([expert.get_parameter(name) for expert in experts]).to(dtype)
@@ -87,7 +88,10 @@ def run_grouped(experts: Sequence[MLP], rows: Tensor, counts: Tensor) -> Tensor:
 
     def project(name: str) -> Step:
         def run(x: Tensor) -> Tensor:
-            y = F.grouped_mm(x.to(rows.dtype), stacked(f"{name}.weight", rows.dtype).mT, offs=ends.int())
+            weights = stacked(f"{name}.weight", rows.dtype)
+            if weights.requires_grad:  # On Blackwell, the product leaves an idle expert's gradient uninitialised.
+                weights.register_hook(lambda gradient: gradient.masked_fill(is_idle[:, None, None], 0))
+            y = F.grouped_mm(x.to(rows.dtype), weights.mT, offs=ends.int())
             return y if experts[0].get_submodule(name).bias is None else y + per_row(f"{name}.bias", y.dtype)
 
         return run

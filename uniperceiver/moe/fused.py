@@ -157,14 +157,12 @@ class LowRankExperts(nn.ModuleDict):
 
     def forward(self, decision: Decision, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
         like: Any = next(iter(self.values()))
-        a, b = [], []
-        for place, index in enumerate(decision.experts):
-            held: Any = getattr(self, str(index), None)
-            # Zeros stand for another rank's expert. Their gradient keeps this rank's backward pass in step.
-            a.append(torch.zeros_like(like.a, requires_grad=True) if held is None else held.a)
-            own = torch.zeros_like(like.b, requires_grad=True) if held is None else held.b
-            b.append(own if decision.weights is None else own * decision.weights[place].to(own.dtype))
-        return _rounded(torch.cat(a), dtype), _rounded(torch.cat(b, dim=1), dtype)
+        held: list[Any] = [getattr(self, str(index), None) for index in decision.experts]
+        # Zeros stand for another rank's expert. Their gradient keeps this rank's backward pass in step.
+        a = torch.cat([torch.zeros_like(like.a, requires_grad=True) if each is None else each.a for each in held])
+        b = torch.stack([torch.zeros_like(like.b, requires_grad=True) if each is None else each.b for each in held], 1)
+        b = b if decision.weights is None else b * decision.weights[:, None].to(b.dtype)
+        return _rounded(a, dtype), _rounded(b.flatten(1), dtype)
 
 
 def _rounded(x: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -208,13 +206,17 @@ class _WeightedSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shares: Tensor, *parts: Tensor) -> Tensor:
         ctx.save_for_backward(shares, *parts)
-        total = parts[0] * shares[0]
-        for index in range(1, len(parts)):
-            total.addcmul_(parts[index], shares[index])
+        first, *others = shares.unbind()
+        total = parts[0] * first
+        for part, share in zip(parts[1:], others, strict=True):
+            total.addcmul_(part, share)
         return total
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (shares, *parts), wanted, gradient = ctx.saved_tensors, ctx.needs_input_grad, gradient.contiguous()
-        for_shares = torch.stack([gradient.flatten().dot(part.flatten()) for part in parts]) if wanted[0] else None
-        return for_shares, *(gradient * shares[i] if wanted[i + 1] else None for i in range(len(parts)))
+        (shares, *parts), (to_shares, *to_parts) = ctx.saved_tensors, ctx.needs_input_grad
+        gradient = gradient.contiguous()
+        flat = gradient.flatten()
+        for_shares = torch.stack([flat.dot(part.flatten()) for part in parts]) if to_shares else None
+        for_parts = (gradient * share if wanted else None for share, wanted in zip(shares, to_parts, strict=True))
+        return for_shares, *for_parts

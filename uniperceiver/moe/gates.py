@@ -31,8 +31,8 @@ _TURNS = {
 class Decision(NamedTuple):
     """The experts chosen for one segment, best first.
 
-    Training on a GPU lists all experts, with weight 0 for those not chosen, because naming them would stall the host.
-    So does compiled code, where it would break the graph.
+    A gate that is called by itself in training on a GPU lists all experts, with weight 0 for those not chosen, because
+    naming them would stall the host in every layer. So does compiled code, where it would break the graph.
     """
 
     experts: tuple[int, ...]
@@ -65,6 +65,14 @@ class Gate(nn.Module, ABC):
 
     def forward(self, route: Route, generator: torch.Generator | None = None) -> Decision:
         """Decide for one route. Training noise comes from `generator`, a CPU one, or else the ambient generator."""
+        scores = self.noisy_logits(route, generator)
+        if not (torch.compiler.is_compiling() or (self.training and not scores.is_cpu)):
+            return decide([scores], self.top_k)[0]
+        chosen, weights, probabilities = _top_k(scores, self.top_k)
+        return Decision(tuple(range(len(scores))), torch.zeros_like(scores).scatter(0, chosen, weights), probabilities)
+
+    def noisy_logits(self, route: Route, generator: torch.Generator | None = None) -> Tensor:
+        """[E], for `decide`. Evaluation has no noise."""
         if self.router == "task" and route.task not in self.tasks:
             raise InputError(
                 f"The task router has not been trained on {route.task!r}, so it must borrow the route of a trained "
@@ -74,15 +82,27 @@ class Gate(nn.Module, ABC):
         if self.training and self.noise:
             noise = torch.randn(len(scores), generator=generator, device="cpu") * self.noise / len(scores)
             scores = scores + to_device(noise, scores.device)
-        # A stable sort breaks ties by index on every device, which `topk` does not promise.
-        chosen = scores.argsort(descending=True, stable=True)[: self.top_k]
-        probabilities = scores.softmax(0)
-        # Renormalising a single weight would make it 1 and leave the gate without a gradient.
-        weights = probabilities[chosen] if self.top_k == 1 else scores[chosen].softmax(0)
-        if torch.compiler.is_compiling() or (self.training and not decides_on_host(scores.device)):
-            everyone = tuple(range(len(scores)))
-            return Decision(everyone, torch.zeros_like(scores).scatter(0, chosen, weights), probabilities)
-        return Decision(tuple(chosen.tolist()), weights, probabilities)
+        return scores
+
+
+def decide(scores: Sequence[Tensor], top_k: int) -> list[Decision]:
+    """A decision for each of the `scores` [E], with one read from the device for them all."""
+    if not scores:
+        return []
+    chosen, weights, probabilities = _top_k(torch.stack(list(scores)), top_k)
+    # A frozen gate's weights must not draw a backward pass through layers that have nothing to learn.
+    return [
+        Decision(tuple(experts), own if row.requires_grad else own.detach(), shares)
+        for row, experts, own, shares in zip(scores, chosen.tolist(), weights, probabilities, strict=True)
+    ]
+
+
+def _top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    """[..., E] to the best experts [..., k], their weights [..., k] and the probabilities of all."""
+    # A stable sort breaks ties by index on every device, which `topk` does not promise.
+    chosen, probabilities = scores.argsort(dim=-1, descending=True, stable=True)[..., :k], scores.softmax(-1)
+    # Renormalising a single weight would make it 1 and leave the gate without a gradient.
+    return chosen, probabilities.gather(-1, chosen) if k == 1 else scores.gather(-1, chosen).softmax(-1), probabilities
 
 
 class TableGate(Gate):
@@ -174,12 +194,13 @@ class SegmentGate(Gate):
         return not flags.is_target, flags.is_target, *(task == route.task for task in self.tasks)
 
 
-def decides_on_host(device: torch.device) -> bool:
-    """Whether reading a decision costs nothing, so that experts which were not chosen can be left out."""
-    return device.type == "cpu"
-
-
 def balance_loss(decisions: Sequence[Decision]) -> Tensor:
     """E * sum(mean probability * share of first choices) over one gate's decisions: 1 when the load is even."""
-    probabilities = torch.stack([each.probabilities for each in decisions if each.probabilities is not None])
-    return probabilities.shape[1] * probabilities.mean(0)[probabilities.argmax(dim=1)].mean()
+    return balance_losses([decisions])[0]
+
+
+def balance_losses(gates: Sequence[Sequence[Decision]]) -> Tensor:
+    """[gates]: the `balance_loss` of each. They have made equally many decisions."""
+    rows = [each.probabilities for decisions in gates for each in decisions if each.probabilities is not None]
+    probabilities = torch.stack(rows).unflatten(0, (len(gates), -1))
+    return probabilities.shape[2] * probabilities.mean(dim=1).gather(1, probabilities.argmax(dim=2)).mean(dim=1)

@@ -49,14 +49,15 @@ from uniperceiver.run.setup import digest_splits, has_setup, held_out, read_dige
 from uniperceiver.run.splits import read_splits
 from uniperceiver.run.summary import describe_run, report_best, report_changes, write_cards
 from uniperceiver.tasks import TASK_TYPES, Caption, MaskedWords, Task
+from uniperceiver.tasks.cache import Cache
 from uniperceiver.tasks.task_data import TaskData
-from uniperceiver.tasks.visuals import ImageCache
 from uniperceiver.training.checks import warn_of_unfrozen_towers
-from uniperceiver.training.image_cache import cache_images, can_cache
+from uniperceiver.training.image_cache import cache_images, can_cache_images
 from uniperceiver.training.loader import default_workers
 from uniperceiver.training.parameters import check_trainable
 from uniperceiver.training.precision import compute_dtype
 from uniperceiver.training.saving import ModelSaver
+from uniperceiver.training.text_cache import TextCache, can_cache_texts
 from uniperceiver.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -129,7 +130,7 @@ def _build_trainer(
         seed=config.SEED,
         workers=default_workers(device) if config.DATALOADER.NUM_WORKERS is None else config.DATALOADER.NUM_WORKERS,
         max_bad_files=config.DATALOADER.MAX_BAD_FILES,
-        cache=_cache_images(config, sharded, tasks, folder),
+        cache=_open_cache(config, sharded, tasks, folder),
         identity=identity,
     )
     if config.MODEL.WEIGHTS is not None:
@@ -198,7 +199,7 @@ def _evaluate(
         scored = with_keys(config, {"MODEL.WEIGHTS": weights})
         sharded, _, tasks = build(scored, training=False, task_types=task_types, device=device, held=held)
         on_first(world, lambda: check_files(tasks))
-        evaluator = Evaluator(sharded, _cache_images(config, sharded, tasks, folder))
+        evaluator = Evaluator(sharded, _open_cache(config, sharded, tasks, folder))
         # A run's eval.json always describes that run's own model.
         is_own = weights is not None and Path(weights).expanduser().resolve() in (own.resolve(), folder.resolve())
         is_own = is_own and not changed_keys(storage.read_config(own), sharded.model.config)
@@ -207,18 +208,18 @@ def _evaluate(
         return evaluator.write_scores(tasks, folder / "eval_only" if is_run and not is_own else folder)
 
 
-def _cache_images(config: Config, sharded: ShardedModel, tasks: Sequence[TaskData], folder: Path) -> ImageCache:
+def _open_cache(config: Config, sharded: ShardedModel, tasks: Sequence[TaskData], folder: Path) -> Cache:
     mesh, plan, model = sharded.mesh, sharded.mesh.plan, sharded.model
     if not config.DATALOADER.CACHE_IMAGES or model.config.image.tower is None:
-        return {}
+        return Cache()
     if max(plan.shard, plan.grid, plan.pipeline) > 1:
         logger.info("No rank holds the whole image tower, so images are not cached.")
-        return {}
-    if not can_cache(model):
-        return {}
+        return Cache()
     # A variable rather than a key, so that no config file can write outside its output folder.
     place = Path(os.environ.get("UNIPERCEIVER_CACHE") or folder / "cache").expanduser()
-    return cache_images(model, tasks, place, compute_dtype(config.SOLVER.PRECISION, mesh.device), mesh.data)
+    dtype = compute_dtype(config.SOLVER.PRECISION, mesh.device)
+    images = cache_images(model, tasks, place, dtype, mesh.data) if can_cache_images(model) else {}
+    return Cache(images, TextCache(model, place, dtype)) if can_cache_texts(model) else Cache(images)
 
 
 def _identity(sharded: ShardedModel, weights: StartingWeights, tasks: Sequence[TaskData]) -> str:

@@ -22,7 +22,8 @@ from uniperceiver.processing.augment import Augment
 from uniperceiver.processing.media_files import is_video
 from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.segments import Batch, Route, Segment
-from uniperceiver.tasks.visuals import ImageCache, Visual, VisualLoader
+from uniperceiver.tasks.cache import Cache
+from uniperceiver.tasks.visuals import Visual, VisualLoader
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -80,11 +81,12 @@ class Task(ABC):
         self.visuals = VisualLoader(processor.image_format, card, self.options.augment)
         self.group: comm.Group = None
         """The ranks that share out an evaluation."""
+        self.cache = Cache()
 
-    def for_evaluation(self, group: comm.Group, cache: ImageCache) -> Self:
-        """A copy whose `evaluate` shares out its batches over `group`, and reads the `cache` if that has its files."""
+    def for_evaluation(self, group: comm.Group, cache: Cache) -> Self:
+        """A copy whose `evaluate` shares out its batches over `group`, and reads from the `cache` what that holds."""
         task = copy.copy(self)
-        task.group, task.visuals = group, cache.get(self.card.name, self.visuals)
+        task.group, task.cache, task.visuals = group, cache, cache.images.get(self.card.name, self.visuals)
         return task
 
     @classmethod
@@ -163,7 +165,8 @@ class Task(ABC):
     def encode_texts(self, model: UniPerceiver, texts: Segment) -> Tensor:
         """The features [n, F] of any number of texts."""
         size = 8 * self.options.eval_batch_size
-        return torch.cat([model.encode([texts[at : at + size].to(model.device)]) for at in range(0, len(texts), size)])
+        parts = (self.cache.texts(texts[at : at + size]) for at in range(0, len(texts), size))
+        return torch.cat([model.encode([part.to(model.device)]) for part in parts])
 
     def map_batches(
         self, items: Sequence[Item], run: Callable[[Sequence[Item]], Result], size: int | None = None
@@ -189,14 +192,12 @@ class Task(ABC):
         return visuals
 
     def _load(self, records: Sequence[Record]) -> list[Visual]:
-        visuals = []
-        for record in records:
-            if record.file is None:
-                raise InputError(f"{record.origin} names no file.")
-            try:
-                visuals.append(self.visuals.views(record.file))
-            except InputError as error:
+        for record in (record for record in records if record.file is None):
+            raise InputError(f"{record.origin} names no file.")
+        read = self.visuals.views_of_all([record.file for record in records if record.file is not None])
+        for record, error in zip(records, read, strict=True):
+            if isinstance(error, InputError):
                 raise InputError(
                     f"{record.origin}: {error} Evaluation skips nothing; `uniperceiver check-data` lists such files."
                 ) from error
-        return visuals
+        return [views for views in read if not isinstance(views, InputError)]

@@ -1,13 +1,16 @@
 """How a task gets at images and clips, and runs a model over their views."""
 
+import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from uniperceiver import comm
+from uniperceiver.errors import InputError
 from uniperceiver.model import TaskCard
 from uniperceiver.processing.augment import Augment
 from uniperceiver.processing.decoded import DecodedImages
@@ -16,6 +19,8 @@ from uniperceiver.processing.images import ImageInput
 from uniperceiver.processing.views import load_training_view, load_views
 from uniperceiver.seeding import reseed
 from uniperceiver.segments import Visual, first_tensor
+
+_MOST_THREADS = 8
 
 
 class VisualLoader:
@@ -38,9 +43,20 @@ class VisualLoader:
         """All views that a prediction averages over."""
         return load_views(source, self.format, self.card.clips, self.card.crop)
 
+    def views_of_all(self, sources: Sequence[ImageInput]) -> list[Visual | InputError]:
+        """The `views` of each source, or why it has none. Files are decoded side by side, so a GPU waits less."""
 
-ImageCache = Mapping[str, VisualLoader]
-"""By task name, a loader that gives what a frozen tower made of each file, in place of its pixels."""
+        def attempt(source: ImageInput) -> Visual | InputError:
+            try:
+                return self.views(source)
+            except InputError as error:
+                return error
+
+        threads = min(len(sources), torch.get_num_threads(), _MOST_THREADS)
+        if threads < 2 or not all(isinstance(source, str | os.PathLike) for source in sources):
+            return list(map(attempt, sources))  # One PIL image may be given twice, and loads itself when it is read.
+        with ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(attempt, sources))
 
 
 def concatenate(visuals: Sequence[Visual]) -> Visual:

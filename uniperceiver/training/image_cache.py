@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +12,6 @@ from typing import Literal
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 from tqdm import tqdm
 
@@ -24,13 +22,13 @@ from uniperceiver.model.encoder import evaluating
 from uniperceiver.processing.decoded import DecodedImages
 from uniperceiver.processing.images import ImageInput
 from uniperceiver.seeding import derive_seed
-from uniperceiver.segments import EncodedImage, ImageStates, Segment
+from uniperceiver.segments import EncodedImage, Segment, States
 from uniperceiver.tasks import Task
 from uniperceiver.tasks.task_data import TaskData
-from uniperceiver.tasks.visuals import ImageCache, Visual, VisualLoader, concatenate
+from uniperceiver.tasks.visuals import Visual, VisualLoader, concatenate
+from uniperceiver.training.cache_files import fingerprint, write_entry
 from uniperceiver.training.precision import autocast
 
-FORMAT_VERSION = 1
 _BATCH = 16
 _CPU_PATCHES = 2048
 """In a batch. With more, a CPU spends its time fetching fresh memory."""
@@ -80,11 +78,11 @@ class CachedLoader(VisualLoader):
             return EncodedImage(pooled, torch.empty(_NO_KEYS))
         with safe_open(path, "pt") as stored:
             tensor = stored.get_tensor(self.content)
-        return ImageStates(tensor) if self.content == "states" else EncodedImage(pooled, tensor)
+        return States(tensor) if self.content == "states" else EncodedImage(pooled, tensor)
 
 
-def can_cache(model: UniPerceiver) -> bool:
-    config, layer = model.config, model.config.image_states_layer
+def can_cache_images(model: UniPerceiver) -> bool:
+    config, layer = model.config, model.config.states_layer("image")
     if config.image.tower is None or config.prompts.input_length or layer == config.image.first_layer:
         return False
     return not any(model.get_parameter(name).requires_grad for name in _encoding_parameters(model))
@@ -92,7 +90,7 @@ def can_cache(model: UniPerceiver) -> bool:
 
 def _encoding_parameters(model: UniPerceiver) -> Iterator[str]:
     """Those on which an entry depends."""
-    config, layer = model.config, model.config.image_states_layer
+    config, layer = model.config, model.config.states_layer("image")
     borrows_from_text = config.lead != "learned" or config.share_embed_norm
     for name, role in model.roles.items():
         if role.place == "embeddings":
@@ -108,25 +106,26 @@ def _encoding_parameters(model: UniPerceiver) -> Iterator[str]:
 
 
 def _content(model: UniPerceiver, tasks: Iterable[Task]) -> Content:
-    if model.config.image_states_layer is not None:
+    if model.config.states_layer("image") is not None:
         return "states"
     return "keys_values" if any(task.reads_image_with_text for task in tasks) else "pooled"
 
 
 def cache_images(
     model: UniPerceiver, tasks: Sequence[TaskData], folder: Path, dtype: torch.dtype, ranks: comm.Group = None
-) -> ImageCache:
+) -> dict[str, VisualLoader]:
     """Encode the images of every task that shows them unchanged."""
     by_crop: dict[float, list[TaskData]] = {}
+    cached_past_text = (model.config.states_layer("image") or 0) > model.config.text.first_layer
     for data in (data for data in tasks if data.task.card.media != "text"):
         options = data.task.options
-        if data.task.reads_image_with_text and (model.config.image_states_layer or 0) > model.config.text.first_layer:
+        if data.task.reads_image_with_text and cached_past_text:
             logger.info("The text of %s reads the image below its experts, so the tower runs in every step.", data.name)
         elif data.task.visuals.is_fixed and not (options.mixup or options.cutmix or options.random_frame_offset):
             by_crop.setdefault(data.task.card.crop, []).append(data)
         else:
             logger.info("The task %s has clips or augmentation, so the frozen tower runs in every step.", data.name)
-    cache = {}
+    cache: dict[str, VisualLoader] = {}
     for group in by_crop.values():
         plain, content = group[0].task.visuals, _content(model, (data.task for data in group))
         files = dict.fromkeys(
@@ -146,13 +145,10 @@ def cache_images(
 def _fingerprint(model: UniPerceiver, loader: VisualLoader, dtype: torch.dtype, content: Content) -> str:
     """Everything but the file on which an entry depends."""
     config = model.config
-    layer = {"states": config.image_states_layer, "keys_values": config.text.first_layer}.get(content)
+    layer = {"states": config.states_layer("image"), "keys_values": config.text.first_layer}.get(content)
     image = replace(config.image, feature_dropout=0.0), config.shape("image"), config.lead, config.text.lead_id
     settings = image, content, layer, loader.format, loader.card.crop
-    digest = hashlib.blake2b(repr((FORMAT_VERSION, settings, dtype)).encode(), digest_size=12)
-    for name in sorted(_encoding_parameters(model)):
-        digest.update(model.get_parameter(name).detach().cpu().numpy().tobytes())
-    return digest.hexdigest()
+    return fingerprint(model, _encoding_parameters(model), settings, dtype)
 
 
 def _fill(
@@ -187,26 +183,23 @@ def _fill(
         if bar.disable and start and (start == 4 * size or start % (100 * size) == 0):
             left = tqdm.format_interval((time.monotonic() - began) / start * (len(missing) - start))
             logger.info("Encoded %d of %d, with %s left.", start, len(missing), left)
-        readable, views = [], []
-        for file, path in missing[start : start + size]:
-            try:
-                views.append(loader.views(file))
-                readable.append((file, path))
-            except InputError:
-                continue
+        some = missing[start : start + size]
+        read = loader.views_of_all([file for file, _ in some])
+        readable = [entry for entry, view in zip(some, read, strict=True) if not isinstance(view, InputError)]
+        views = [view for view in read if not isinstance(view, InputError)]
         if not views:
             continue
         with evaluating(model), autocast(model.device, dtype):
             image = Segment(concatenate(views), route).to(model.device)
             encoded = model.encoder.encode_image(image, model.encoder.routing([route])).to("cpu")
         for row, (file, path) in enumerate(readable):
-            if isinstance(encoded, ImageStates):
+            if isinstance(encoded, States):
                 tensors = {"pooled": torch.empty(1, 0), "states": encoded.states[[row]].float()}
             else:
                 tensors = {"pooled": encoded.pooled[[row]].float()}
                 if content == "keys_values":  # Half the size, and already exact where the tower ran in bf16.
                     tensors[content] = encoded.keys_values[[row]].to(torch.half if dtype == torch.float32 else dtype)
-            _write(path, tensors)
+            write_entry(path, tensors)
             entries[file] = path, tensors["pooled"]
         if start == 0:
             _check_room(folder, path.stat().st_size * (len(missing) - len(readable)))
@@ -224,16 +217,3 @@ def _check_room(folder: Path, needed: int) -> None:
         )
     if needed > 1e9:
         logger.info("The cache will take another %.1f GB.", needed / 1e9)
-
-
-def _write(path: Path, tensors: dict[str, Tensor]) -> None:
-    temporary = path.with_suffix(f".{os.getpid()}")  # Runs may share a cache.
-    try:
-        temporary.write_bytes(save({name: each.contiguous() for name, each in tensors.items()}))
-        temporary.replace(path)
-    except OSError as error:
-        temporary.unlink(missing_ok=True)
-        raise InputError(
-            f"The image cache in {path.parent} could not be written: {error.strerror}. Free some space, point "
-            "UNIPERCEIVER_CACHE at another disk, lower MODEL.IMAGE.SIZE, or set DATALOADER.CACHE_IMAGES false."
-        ) from error

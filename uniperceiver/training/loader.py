@@ -19,7 +19,7 @@ from uniperceiver.processing.decoded import DecodedImages
 from uniperceiver.seeding import reseed, seeded
 from uniperceiver.segments import Batch, Whole, share_out
 from uniperceiver.tasks.task_data import TaskData
-from uniperceiver.tasks.visuals import ImageCache, Visual, concatenate
+from uniperceiver.tasks.visuals import Visual, VisualLoader, concatenate
 from uniperceiver.training.guards import ignore_signals
 from uniperceiver.training.transfer import pack_pixels, pinned, unpack_pixels
 
@@ -50,7 +50,7 @@ class _Steps(Dataset):
     def __init__(
         self,
         tasks: Mapping[str, TaskData],
-        cache: ImageCache,
+        cache: Mapping[str, VisualLoader],
         seed: int,
         group: comm.Group,
         decoded: DecodedImages,
@@ -135,7 +135,7 @@ def load_steps(
     seed: int,
     workers: int,
     group: comm.Group = None,
-    cache: ImageCache | None = None,
+    cache: Mapping[str, VisualLoader] | None = None,
     device: torch.device | None = None,
 ) -> Generator[Loaded, None, None]:
     """`group` is the ranks that share out each batch, and `device` is where the batches are going."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from uniperceiver import comm
 from uniperceiver.errors import InputError
-from uniperceiver.moe import DynamicPadding, Load, TokenMoE, gates
+from uniperceiver.moe import DynamicPadding, Load, TokenMoE
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.parallel.parts import Region
 from uniperceiver.tasks.task_data import TaskData
@@ -96,13 +96,6 @@ class Solver:
         """The parameters that have had a gradient."""
         self.settings = parameter_groups(sharded.model, config.weight_decay, config.layer_decay, config.lr_factors)
         self.optimizer = self._optimizer()
-        self._experts: dict[tuple[object, ...], dict[str, int]] = {}
-        """On a GPU, the parameters that each merged expert has, and their places in `sharded.trainable`."""
-        if not gates.decides_on_host(device) and not sharded.model.config.experts.by_token:
-            for place, name in enumerate(sharded.trainable):
-                if (role := sharded.model.roles[name]).expert is not None and name in self.parameters:
-                    part = "qkv" if role.part == "out" else role.part  # These follow one gate.
-                    self._experts.setdefault((role.tower, role.layer, part, role.expert), {})[name] = place
 
     def _optimizer(self) -> Any:
         members: dict[tuple[float, float], list[Tensor]] = {}
@@ -116,13 +109,12 @@ class Solver:
             return Lamb(groups, betas=self.config.betas, eps=self.config.eps, max_grad_norm=None)
         return torch.optim.AdamW(groups, betas=self.config.betas, eps=self.config.eps, fused=True)
 
-    def update(self, step: int, squares: Tensor, divisor: Tensor) -> None:
+    def update(self, step: int, norm: Tensor, divisor: Tensor) -> None:
         """Step on the summed gradients over `divisor`, and clear them.
 
-        `squares` are their squared norms. If one is not finite, only the loss scale changes.
+        If their `norm` is not finite, only the loss scale changes.
         """
-        config, finite = self.config, squares.sum().isfinite()
-        self._drop_idle_experts(squares)
+        config, finite = self.config, norm.isfinite()
         for group in self.optimizer.param_groups:
             group["lr"] = config.learning_rate(step) * group["scale"]
         if config.optimizer == "adamw":
@@ -143,16 +135,6 @@ class Solver:
             if parameter.grad is not None:
                 self.reached.add(name)
                 parameter.grad = None
-
-    def _drop_idle_experts(self, squares: Tensor) -> None:
-        """On a GPU an expert that was not chosen has a gradient of zero, on which Adam would still move it.
-
-        Finding those is the step's one read from the device. Without it, each expert would need an optimizer call.
-        """
-        used = squares.tolist() if self._experts else []
-        for places in self._experts.values():
-            for name in places if not any(used[place] for place in places.values()) else ():
-                self.parameters[name].grad = None
 
     def update_paddings(self, loads: Sequence[Mapping[int, Load]]) -> None:
         """Tell the token routers that pad their experts' rows what each task of a step needed."""

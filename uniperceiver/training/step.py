@@ -61,10 +61,9 @@ def train_step(
     if not config.normalize_task_gradients:
         sharded.sum_gradients()
 
-    squares = sharded.squared_gradient_norms()
-    norm = squares.sum().sqrt() / loss_scale
+    norm = sharded.squared_gradient_norms().sum().sqrt() / loss_scale
     excess = ((norm + 1e-6) / config.clip_norm).clamp(min=1) if config.clip_norm else 1
-    solver.update(step, squares, divisor=excess * loss_scale)
+    solver.update(step, norm, divisor=excess * loss_scale)
     sharded.model.limit_logit_scales()
     solver.update_paddings([outcome.loads for outcome in outcomes.values()])
     return StepResult(outcomes, norm, loss_scale)

@@ -15,8 +15,8 @@ from uniperceiver.errors import InputError
 from uniperceiver.inference.evaluator import Evaluator
 from uniperceiver.model import storage
 from uniperceiver.parallel import ShardedModel
+from uniperceiver.tasks.cache import Cache
 from uniperceiver.tasks.task_data import TaskData
-from uniperceiver.tasks.visuals import ImageCache
 from uniperceiver.training.checks import check_not_diverged, warn_of_unreached_weights
 from uniperceiver.training.gate_log import GateLog
 from uniperceiver.training.guards import Interrupted, deferred_signals
@@ -55,13 +55,13 @@ class Trainer:
         seed: int = 0,
         workers: int = 0,
         max_bad_files: int = 0,
-        cache: ImageCache | None = None,
+        cache: Cache | None = None,
         identity: str = "",
     ) -> None:
         self.sharded, self.model, self.mesh = sharded, sharded.model, sharded.mesh
         self.tasks, self.config, self.folder = {data.name: data for data in tasks}, config, folder
         self.seed, self.workers, self.max_bad_files = seed, workers, max_bad_files
-        self.cache, self.saver, self.identity = cache, saver, identity
+        self.cache, self.saver, self.identity = cache or Cache(), saver, identity
         self.evaluator, self.validates = (
             Evaluator(sharded, cache),
             config.eval_period > 0 and any(data.val for data in tasks),
@@ -123,11 +123,11 @@ class Trainer:
         pools = [data.pool for data in tasks]
         remaining = plans(pools, config.tasks_per_step, self.seed, self.step, config.max_iter)
         began, first, undrawn = time.monotonic() - self.progress.seconds, self.step + 1, {data.name for data in tasks}
-        is_first = self.mesh.rank == 0
+        is_first, images = self.mesh.rank == 0, self.cache.images
         with (
             closing(MetricsLog(self.folder, self.step)) if is_first else nullcontext() as log,
             closing(
-                load_steps(tasks, remaining, self.seed, self.workers, self.mesh.data, self.cache, self.mesh.device)
+                load_steps(tasks, remaining, self.seed, self.workers, self.mesh.data, images, self.mesh.device)
             ) as steps,
             tqdm(
                 total=config.max_iter,
@@ -174,9 +174,10 @@ class Trainer:
 
     def take_step(self, loaded: Loaded) -> None:
         self.step = step = loaded.plan.step
+        batches = {name: self.cache.for_targets(batch) for name, batch in loaded.batches.items()}
         with allowing_tf32(self.config.tf32):
             result = train_step(
-                self.sharded, self.solver, self.tasks, loaded.batches, step, seed=self.seed, pipeline=self.pipeline
+                self.sharded, self.solver, self.tasks, batches, step, seed=self.seed, pipeline=self.pipeline
             )
         self.tally.add(step, result)
 

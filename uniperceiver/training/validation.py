@@ -29,7 +29,7 @@ def validate(evaluator: Evaluator, tasks: Sequence[TaskData], step: int, dtype: 
         with autocast(sharded.mesh.device, torch.float32 if data.val == data.test else dtype):
             scores[data.name] = dict(evaluator.score(data, "val", step).metrics)
         if by == "loss" and data.train:
-            task = data.task.for_evaluation(None, evaluator.cache or {})
+            task = data.task.for_evaluation(None, evaluator.cache)
             with evaluating(sharded.model), autocast(sharded.mesh.device, dtype), seeded(data.name):
                 scores[data.name]["loss"] = sharded.call(_mean_loss, sharded.model, task, data)
     if scores:
@@ -44,7 +44,7 @@ def _mean_loss(model: UniPerceiver, task: Task, data: TaskData) -> float:
     for start in range(0, len(records), data.batch_size):
         some = records[start : start + data.batch_size]
         views = [task.visuals.training_view(each.file, (each.origin,)) for each in some if each.file is not None]
-        batch = task.batch(some, concatenate(views) if views else None).to(model.device)
+        batch = task.cache.for_targets(task.batch(some, concatenate(views) if views else None)).to(model.device)
         total += task.loss(model, model(batch.inputs, batch.targets), batch).item() * batch.predictions
         predictions += batch.predictions
     return total / max(predictions, 1)
