@@ -1,4 +1,4 @@
-"""Integer products for the blocks' projections, with no calibration data.
+"""Integer products for the blocks' projections and the word table, with no calibration data.
 
 Weights have a scale per output, and activations one per token, found at run time. So a token with huge activations
 costs the others no precision, and no result depends on the rest of its batch.
@@ -11,7 +11,7 @@ from uniperceiver.moe import Dense, FusedExperts
 
 WEIGHT_LIMIT = 64
 """Without VNNI, x86 adds pairs of products in 16 bits, which hold 2 * 255 * 64 but would saturate at 127."""
-_INPUT_LIMIT, _INPUT_ZERO = 127, 128
+_INPUT_LIMIT = 127
 
 
 def use_int8(blocks: nn.Module) -> None:
@@ -30,6 +30,14 @@ def use_int8(blocks: nn.Module) -> None:
             linear.bias = nn.Parameter(torch.stack([scales, bias], dim=1), requires_grad=False)
 
 
+def int8_scorer(table: Tensor) -> Dense:
+    """From features [n, D] to their products with a word table [V, D]. A small model reads half its bytes there."""
+    scorer = Dense(table.shape[1], len(table), bias=False)
+    scorer.weight = nn.Parameter(table.detach())
+    use_int8(scorer)
+    return scorer
+
+
 def _product(x: Tensor, integers: Tensor, scales_and_bias: Tensor | None) -> Tensor:
     assert scales_and_bias is not None
     steps = x.abs().amax(dim=-1, keepdim=True) / _INPUT_LIMIT + 1e-20
@@ -43,12 +51,3 @@ def integer_product(x: Tensor, integers: Tensor) -> Tensor:
 
 
 integer_product.register_fake(lambda x, integers: x.new_empty(*x.shape[:-1], integers.shape[1]))
-
-
-def integer_product_in_onnx(x, integers):  # type: ignore[no-untyped-def]
-    from onnx_ir import DataType, tensor
-    from onnxscript import opset20 as op
-
-    zero = op.Constant(value=tensor(_INPUT_ZERO, DataType.UINT8))
-    sums = op.MatMulInteger(op.QuantizeLinear(x, op.Constant(value_float=1.0), zero), integers, zero)
-    return op.Cast(sums, to=DataType.FLOAT)

@@ -13,11 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uniperceiver.export.calls import FIELDS, Call, Tensors, form_of
-from uniperceiver.export.int8 import integer_product_in_onnx
+from uniperceiver.export.operators import translations
 from uniperceiver.layers.attention import KeysValues, KVCache, LayerCache
 from uniperceiver.model.encoder import Encoder
 
-OPSET = 20
+OPSET = 23
+"""The first with attention and RMS norm as single operators."""
 
 
 class _GrowingCache(LayerCache):
@@ -84,7 +85,7 @@ def trace(model: nn.Module, function: Callable[[Tensors], Tensors], inputs: Tens
             input_names=list(inputs),
             output_names=outputs,
             opset_version=OPSET,
-            custom_translation_table={torch.ops.uniperceiver.integer_product.default: integer_product_in_onnx},
+            custom_translation_table=translations(),
             optimize=False,  # ONNX Runtime does the same when it loads a graph, many times as fast.
             verbose=False,
         )
@@ -104,7 +105,7 @@ def constant_graph(values: Tensors) -> Any:
     outputs = [ir.val(name, ir.DataType.FLOAT, list(x.shape)) for name, x in values.items()]
     nodes = [ir.node("Identity", [each], outputs=[output]) for each, output in zip(stored, outputs, strict=True)]
     graph = ir.Graph([], outputs, nodes=nodes, initializers=stored, opset_imports={"": OPSET}, name="constants")
-    return ir.Model(graph, ir_version=10)
+    return ir.Model(graph, ir_version=11)
 
 
 def _axes(name: str, example: Tensor, is_step: bool) -> dict[int, str]:

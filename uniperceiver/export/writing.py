@@ -16,7 +16,7 @@ from tqdm import tqdm
 from uniperceiver.errors import InputError, import_extra
 from uniperceiver.export.calls import SCORING, Call, GraphEncoder, Tensors, words_graph
 from uniperceiver.export.folder import GraphWriter, is_exported
-from uniperceiver.export.int8 import use_int8
+from uniperceiver.export.int8 import int8_scorer, use_int8
 from uniperceiver.export.runtime import ExportedModel
 from uniperceiver.export.token_experts import traceable_copy
 from uniperceiver.export.tracing import compute, constant_graph, trace, trace_pass
@@ -80,9 +80,10 @@ def write_graphs(source: UniPerceiver, folder: Path, *, int8: bool = False) -> E
         writer = GraphWriter(folder)
         _write_passes(writer, copy.encoder, list(calls.values()))
         for name, card in scorers.items():
-            # From the source, so that int8 leaves an encoded vocabulary exact.
-            logits = partial(_logits, source.word_scorer(card))
-            writer.add(name, trace(nn.Module(), logits, {"input": _word_features(config, 2)}), {})
+            # An encoded vocabulary stays exact: its cosines are scaled by up to 100, and so are their errors.
+            rounded = int8_scorer(source.encoder.word_table) if int8 and config.vocabulary == "tied" else None
+            logits = partial(_logits, rounded or source.word_scorer(card))
+            writer.add(name, trace(rounded or nn.Module(), logits, {"input": _word_features(config, 2)}), {})
         if _scoring_parameters(copy):
             writer.add(SCORING, constant_graph(_scoring_parameters(copy)), {})
         writer.finish(copy.config, graphs_of, int8)
