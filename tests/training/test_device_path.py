@@ -1,5 +1,6 @@
 """What a GPU run relies on, checked without one. The meta device has no values, so reading one on the host fails."""
 
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from uniperceiver import UniPerceiver
 from uniperceiver.data.sampling import Pool, plans
-from uniperceiver.model import captions
+from uniperceiver.model import TaskCard, captions
 from uniperceiver.moe import TokenMoE, dispatch, matmul
 from uniperceiver.run.build import build
 from uniperceiver.run.build_solver import build_solver_config
@@ -128,6 +129,7 @@ def test_blocks_compile_without_graph_breaks(name):
 def test_the_fast_product_equals_the_plain_one(monkeypatch, rows, bias, most_swapped):
     monkeypatch.setattr(matmul, "_MOST_SWAPPED", most_swapped)
     monkeypatch.setattr(matmul, "_INSTRUCTIONS", "AVX512")
+    monkeypatch.setattr(matmul, "_BEATS_MKL", True)
     draw = torch.Generator().manual_seed(0)
     x, weight, b = (torch.randn(shape, generator=draw).requires_grad_() for shape in [(*rows, 600), (700, 400), (700,)])
     results = []
@@ -153,6 +155,22 @@ def test_a_wide_model_gives_the_plain_path_s_results(monkeypatch):
             (features, model.generate(tiny.pixels(3), num_beams=2, use_cache=fast, return_dict_in_generate=True))
         )
     assert_close(*results, atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(not matmul.uses_onednn(torch.zeros(1)), reason="needs oneDNN")
+@pytest.mark.parametrize("router", ["attribute", "task"])
+def test_the_experts_that_write_are_held_once_and_packed(router):
+    experts = replace(tiny.CONFIG.experts, layers=(0, 1), router=router, tasks=("caption",))
+    config = replace(tiny.CONFIG, width=384, depth=2, experts=experts, tasks=(TaskCard("caption", "caption"),))
+    model = UniPerceiver(config).eval()
+    routes, pixels = [captions.image_route("caption"), captions.word_route("caption")], tiny.pixels(2)
+    with torch.no_grad():
+        image, words = (model.encoder.routing(routes).choices[route][0] for route in routes)
+    assert all(isinstance(each, matmul.Packed) for each in words)
+    assert image is words if router == "task" else not any(isinstance(each, matmul.Packed) for each in image)
+    found = deepcopy(model).generate(pixels, num_beams=2, return_dict_in_generate=True)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        assert_close(found, model.generate(pixels, num_beams=2, return_dict_in_generate=True))
 
 
 @pytest.mark.parametrize("change", ["in place", "fused optimizer", "load", "dtype"])

@@ -19,7 +19,8 @@ from uniperceiver.layers.attention import (
     split_heads,
 )
 from uniperceiver.moe import MLP, Decision, FusedExperts, Load, TokenMoE
-from uniperceiver.moe.fused import Choice, Projection
+from uniperceiver.moe.fused import Choice, Merged, Projection
+from uniperceiver.moe.matmul import Packed, is_large
 from uniperceiver.segments import Modality, Route
 
 ALL = slice(None)
@@ -32,6 +33,10 @@ class Choices(NamedTuple):
     out: Choice = None
     up: Choice = None
     down: Choice = None
+
+    def packed(self) -> "Choices":
+        """With merged weights laid out for decoding. A dense weight is left alone, as it would be held twice."""
+        return Choices(*(Packed(*x) if isinstance(x, Merged) and is_large(x.weight) else x for x in self))
 
 
 class Span(NamedTuple):

@@ -26,7 +26,7 @@ from uniperceiver.model.embedder import Embedder
 from uniperceiver.model.routing import Gates, Routing
 from uniperceiver.model.weight_cache import WeightCache
 from uniperceiver.moe import Load
-from uniperceiver.moe.matmul import matmul_dtype
+from uniperceiver.moe.matmul import matmul_dtype, uses_onednn
 from uniperceiver.segments import EncodedImage, Modality, Route, Segment, States, first_tensor, to_device
 
 
@@ -220,18 +220,27 @@ class Encoder(nn.Module):
         return self.embeddings.text.words if self.output_words is None else self.output_words
 
     def routing(self, routes: Iterable[Route]) -> Routing:
-        """The weights of these routes. In evaluation without gradients they are merged once, until a weight changes."""
+        """The weights of these routes. In evaluation without gradients they are merged once, until a weight changes.
+
+        Those that write words are kept packed, where oneDNN will multiply them.
+        """
         if self.training or torch.is_grad_enabled() or not len(self.gates):
             return self.gates(routes)
-        config, known, choices = self.config, self.merged.valid_for(self), {}
+        config, table, routes = self.config, self.word_table, list(routes)
+        packs = self.group is None and config.text.tower is None and uses_onednn(table)
+        writing = {config.experts.route_key(route) for route in routes if packs and route.attributes.is_causal}
+        known, choices = self.merged.valid_for(self), {}
         for route in routes:
             towers = [config.expert_tower(route, layer) for layer in range(config.depth)]
-            common = config.experts.route_key(route), self.word_table.device, self.word_table.dtype
-            keys = [(layer, tower, *common) for layer, tower in enumerate(towers)]
+            name = config.experts.route_key(route)
+            # Of a pretrained tower's products, none may go to oneDNN.
+            packed = name in writing and (route.modality == "text" or config.image.tower is None)
+            keys = [(layer, tower, name, packed, table.device, table.dtype) for layer, tower in enumerate(towers)]
             if any(key not in known for key in keys):
                 for key, block, chosen in zip(keys, self.blocks, self.gates([route]).choices[route], strict=True):
                     if key not in known:
-                        known[key] = block.merge(key[1], chosen) if any(chosen) else chosen  # type: ignore[operator]
+                        merged = block.merge(key[1], chosen) if any(chosen) else chosen  # type: ignore[operator]
+                        known[key] = merged.packed() if packed else merged
             choices[route] = [known[key] for key in keys]
         return Routing(choices, torch.zeros(()))
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.moe.gates import Decision
-from uniperceiver.moe.matmul import Matmul, full_precision, linear
+from uniperceiver.moe.matmul import Matmul, Packed, full_precision, linear
 
 
 class FusedExperts(nn.Module):
@@ -59,6 +59,8 @@ class FusedExperts(nn.Module):
 
         With no choice, the base weight is used as it is.
         """
+        if isinstance(choice, Packed):
+            return choice(x, rows)
         if self.rank and isinstance(choice, Decision):
             # Merging here would make a gradient of the size of the base weight.
             a, b = (each.to(x.dtype) for each in self.factors(choice))
@@ -106,7 +108,7 @@ class Merged(NamedTuple):
     bias: Tensor | None
 
 
-Choice = Decision | Merged | None
+Choice = Decision | Merged | Packed | None
 
 
 class Dense(nn.Linear):

@@ -1,8 +1,8 @@
 """The matrix product behind every projection.
 
 PyTorch gives fp32 products on a CPU to MKL. oneDNN, which it also ships, is faster in two cases: with few rows, as in
-decoding, and wherever there is AVX-512, which MKL leaves unused on AMD processors.
-`torch.backends.mkldnn.enabled = False` turns both off.
+decoding, and on AMD processors with AVX-512, which MKL leaves unused. With few rows it gains again from weights that
+are packed ahead. `torch.backends.mkldnn.enabled = False` turns all of this off.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,8 @@ Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """Called like `F.linear`."""
 
 _INSTRUCTIONS = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else ""
+_BEATS_MKL = _INSTRUCTIONS == "AVX512" and bool(torch.cpu.get_capabilities().get("sse4a"))
+"""Only AMD's processors have SSE4a."""
 _FEW_ROWS = 32
 _MOST_SWAPPED = 8192
 """Outputs. With as many as a vocabulary has, swapping the operands is slower."""
@@ -48,19 +50,47 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         # oneDNN repacks its second operand in every call, so that is the place for the small one.
         output = _onednn(weight, rows.contiguous()).T.contiguous()
         output = output if bias is None else output.add_(bias)
-    elif decodes or _INSTRUCTIONS == "AVX512":
+    elif decodes or _BEATS_MKL:
         output = _OneDNN.apply(rows, weight, bias) if torch.is_grad_enabled() else _onednn(rows, weight, bias)
     else:
         return F.linear(x, weight, bias)
     return output.unflatten(0, x.shape[:-1])
 
 
-def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+def uses_onednn(like: Tensor) -> bool:
+    """Whether products on this tensor's device and in its precision may go to oneDNN, here and now."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
     available = _INSTRUCTIONS.startswith("AVX") and bool(torch.backends.mkldnn.enabled)
-    plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return available and plain and x.dim() > 1 and x.numel() > 0 and weight.numel() >= _LEAST_WEIGHTS
+    return available and like.is_cpu and like.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    return uses_onednn(x) and x.dtype == weight.dtype and x.dim() > 1 and x.numel() > 0 and is_large(weight)
+
+
+def is_large(weight: Tensor) -> bool:
+    return weight.numel() >= _LEAST_WEIGHTS
+
+
+class Packed:
+    """A weight [out, in] laid out ahead as oneDNN reads it, which `linear` would do anew in each call. No gradients."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _FEW_ROWS // 2)
+        self.bias = None if bias is None else bias.detach()
+
+    def __call__(self, x: Tensor, rows: slice | None = None) -> Tensor:
+        """[..., in] to [..., out], or to the output `rows`. The layout cannot be sliced, so all are computed."""
+        if x.numel():
+            output = _onednn(x.contiguous(), self.weight, self.bias)
+        else:
+            output = x.new_empty(*x.shape[:-1], self.weight.shape[0])
+        return output if rows is None else output[..., rows]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """oneDNN's own tensors cannot be copied or pickled."""
+        return Packed, (self.weight.to_dense(), self.bias)
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
