@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from models import stepper
 from PIL import Image
+from plain import NAME, asked, embedded, load, with_lora
 from timing import Contenders
 
 from uniperceiver import Predictor, UniPerceiver, UniPerceiverProcessor
@@ -16,7 +16,7 @@ from uniperceiver.model import Decoding, ExpertConfig
 from uniperceiver.segments import States
 from uniperceiver.tasks import Caption
 
-NAME, TOKENS = "HuggingFaceTB/SmolVLM-256M-Instruct", 20
+TOKENS = 20
 CAPTION = "A brown dog runs through the tall grass with a stick ."
 
 
@@ -37,8 +37,6 @@ def vlm_int8(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contend
 
 def adapt(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders:
     """A training step on 8 photos with one caption each, at an active rank of 8. Both are given the image features."""
-    from peft import LoraConfig, get_peft_model
-
     model, processor = _adapted()
     for name, role in model.roles.items():
         model.get_parameter(name).requires_grad_(role.expert is not None or role.place == "gates")
@@ -46,20 +44,17 @@ def adapt(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders
     batch = task.batch([Record("", captions=(CAPTION,))] * 8, States(features))
     step = stepper(model.to(device), task, dtype)
 
-    source, theirs = _peer(device, torch.float32)
-    targets = r".*text_model.*\.(q|k|v|o|gate|up|down)_proj"
-    peer = get_peft_model(source, LoraConfig(r=8, target_modules=targets)).train()
+    source, theirs = load()
+    peer = with_lora(source.to(device)).train()
     optimizer = torch.optim.AdamW([each for each in peer.parameters() if each.requires_grad], 1e-5, fused=True)
-    prompt = _inputs(theirs, Image.new("RGB", (64, 64)), task.card.prompt).input_ids
+    prompt = asked(theirs, Image.new("RGB", (64, 64)), task.card.prompt).input_ids
     reply = torch.tensor([theirs.tokenizer.encode(f" {CAPTION}<end_of_utterance>")])
     ids = torch.cat([prompt, reply], dim=1).repeat(8, 1).to(device)
     labels = ids.index_fill(1, torch.arange(prompt.shape[1], device=device), -100)
 
     def peer_step() -> None:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            vectors = source.get_input_embeddings()(ids)
-            vectors[ids == source.config.image_token_id] = features.flatten(0, 1).to(vectors)
-            loss = peer(inputs_embeds=vectors, labels=labels, use_cache=False).loss
+            loss = peer(inputs_embeds=embedded(source, ids, features), labels=labels, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
         optimizer.step()
@@ -83,25 +78,13 @@ def _adapted() -> tuple[UniPerceiver, UniPerceiverProcessor]:
     return model, UniPerceiverProcessor.from_pretrained(NAME)
 
 
-def _peer(device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
-    from transformers import AutoModelForImageTextToText, AutoProcessor
-
-    model = AutoModelForImageTextToText.from_pretrained(NAME, dtype=dtype).to(device)
-    return model, AutoProcessor.from_pretrained(NAME, do_image_splitting=False)
-
-
-def _inputs(processor: Any, image: Image.Image, prompt: str) -> Any:
-    messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}]
-    text = processor.apply_chat_template(messages, add_generation_prompt=True)
-    return processor(text=text, images=[image], return_tensors="pt")
-
-
 def _against_transformers(ours: Predictor, device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders:
-    (peer, processor), file, prompt = _peer(device, dtype), scratch / "photo.jpg", ours.model.config.tasks[0].prompt
+    (peer, processor), file, prompt = load(dtype), scratch / "photo.jpg", ours.model.config.tasks[0].prompt
+    peer.to(device)
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (60, 80, 3), np.uint8)).resize((640, 480)).save(file)
 
     def theirs() -> str:
-        inputs = _inputs(processor, Image.open(file), prompt).to(device, dtype)
+        inputs = asked(processor, Image.open(file), prompt).to(device, dtype)
         return processor.decode(peer.generate(**inputs, min_new_tokens=TOKENS, max_new_tokens=TOKENS)[0, -TOKENS:])
 
     return {"ours": lambda: ours.caption(file), "peer": theirs}

@@ -17,6 +17,8 @@ from uniperceiver.cli import main
 from uniperceiver.config import load_config, train
 from uniperceiver.model import Clips
 from uniperceiver.model.locating import find_folder
+from uniperceiver.segments import Route, Segment
+from uniperceiver.training.text_cache import TextCache
 
 DATA = {"captions": "captions.jsonl", "answers": "questions.jsonl", "classes": "classes", "search": "captions.jsonl"}
 NAMES = {"captions": "caption", "answers": "vqa", "classes": "classification", "search": "retrieval"}
@@ -87,6 +89,19 @@ def test_step_zero_is_the_starting_model(outside, data, tmp_path, keys):
 def test_step_zero_reads_clips_as_the_starting_model_does(outside, data, tmp_path, recipe, family):
     ours = Predictor.from_pretrained(adapt(recipe, outside[family], data, tmp_path, "SOLVER.MAX_ITER 0")).model.config
     assert ours.card(NAMES[recipe], "video").clips == ours.card(NAMES[recipe], "video", "base").clips != Clips()
+
+
+def test_cached_texts_give_the_plain_features_and_a_damaged_one_is_encoded_again(contrastive, tmp_path):
+    predictor = Predictor.from_pretrained(contrastive["siglip"].parents[1] / "first")
+    model, route = predictor.model, Route.of("retrieval", "text", reads=("image",), target=True)
+    cache, texts = TextCache(model, tmp_path, torch.float32), predictor.processor(text=LABELS)["input_ids"]
+    with torch.no_grad():
+        expected = model.encode([Segment(texts, route)])
+        for rows in ([0, 1], [2, 1, 0], [0, 1, 2]):
+            assert_close(model.encode([cache(Segment(texts[rows], route))]), expected[rows])
+            files = sorted(cache.folder.iterdir())
+            assert len(files) == len(rows) and all(load_file(file) for file in files)
+            files[0].write_bytes(b"cut")
 
 
 def test_only_an_untouched_start_is_called_base(outside, data, tmp_path):
