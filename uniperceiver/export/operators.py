@@ -22,7 +22,8 @@ def translations() -> dict[Any, Callable[..., Any]]:
         return op.Cast(sums, to=DataType.FLOAT)
 
     def part(x: Any, start: int, end: int, dim: int) -> Any:
-        return op.Slice(x, *(op.Constant(value_ints=[each]) for each in (start, end, dim)))
+        bounds: list[Any] = [op.Constant(value_ints=[each]) for each in (start, end, dim)]
+        return op.Slice(x, *bounds)
 
     def split(x, sizes: Sequence[int], dim: int = 0):  # type: ignore[no-untyped-def]
         return [part(x, start, end, dim) for start, end in pairwise(accumulate(sizes, initial=0))]
