@@ -129,7 +129,7 @@ def test_blocks_compile_without_graph_breaks(name):
 def test_the_fast_product_equals_the_plain_one(monkeypatch, rows, bias, most_swapped):
     monkeypatch.setattr(matmul, "_MOST_SWAPPED", most_swapped)
     monkeypatch.setattr(matmul, "_INSTRUCTIONS", "AVX512")
-    monkeypatch.setattr(matmul, "_BEATS_MKL", True)
+    monkeypatch.setattr(matmul, "_IS_AMD", True)
     draw = torch.Generator().manual_seed(0)
     x, weight, b = (torch.randn(shape, generator=draw).requires_grad_() for shape in [(*rows, 600), (700, 400), (700,)])
     results = []

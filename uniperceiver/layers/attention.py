@@ -91,7 +91,9 @@ def rotate(x: Tensor, rotation: Rotation | None, rows: slice = slice(None)) -> T
     """Turn each pair (i, i + d / 2) of x [B, H, rows, d], as Llama does."""
     if rotation is None:
         return x
-    cosines, sines = (each[:, :, rows].to(x.dtype) for each in rotation)
+    cosines, sines = rotation if rows == slice(None) else (each[:, :, rows] for each in rotation)
+    if cosines.dtype != x.dtype:
+        cosines, sines = cosines.to(x.dtype), sines.to(x.dtype)
     return x * cosines + x.roll(x.shape[3] // 2, dims=3) * sines
 
 

@@ -199,8 +199,9 @@ class Branch(nn.Module):
     ) -> tuple[Tensor, Load | None]:
         """Add both sub-layers to the wanted rows of a span."""
         assert span.states is not None and span.rows is not None
-        x, choices, load = span.states[:, span.rows], span.choices, None
-        mask = None if span.mask is None else span.mask[:, :, span.rows]
+        x, mask, choices, load = span.states, span.mask, span.choices, None
+        if span.rows != ALL:
+            x, mask = x[:, span.rows], None if mask is None else mask[:, :, span.rows]
 
         def scaled(change: Tensor, scale: Tensor | None, sublayer: int) -> Tensor:
             change = F.dropout(change, dropout) if dropout else change

@@ -115,6 +115,11 @@ def after_past(past: Tensor, mask: Tensor | None) -> Tensor:
     return torch.cat([past[:, None], own], dim=3)
 
 
+def unless_full(mask: Tensor) -> Tensor | None:
+    """Greedy decoding hides nothing, and each layer is faster without a mask. Only a CPU can tell for free."""
+    return None if mask.is_cpu and not torch.compiler.is_compiling() and len(mask) and mask.all() else mask
+
+
 def record_in_cache(cache: KVCache, segments: Segments, is_text: Sequence[bool]) -> None:
     """Note which groups may see the tokens that a pass has cached. One with no group is seen by all."""
     device = segments[0].device

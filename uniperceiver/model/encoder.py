@@ -147,7 +147,7 @@ class Encoder(nn.Module):
                 tower,
                 states=None,
                 sees=sees,
-                mask=mask if past is None else masks.after_past(past, mask),
+                mask=mask if past is None else masks.unless_full(masks.after_past(past, mask)),
                 padding_mask=masks.padding_mask(own) if any(each.real is not None for each in own) else None,
                 rotation=rotations.get(at),
                 probes=sum(each.length for each in own if each.attend == "probe"),

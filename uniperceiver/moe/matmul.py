@@ -17,9 +17,11 @@ Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """Called like `F.linear`."""
 
 _INSTRUCTIONS = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else ""
-_BEATS_MKL = _INSTRUCTIONS == "AVX512" and bool(torch.cpu.get_capabilities().get("sse4a"))
+_IS_AMD = bool(torch.cpu.get_capabilities().get("sse4a"))
 """Only AMD's processors have SSE4a."""
 _FEW_ROWS = 32
+_STREAMED_ROWS = 0 if _IS_AMD else 2
+"""Up to as many, MKL on Intel multiplies as fast as it can read the weight."""
 _MOST_SWAPPED = 8192
 """Outputs. With as many as a vocabulary has, swapping the operands is slower."""
 _LEAST_WEIGHTS = 1 << 17
@@ -45,12 +47,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _suits_onednn(x, weight):
         return F.linear(x, weight, bias)
     rows = x.reshape(-1, x.shape[-1])
-    decodes = len(rows) <= _FEW_ROWS and not torch.is_grad_enabled()
+    decodes = _STREAMED_ROWS < len(rows) <= _FEW_ROWS and not torch.is_grad_enabled()
     if decodes and len(weight) <= _MOST_SWAPPED:
         # oneDNN repacks its second operand in every call, so that is the place for the small one.
         output = _onednn(weight, rows.contiguous()).T.contiguous()
         output = output if bias is None else output.add_(bias)
-    elif decodes or _BEATS_MKL:
+    elif decodes or (_IS_AMD and _INSTRUCTIONS == "AVX512"):
         output = _OneDNN.apply(rows, weight, bias) if torch.is_grad_enabled() else _onednn(rows, weight, bias)
     else:
         return F.linear(x, weight, bias)
