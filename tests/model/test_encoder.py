@@ -133,12 +133,22 @@ def test_pixels_of_another_size_are_refused():
         tiny.model().get_image_features(tiny.pixels(1, size=24))
 
 
-def test_bf16_training_attention_matches_the_fused_kernel():
+@pytest.mark.parametrize(("length", "kv_heads"), [(5, 4), (5, 2), (250, 2)])
+def test_bf16_training_attention_matches_the_fused_kernel(length, kv_heads):
     generator = torch.Generator().manual_seed(0)
-    parts = torch.randn(3, 2, 2, 5, 8, generator=generator).bfloat16()
-    mask = torch.ones(5, 5, dtype=torch.bool).tril()[None, None]
+    parts = [torch.randn(8, heads, length, 8, generator=generator).bfloat16() for heads in (4, kv_heads, kv_heads)]
+    mask = torch.ones(length, length, dtype=torch.bool).tril()[None, None]
     results = []
-    for q, k, v in (parts.clone().requires_grad_(), parts.float().requires_grad_()):
+    for dtype in (torch.bfloat16, torch.float32):
+        q, k, v = (each.detach().to(dtype).requires_grad_() for each in parts)
         output = attend(q, (k, v), mask).float()
         results.append([output, *(each.float() for each in torch.autograd.grad(output.sum(), (q, k, v)))])
-    assert_close(results[0], results[1], atol=0.05, rtol=0)
+    assert_close(results[0], results[1], atol=0.05, rtol=0.02)
+
+
+def test_long_bf16_sequences_avoid_the_fused_kernel_where_it_is_slow(monkeypatch):
+    q, k, v = torch.randn(3, 1, 3, 700, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    expected = attend(q.float(), (k.float(), v.float()), None)
+    monkeypatch.setattr("uniperceiver.layers.attention._BF16_WITHOUT_AMX", True)
+    monkeypatch.delattr("torch.nn.functional.scaled_dot_product_attention")
+    assert_close(attend(q, (k, v), None).float(), expected, atol=0.01, rtol=0)

@@ -14,24 +14,45 @@ Rotation = tuple[Tensor, Tensor]
 """Cosines and signed sines, each [B, 1, L, d]."""
 
 _SHORT = 256
+_SCORES_AT_ONCE = 1 << 20
 _BEAMS_AT_ONCE = 64
+_CPU = torch.cpu.get_capabilities()
+_BF16_WITHOUT_AMX = bool(_CPU.get("avx512_bf16") and not _CPU.get("amx_bf16"))
 
 
 def attend(queries: Tensor, keys_values: KeysValues, mask: Tensor | None) -> Tensor:
     """Queries [B, H, L, d] to [B, L, H * d]. `mask` covers the last keys; those before it are visible to all."""
     keys, values = keys_values
     mask, grouped = _over_all_keys(mask, keys), bool(keys.shape[1] != queries.shape[1])
-    trains_in_bf16 = queries.is_cpu and queries.dtype == torch.bfloat16 and queries.requires_grad
-    # On a CPU, the fused kernel's bf16 backward pass is several times slower than two products on short sequences.
-    if trains_in_bf16 and not grouped and keys.shape[2] <= _SHORT:
-        scores = (queries * queries.shape[3] ** -0.5) @ keys.mT
-        scores = scores if mask is None else scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
-        attended = scores.softmax(dim=3) @ values
+    if _suits_products(queries, keys):
+        attended = _attend_by_products(queries, keys, values, mask)
     elif queries.is_cuda and mask is not None:
         attended = _attend_without_planning(queries, keys, values, mask)
     else:
         attended = F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask, enable_gqa=grouped)
     return attended.transpose(1, 2).flatten(2)
+
+
+def _suits_products(queries: Tensor, keys: Tensor) -> bool:
+    """Whether plain products beat a CPU's fused kernel, as they can several times over in bf16.
+
+    That kernel's backward pass is slow on short sequences, and its forward pass uses no bf16 instructions but AMX.
+    """
+    if not (queries.is_cpu and queries.dtype == torch.bfloat16):
+        return False
+    return keys.shape[2] <= _SHORT if queries.requires_grad else _BF16_WITHOUT_AMX and queries.shape[2] > _SHORT // 2
+
+
+def _attend_by_products(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """A few heads at a time, so that their scores stay in the processor's cache."""
+    if (group := queries.shape[1] // keys.shape[1]) > 1:
+        keys, values = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
+    heads, attended = max(_SCORES_AT_ONCE // max(len(keys) * queries.shape[2] * keys.shape[2], 1), 1), []
+    for q, k, v in zip(*(each.split(heads, dim=1) for each in (queries, keys, values)), strict=True):
+        scores = (q * q.shape[3] ** -0.5) @ k.mT
+        scores = scores if mask is None else scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
+        attended.append(scores.softmax(dim=3) @ v)
+    return torch.cat(attended, dim=1)
 
 
 def _attend_without_planning(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
