@@ -16,7 +16,9 @@ from uniperceiver import InputError, Predictor, UniPerceiver, export_task, fold
 from uniperceiver.cli import main
 from uniperceiver.config import load_config, train
 from uniperceiver.model import Clips
+from uniperceiver.model.captions import image_route, word_route
 from uniperceiver.model.locating import find_folder
+from uniperceiver.moe import matmul
 from uniperceiver.segments import Route, Segment
 from uniperceiver.training.text_cache import TextCache
 
@@ -29,6 +31,7 @@ def adapt(recipe, start, data, folder, overrides="", **options):
     task = f"TASKS.{NAMES[recipe]}"
     short = f"{task}.DECODE.MAX_TOKENS 6" if recipe in ("captions", "answers") else ""
     keys = f"{task}.MAX_LENGTH 20 {short} SOLVER.PATIENCE 0 SOLVER.MAX_ITER 6 SOLVER.WARMUP_ITERS 0 SOLVER.BASE_LR 0.03"
+    keys += " SOLVER.PRECISION fp32"
     paths = ["DATA", str(data / DATA[recipe]), "MODEL.WEIGHTS", str(start), "OUTPUT_DIR", str(folder)]
     train(load_config(f"adapt/{recipe}", [*paths, *keys.split(), *overrides.split()]), **options)
     return folder / "model"
@@ -68,6 +71,20 @@ def test_adding_a_task_changes_no_earlier_one_by_a_bit(stages, data):
     assert not outputs(stages["caption"], data, "caption").allclose(outputs(stages["base"], data, "base"))
     weights = UniPerceiver.from_pretrained(stages["vqa"]).state_dict()
     assert all(value[0].all() for name, value in weights.items() if ".reuse_" in name)  # It drew on the caption's.
+
+
+@pytest.mark.skipif(not matmul.uses_onednn(torch.zeros(1)), reason="needs oneDNN")
+def test_a_chat_model_packs_its_merged_weights_once_and_writes_the_same(stages, data, monkeypatch):
+    expected = outputs(stages["caption"], data, "caption")
+    monkeypatch.setattr(matmul, "_LEAST_WEIGHTS", 1)
+    assert_close(outputs(stages["caption"], data, "caption"), expected, atol=1e-4, rtol=0)
+    encoder, routes = (
+        UniPerceiver.from_pretrained(stages["caption"]).encoder,
+        [image_route("caption"), word_route("caption")],
+    )
+    with torch.no_grad():
+        image, words = (each[-1] for each in encoder.routing(routes).choices.values())
+    assert image is words and all(isinstance(each, matmul.Packed) for each in words)
 
 
 def test_a_contrastive_model_keeps_its_start_and_earlier_tasks(contrastive, outside, data):

@@ -3,6 +3,7 @@
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from unittest.mock import Mock
 
 import projects
 import pytest
@@ -16,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from uniperceiver import UniPerceiver
 from uniperceiver.data.sampling import Pool, plans
 from uniperceiver.model import TaskCard, captions
+from uniperceiver.model.folding import fold_routes
 from uniperceiver.moe import TokenMoE, dispatch, matmul
 from uniperceiver.run.build import build
 from uniperceiver.run.build_solver import build_solver_config
@@ -141,6 +143,20 @@ def test_the_fast_product_equals_the_plain_one(monkeypatch, rows, bias, most_swa
     assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.skipif(not matmul.uses_onednn(torch.zeros(1)), reason="needs oneDNN")
+@pytest.mark.parametrize(("rows", "streamed", "calls"), [(1, 0, 1), (1, 2, 0), (32, 2, 1), (33, 0, 0)])
+def test_decoding_goes_to_onednn_unless_mkl_keeps_up(monkeypatch, rows, streamed, calls):
+    product = Mock(wraps=matmul._onednn)
+    monkeypatch.setattr(matmul, "_onednn", product)
+    monkeypatch.setattr(matmul, "_STREAMED_ROWS", streamed)
+    monkeypatch.setattr(matmul, "_INSTRUCTIONS", "AVX2")
+    x, weight = torch.randn(rows, 400), torch.randn(400, 400) / 20
+    with torch.no_grad():
+        assert_close(matmul.linear(x, weight), F.linear(x, weight))
+    assert matmul.linear(x, weight).equal(F.linear(x, weight))
+    assert product.call_count == calls
+
+
 def test_a_wide_model_gives_the_plain_path_s_results(monkeypatch):
     config = replace(
         tiny.VARIANTS["probe_encoded"], width=384, depth=2, experts=replace(tiny.CONFIG.experts, layers=(0,))
@@ -171,6 +187,9 @@ def test_the_experts_that_write_are_held_once_and_packed(router):
     found = deepcopy(model).generate(pixels, num_beams=2, return_dict_in_generate=True)
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         assert_close(found, model.generate(pixels, num_beams=2, return_dict_in_generate=True))
+    with torch.no_grad():
+        folded = fold_routes(model, routes, ["caption"]).eval().encoder.routing(routes).choices[routes[1]][0]
+    assert not any(isinstance(each, matmul.Packed) for each in folded)
 
 
 @pytest.mark.parametrize("change", ["in place", "fused optimizer", "load", "dtype"])

@@ -227,20 +227,19 @@ class Encoder(nn.Module):
         if self.training or torch.is_grad_enabled() or not len(self.gates):
             return self.gates(routes)
         config, table, routes = self.config, self.word_table, list(routes)
-        packs = self.group is None and config.text.tower is None and uses_onednn(table)
+        packs = self.group is None and uses_onednn(table)
         writing = {config.experts.route_key(route) for route in routes if packs and route.attributes.is_causal}
         known, choices = self.merged.valid_for(self), {}
         for route in routes:
             towers = [config.expert_tower(route, layer) for layer in range(config.depth)]
             name = config.experts.route_key(route)
-            # Of a pretrained tower's products, none may go to oneDNN.
-            packed = name in writing and (route.modality == "text" or config.image.tower is None)
-            keys = [(layer, tower, name, packed, table.device, table.dtype) for layer, tower in enumerate(towers)]
+            packed = [name in writing and tower != "image" for tower in towers]
+            keys = [(at, tower, name, packed[at], table.device, table.dtype) for at, tower in enumerate(towers)]
             if any(key not in known for key in keys):
                 for key, block, chosen in zip(keys, self.blocks, self.gates([route]).choices[route], strict=True):
                     if key not in known:
                         merged = block.merge(key[1], chosen) if any(chosen) else chosen  # type: ignore[operator]
-                        known[key] = merged.packed() if packed else merged
+                        known[key] = merged.packed() if key[3] else merged
             choices[route] = [known[key] for key in keys]
         return Routing(choices, torch.zeros(()))
 
