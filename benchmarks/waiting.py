@@ -63,7 +63,7 @@ def recipe(scratch: Path, root: Path) -> dict[str, float]:
         for at, each in enumerate(photos)
     )
     file.write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
-    keys = "DATA", file, "OUTPUT_DIR", scratch / "run"
+    keys = "DATA", file, "OUTPUT_DIR", scratch / "run", "SOLVER.PRECISION", "fp32"
     return {
         "ours": python_seconds(*OURS, "train", "--config-file", "adapt/captions", *keys),
         "peer": python_seconds(PLAIN, file),

@@ -9,6 +9,7 @@ SOLVER:
   BASE_LR: 1e-3
   WEIGHT_DECAY: 0
   EPOCHS: 2
+  PRECISION: auto
   PATIENCE: 3
   # On ten photos, CIDEr is mostly chance. And a pretrained model's recall is often near 100 from the start.
   BEST_BY: loss
