@@ -45,8 +45,7 @@ def _suits_products(queries: Tensor, keys: Tensor) -> bool:
 
 def _attend_by_products(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     """A few heads at a time, so that their scores stay in the processor's cache."""
-    if (group := queries.shape[1] // keys.shape[1]) > 1:
-        keys, values = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
+    keys, values = _for_each_head(queries, keys, values)
     heads, attended = max(_SCORES_AT_ONCE // max(len(keys) * queries.shape[2] * keys.shape[2], 1), 1), []
     for q, k, v in zip(*(each.split(heads, dim=1) for each in (queries, keys, values)), strict=True):
         scores = (q * q.shape[3] ** -0.5) @ k.mT
@@ -58,10 +57,15 @@ def _attend_by_products(queries: Tensor, keys: Tensor, values: Tensor, mask: Ten
 def _attend_without_planning(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
     """cuDNN, a recent GPU's default, plans anew for each shape, and masked shapes change with every batch and token."""
     # The memory-efficient kernel, the only other fused one that takes a mask, needs a key for each head.
-    if (group := queries.shape[1] // keys.shape[1]) > 1:
-        keys, values = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
+    keys, values = _for_each_head(queries, keys, values)
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         return F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask)
+
+
+def _for_each_head(queries: Tensor, keys: Tensor, values: Tensor) -> KeysValues:
+    if (group := queries.shape[1] // keys.shape[1]) == 1:
+        return keys, values
+    return keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
 
 
 def attend_sparsely(queries: Tensor, keys_values: KeysValues, mask: Tensor | None) -> Tensor:
