@@ -35,13 +35,8 @@ class Choices(NamedTuple):
     down: Choice = None
 
     def packed(self) -> "Choices":
-        """With merged weights laid out for decoding."""
-        return Choices(*(Packed(*x) if isinstance(x, Merged) and _is_worth_packing(x.weight) else x for x in self))
-
-
-def _is_worth_packing(weight: Tensor) -> bool:
-    """A parameter, such as a folded expert's, would then be held twice."""
-    return is_large(weight) and not isinstance(weight, nn.Parameter)
+        """With merged weights laid out for decoding. A dense weight is left alone, as it would be held twice."""
+        return Choices(*(Packed(*x) if isinstance(x, Merged) and is_large(x.weight) else x for x in self))
 
 
 class Span(NamedTuple):
