@@ -7,10 +7,11 @@ import pytest
 
 
 def pytest_configure(config):
-    """Models that the tests convert stay out of the user's cache. The hub client reads this when it is imported."""
+    """The tests stay out of the user's caches. The hub client reads its variable when it is imported."""
     folder = tempfile.TemporaryDirectory()
     config.add_cleanup(folder.cleanup)
     os.environ["HF_ASSETS_CACHE"] = folder.name
+    os.environ.pop("UNIPERCEIVER_CACHE", None)
 
 
 @pytest.fixture(scope="session")
@@ -49,11 +50,6 @@ def outside(tmp_path_factory):
     import outside_models
 
     return outside_models.Folders(tmp_path_factory.mktemp("outside"))
-
-
-@pytest.fixture(autouse=True)
-def _no_shared_cache(monkeypatch):
-    monkeypatch.delenv("UNIPERCEIVER_CACHE", raising=False)
 
 
 @pytest.fixture(scope="module")

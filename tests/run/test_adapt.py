@@ -87,6 +87,12 @@ def test_a_chat_model_packs_its_merged_weights_once_and_writes_the_same(stages, 
     assert image is words and all(isinstance(each, matmul.Packed) for each in words)
 
 
+def test_a_run_s_folder_is_looked_up_once_as_a_start(stages, data, tmp_path, caplog):
+    caplog.set_level("INFO")
+    adapt("answers", stages["caption"].parent, data, tmp_path, "SOLVER.MAX_ITER 1")
+    assert caplog.text.count("Using the run's final model") == 1
+
+
 def test_a_contrastive_model_keeps_its_start_and_earlier_tasks(contrastive, outside, data):
     last, first = contrastive["siglip"], contrastive["siglip"].parents[1] / "first"
     assert outputs(last, data, "base").equal(outputs(outside["siglip"], data, "base"))

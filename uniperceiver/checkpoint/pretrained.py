@@ -1,6 +1,7 @@
 """What every source of weights hands over."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from torch import Tensor
 
@@ -20,3 +21,5 @@ class Pretrained:
     """None if the source has no text side."""
     vocabularies: dict[str, Tensor] = field(default_factory=dict)
     """Encoded with exactly these weights."""
+    folder: Path | None = None
+    """The model folder that it was read from, if any."""

@@ -51,7 +51,7 @@ def load_start(config: Config) -> Pretrained:
         name = source.name if (source := Source.of(folder)) else folder
         logger.info("Starting from %s%s.", name, ", in place of MODEL.INIT" if init.IMAGE or init.TEXT else "")
         return Pretrained(
-            stored.config, stored.weights, processor.image_format, processor.tokenizer, stored.vocabularies
+            stored.config, stored.weights, processor.image_format, processor.tokenizer, stored.vocabularies, folder
         )
     if weights is None and (init.IMAGE or init.TEXT):
         return load_towers(image=init.IMAGE, text=init.TEXT, image_size=config.MODEL.IMAGE.SIZE)
@@ -143,12 +143,10 @@ def _check_fits(model: UniPerceiver, mesh: Mesh, *, training: bool) -> None:
         )
 
 
-def base_folder(config: Config, names: Collection[str]) -> Path | None:
+def base_folder(config: Config, start: Path | None, names: Collection[str]) -> Path | None:
     """The model folder, if any, that a result with these parameters refers to for those that it does not train."""
-    weights = config.MODEL.WEIGHTS
-    if weights is None or is_original_file(weights) or is_checkpoint(weights):
+    if start is None:
         return None
-    start = find_folder(weights)
     if not (config.MODEL.TRAIN_ONLY or config.MOE.RANK or storage.read_config(start).experts.stages):
         return None
     base = storage.lineage(start)[-1]

@@ -118,6 +118,7 @@ def _build_trainer(
         _identity(sharded, weights, tasks),
         digest_splits(splits, earlier) if sharded.mesh.rank == 0 else {},
     )
+    base = base_folder(config, start.folder, sharded.shapes)
     del splits, start, weights  # They would keep a second copy of the records and the weights.
 
     describe_run(sharded, tasks, compute_dtype(solver.precision, device))
@@ -126,7 +127,7 @@ def _build_trainer(
         tasks,
         solver,
         folder,
-        ModelSaver(sharded, processor, base_folder(config, sharded.shapes)),
+        ModelSaver(sharded, processor, base),
         seed=config.SEED,
         workers=default_workers(device) if config.DATALOADER.NUM_WORKERS is None else config.DATALOADER.NUM_WORKERS,
         max_bad_files=config.DATALOADER.MAX_BAD_FILES,
