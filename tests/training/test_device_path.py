@@ -127,10 +127,10 @@ def test_blocks_compile_without_graph_breaks(name):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("rows", [(1,), (2, 7), (300,)])
 @pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize("most_swapped", [100, 1000])
-def test_the_fast_product_equals_the_plain_one(monkeypatch, rows, bias, most_swapped):
+@pytest.mark.parametrize(("most_swapped", "instructions"), [(100, "AVX512"), (1000, "AVX512"), (1000, "AVX2")])
+def test_the_fast_product_equals_the_plain_one(monkeypatch, rows, bias, most_swapped, instructions):
     monkeypatch.setattr(matmul, "_MOST_SWAPPED", most_swapped)
-    monkeypatch.setattr(matmul, "_INSTRUCTIONS", "AVX512")
+    monkeypatch.setattr(matmul, "_INSTRUCTIONS", instructions)
     monkeypatch.setattr(matmul, "_IS_AMD", True)
     draw = torch.Generator().manual_seed(0)
     x, weight, b = (torch.randn(shape, generator=draw).requires_grad_() for shape in [(*rows, 600), (700, 400), (700,)])
@@ -149,11 +149,27 @@ def test_decoding_goes_to_onednn_unless_mkl_keeps_up(monkeypatch, rows, streamed
     product = Mock(wraps=matmul._onednn)
     monkeypatch.setattr(matmul, "_onednn", product)
     monkeypatch.setattr(matmul, "_STREAMED_ROWS", streamed)
-    monkeypatch.setattr(matmul, "_INSTRUCTIONS", "AVX2")
+    monkeypatch.setattr(matmul, "_IS_AMD", False)
     x, weight = torch.randn(rows, 400), torch.randn(400, 400) / 20
     with torch.no_grad():
         assert_close(matmul.linear(x, weight), F.linear(x, weight))
     assert matmul.linear(x, weight).equal(F.linear(x, weight))
+    assert product.call_count == calls
+
+
+@pytest.mark.skipif(not matmul.uses_onednn(torch.zeros(1)), reason="needs oneDNN")
+@pytest.mark.parametrize(
+    ("instructions", "rows", "outputs", "calls"),
+    [("AVX512", 1100, 3000, 3), ("AVX2", 1100, 400, 2), ("AVX2", 400, 3000, 1), ("AVX2", 1100, 3000, 0)],
+)
+def test_on_amd_onednn_gets_those_of_a_step_s_three_products_that_it_wins(
+    monkeypatch, instructions, rows, outputs, calls
+):
+    product = Mock(wraps=matmul._onednn)
+    monkeypatch.setattr(matmul, "_onednn", product)
+    monkeypatch.setattr(matmul, "_IS_AMD", True)
+    monkeypatch.setattr(matmul, "_INSTRUCTIONS", instructions)
+    matmul.linear(torch.ones(rows, 400).requires_grad_(), torch.ones(outputs, 400).requires_grad_()).sum().backward()
     assert product.call_count == calls
 
 

@@ -1,10 +1,11 @@
 """The matrix product behind every projection.
 
 PyTorch gives fp32 products on a CPU to MKL. oneDNN, which it also ships, is faster in two cases: with few rows, as in
-decoding, and on AMD processors with AVX-512, which MKL leaves unused. With few rows it gains again from weights that
-are packed ahead. `torch.backends.mkldnn.enabled = False` turns all of this off.
+decoding, and on AMD processors, where MKL runs its generic code and leaves AVX-512 unused. With few rows it gains again
+from weights that are packed ahead. `torch.backends.mkldnn.enabled = False` turns all of this off.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -22,8 +23,12 @@ _IS_AMD = bool(torch.cpu.get_capabilities().get("sse4a"))
 _FEW_ROWS = 32
 _STREAMED_ROWS = 0 if _IS_AMD else 2
 """Up to as many, MKL on Intel multiplies as fast as it can read the weight."""
-_MOST_SWAPPED = 8192
-"""Outputs. With as many as a vocabulary has, swapping the operands is slower."""
+_MOST_SWAPPED = math.inf if _IS_AMD else 8192
+"""Outputs. With as many as a vocabulary has, swapping the operands is slower on Intel."""
+_MANY_ROWS = 1024
+"""With more, MKL's repacking of the weight no longer counts."""
+_CACHED_WEIGHTS = 1 << 20
+"""Up to as many stay in the processor's cache, where their layout matters little."""
 _LEAST_WEIGHTS = 1 << 17
 """On smaller matrices, preparing a oneDNN call costs what it would save."""
 
@@ -50,18 +55,24 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     decodes = _STREAMED_ROWS < len(rows) <= _FEW_ROWS and not torch.is_grad_enabled()
     if decodes and len(weight) <= _MOST_SWAPPED:
         # oneDNN repacks its second operand in every call, so that is the place for the small one.
-        output = _onednn(weight, rows.contiguous()).T.contiguous()
+        # A third axis keeps the copy from PyTorch's routine for transposes, which is slow on narrow ones.
+        output = _onednn(weight, rows.contiguous()).T[None].contiguous()[0]
         output = output if bias is None else output.add_(bias)
-    elif decodes or (_IS_AMD and _INSTRUCTIONS == "AVX512"):
-        output = _OneDNN.apply(rows, weight, bias) if torch.is_grad_enabled() else _onednn(rows, weight, bias)
+    elif decodes or _beats_mkl(rows, weight):
+        output = Product.apply(rows, weight, bias, None) if torch.is_grad_enabled() else _onednn(rows, weight, bias)
     else:
         return F.linear(x, weight, bias)
     return output.unflatten(0, x.shape[:-1])
 
 
+def is_eager() -> bool:
+    """Whether operations simply run. Tracing and the transforms of `torch.func` need PyTorch's ordinary ones."""
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+
+
 def uses_onednn(like: Tensor) -> bool:
     """Whether products on this tensor's device and in its precision may go to oneDNN, here and now."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if not is_eager():
         return False
     available = _INSTRUCTIONS.startswith("AVX") and bool(torch.backends.mkldnn.enabled)
     return available and like.is_cpu and like.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
@@ -69,6 +80,16 @@ def uses_onednn(like: Tensor) -> bool:
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return uses_onednn(x) and x.dtype == weight.dtype and x.dim() > 1 and x.numel() > 0 and is_large(weight)
+
+
+def _beats_mkl(rows: Tensor, weight: Tensor) -> bool:
+    if not (_IS_AMD and _suits_onednn(rows, weight)):
+        return False
+    if _INSTRUCTIONS == "AVX512":
+        return True
+    # With AVX2 the lead is small. Copying the rows loses it, and so does a large weight that is transposed.
+    suits = weight.numel() <= _CACHED_WEIGHTS or (weight.is_contiguous() and len(rows) <= _MANY_ROWS)
+    return suits and rows.is_contiguous()
 
 
 def is_large(weight: Tensor) -> bool:
@@ -99,18 +120,28 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-class _OneDNN(torch.autograd.Function):
+class Product(torch.autograd.Function):
+    """`linear` on rows [n, in], with its gradients. The weight's is written into what `empty` makes for its shape."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, empty: Callable[[torch.Size], Tensor] | None
+    ) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return _onednn(x, weight, bias)
+        ctx.empty = empty
+        return _onednn(x, weight, bias) if _beats_mkl(x, weight) else F.linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         wanted, gradient = ctx.needs_input_grad, gradient.contiguous()
-        return (
-            linear(gradient, weight.T) if wanted[0] else None,
-            linear(gradient.T, x.T) if wanted[1] else None,
-            gradient.sum(dim=0) if wanted[2] else None,
-        )
+        if not wanted[1]:
+            for_weight = None
+        elif ctx.empty is None:
+            for_weight = linear(gradient.T, x.T)
+        elif _beats_mkl(gradient.T, x.T):
+            for_weight = ctx.empty(weight.shape).copy_(linear(gradient.T, x.T))
+        else:
+            for_weight = ctx.empty(weight.shape).addmm_(gradient.T, x, beta=0)
+        for_bias = gradient.sum(dim=0) if wanted[2] else None
+        return linear(gradient, weight.T) if wanted[0] else None, for_weight, for_bias, None

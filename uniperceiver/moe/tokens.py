@@ -13,6 +13,7 @@ from uniperceiver.moe import dispatch
 from uniperceiver.moe.capacity import Capacity, DynamicPadding
 from uniperceiver.moe.counting import count_tokens
 from uniperceiver.moe.fused import Dense, own_experts
+from uniperceiver.moe.gradient_memory import GradientMemory
 from uniperceiver.moe.load import Load
 from uniperceiver.moe.matmul import full_precision, matmul_dtype
 from uniperceiver.moe.mlp import MLP, Activation
@@ -86,10 +87,15 @@ class TokenMoE(nn.Module):
         self.num_experts, self.top_k, self.reads_context = num_experts, top_k, router == "context"
         self.noise, self.random_routing, self.capacity, self.group = noise, random_routing, capacity, group
 
+        def projection(inputs: int, outputs: int) -> Dense:
+            built = Dense(inputs, outputs, bias)
+            built.matmul = GradientMemory().linear
+            return built
+
         def mlp(inner: int) -> MLP:
             return MLP(
-                Dense(width, inner * (1 + gated), bias),
-                Dense(inner, width, bias),
+                projection(width, inner * (1 + gated)),
+                projection(inner, width),
                 activation,
                 gated=gated,
                 norm=nn.LayerNorm(inner, norm_eps) if sub_norm else None,
