@@ -110,6 +110,14 @@ def test_the_memory_is_not_copied_and_goes_when_training_ends():
     assert memory._free == [None]
 
 
+def test_a_weight_that_has_its_own_gradient_gets_no_second_one():
+    memory, weight = GradientMemory(), draw(512, 256).requires_grad_()
+    weight.grad = torch.zeros_like(weight)
+    for used in (weight, 2 * weight):
+        memory.linear(draw(2, 256), used, None).sum().backward()
+    assert memory._free == [None]
+
+
 def test_ranks_keep_no_memory(monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     weight = draw(512, 256).requires_grad_()

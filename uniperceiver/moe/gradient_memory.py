@@ -23,7 +23,8 @@ class GradientMemory:
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Called like `F.linear`."""
-        if self._serves(weight) and x.dim() == 2 and matmul_dtype(x) == torch.float32:
+        # A gradient that is added to an earlier one is freed at once, and the next expert's takes its place.
+        if self._serves(weight) and weight.grad is None and x.dim() == 2 and matmul_dtype(x) == torch.float32:
             return Product.apply(x, weight, bias, self.empty)
         return linear(x, weight, bias)
 
@@ -50,7 +51,7 @@ class GradientMemory:
         if not (torch.is_grad_enabled() and weight.requires_grad):
             self._free = [None] * self.count
             return False
-        return weight.dtype == torch.float32 and is_large(weight)
+        return weight.is_leaf and weight.dtype == torch.float32 and is_large(weight)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GradientMemory, (self.count,)
