@@ -87,6 +87,15 @@ def test_a_chat_model_packs_its_merged_weights_once_and_writes_the_same(stages, 
     assert image is words and all(isinstance(each, matmul.Packed) for each in words)
 
 
+def test_a_pretrained_model_scores_words_as_its_source_does(stages, monkeypatch):
+    monkeypatch.setattr(matmul, "_LEAST_WEIGHTS", 1)
+    monkeypatch.setattr(matmul, "_onednn", None)
+    model = UniPerceiver.from_pretrained(stages["base"]).requires_grad_(False)
+    table = model.encoder.word_table
+    with torch.no_grad():
+        assert model.similarity(table[:4], None, "caption").equal(torch.nn.functional.linear(table[:4], table))
+
+
 def test_a_run_s_folder_is_looked_up_once_as_a_start(stages, data, tmp_path, caplog):
     caplog.set_level("INFO")
     adapt("answers", stages["caption"].parent, data, tmp_path, "SOLVER.MAX_ITER 1")

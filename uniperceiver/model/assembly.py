@@ -10,6 +10,7 @@ from uniperceiver.layers.head import AttentionPool, Head
 from uniperceiver.model.config import ModelConfig, TowerConfig
 from uniperceiver.moe import MLP, Capacity, Dense, DynamicPadding, FusedExperts, TokenMoE
 from uniperceiver.moe.fused import Projection
+from uniperceiver.moe.matmul import Matmul, linear
 from uniperceiver.segments import Modality
 
 
@@ -37,6 +38,11 @@ def build_norm(tower: TowerConfig, width: int) -> nn.Module:
     return (nn.RMSNorm if tower.norm == "rms" else nn.LayerNorm)(width, tower.norm_eps)
 
 
+def matmul_for(config: ModelConfig, modality: Modality) -> Matmul:
+    """Pretrained weights magnify rounding past 1e-4, so a tower multiplies as its source does."""
+    return linear if config.side(modality).tower is None else F.linear
+
+
 def _build_branch(config: ModelConfig, modality: Modality, routed: bool) -> Branch:
     tower, shape, experts = config.tower(modality), config.shape(modality), config.experts
     width, inner = shape.width, round(shape.width * tower.mlp_ratio)
@@ -53,9 +59,7 @@ def _build_branch(config: ModelConfig, modality: Modality, routed: bool) -> Bran
             built = FusedExperts(
                 inputs, outputs, experts.total, base=experts.base, rank=experts.rank, bias=tower.bias, merge_dtype=half
             )
-        # Pretrained weights magnify rounding past 1e-4, so a tower multiplies as its source does.
-        if config.side(modality).tower is not None:
-            built.matmul = F.linear
+        built.matmul = matmul_for(config, modality)
         return built
 
     mlp: MLP | TokenMoE

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from uniperceiver.errors import InputError
 from uniperceiver.model import captions, model_card, storage
+from uniperceiver.model.assembly import matmul_for
 from uniperceiver.model.cards import Media, TaskCard
 from uniperceiver.model.config import ModelConfig
 from uniperceiver.model.encoder import Encoder, Pass, evaluating
@@ -141,7 +142,7 @@ class UniPerceiver(nn.Module):
         `classes` [targets] says which rows of the FC prompt, if the model has one, the targets stand for.
         """
         if targets is None:
-            return linear(inputs, self.encoder.word_table).float()
+            return matmul_for(self.config, "text")(inputs, self.encoder.word_table, None).float()
         # Half precision resolves a cosine to about 0.004, which a scale of 100 would turn into large errors.
         with full_precision(inputs.device):
             inputs = inputs.float()
