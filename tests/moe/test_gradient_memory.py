@@ -87,6 +87,7 @@ def test_a_word_table_that_is_read_several_times_has_the_plain_gradient(dtype):
             results.append(table.grad)
         assert_close(*results)
         assert is_kept(table.grad)
+    assert [each.shape for each in embedding.memory._free] == [table.shape]  # Where the later look-ups' were made.
 
 
 def test_gradients_for_each_sample_are_possible(monkeypatch):
