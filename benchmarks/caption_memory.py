@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from original_shape import CONFIG, processor
 
-from uniperceiver.model import TaskCard, UniPerceiver, captions
+from uniperceiver import UniPerceiver
+from uniperceiver.model import TaskCard, captions
 from uniperceiver.parallel import parallelize
 from uniperceiver.segments import Segment
 from uniperceiver.tasks import Caption, TaskOptions

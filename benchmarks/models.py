@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from original_shape import CONFIG, base_model, processor
 from timing import Contenders
 
-from uniperceiver.model import TaskCard, UniPerceiver, captions
+from uniperceiver import UniPerceiver
+from uniperceiver.model import TaskCard, captions
 from uniperceiver.parallel import parallelize
 from uniperceiver.segments import Batch, Segment
 from uniperceiver.tasks import Caption, Retrieval, Task

@@ -2,10 +2,11 @@
 
 import torch
 
-from uniperceiver.model import ExpertConfig, ModelConfig, TowerConfig, UniPerceiver
-from uniperceiver.processing.formats import ImageFormat
-from uniperceiver.processing.processor import UniPerceiverProcessor
-from uniperceiver.processing.tokenizer import TextTokenizer
+from uniperceiver import UniPerceiver
+from uniperceiver.inputs.formats import ImageFormat
+from uniperceiver.inputs.tokenizer import TextTokenizer
+from uniperceiver.loading.processor import UniPerceiverProcessor
+from uniperceiver.model import ExpertConfig, ModelConfig, TowerConfig
 
 CONFIG = ModelConfig(
     shared=TowerConfig(layer_scale=1e-3, final_norm=False, projection=False),

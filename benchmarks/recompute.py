@@ -20,8 +20,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from uniperceiver import UniPerceiver
 from uniperceiver.inference.devices import pick_device, pick_dtype
-from uniperceiver.model import ExpertConfig, ModelConfig, UniPerceiver, captions
+from uniperceiver.model import ExpertConfig, ModelConfig, captions
 from uniperceiver.parallel import Mesh, Recompute, parallelize
 from uniperceiver.parallel.estimate import Setup, Workload, estimate
 from uniperceiver.segments import Batch, Segment

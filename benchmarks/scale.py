@@ -30,15 +30,16 @@ import torch.nn.functional as F
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
+from uniperceiver import UniPerceiver
 from uniperceiver.cli.main import main as command
 from uniperceiver.data.read import read_records
 from uniperceiver.data.records import Record, Source
 from uniperceiver.data.table import RecordTable
+from uniperceiver.inputs.formats import ImageFormat
+from uniperceiver.inputs.tokenizer import TextTokenizer
+from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.metrics.retrieval import recall_at_k
-from uniperceiver.model import ImageConfig, ModelConfig, TaskCard, TextConfig, UniPerceiver
-from uniperceiver.processing.formats import ImageFormat
-from uniperceiver.processing.processor import UniPerceiverProcessor
-from uniperceiver.processing.tokenizer import TextTokenizer
+from uniperceiver.model import ImageConfig, ModelConfig, TaskCard, TextConfig
 
 SIZES = {"annotations": 1_000_000, "shards": 200_000, "parquet": 200_000, "retrieval": 50_000, "folder": 10_000}
 WORDS = ("a", "the", "dog", "child", "runs", "across", "through", "green", "field", "with", "red", "ball", "beside")

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from uniperceiver import Predictor
-from uniperceiver.model.locating import find_folder
+from uniperceiver.loading.locating import find_folder
 from uniperceiver.search import Searcher
 from uniperceiver.search.index import DEFAULT_NAME, Entry, Index, Origin, Place, fingerprint
 

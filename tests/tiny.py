@@ -4,16 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from uniperceiver.model import (
-    ChatConfig,
-    ExpertConfig,
-    ImageConfig,
-    ModelConfig,
-    PromptConfig,
-    TextConfig,
-    TowerConfig,
-    UniPerceiver,
-)
+from uniperceiver import UniPerceiver
+from uniperceiver.model import ChatConfig, ExpertConfig, ImageConfig, ModelConfig, PromptConfig, TextConfig, TowerConfig
 
 END, MARKER, WORDS = 1, 2, 12
 

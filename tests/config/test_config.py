@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from uniperceiver import InputError, UniPerceiver
-from uniperceiver.checkpoint.pretrained import Pretrained
 from uniperceiver.config import load_config
 from uniperceiver.config.load import dump_config
+from uniperceiver.families.pretrained import Pretrained
 from uniperceiver.files import shipped_configs
-from uniperceiver.processing.tokenizer import TextTokenizer
+from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.run.architecture import describe_model
 
 TASK = "TASKS:\n  a:\n    TYPE: classification\n"

@@ -5,10 +5,11 @@ import logging
 import pytest
 import torch
 
-from uniperceiver.checkpoint.original import original_tokenizer
+from uniperceiver import UniPerceiver
 from uniperceiver.config.load import dump_config, load_config
 from uniperceiver.errors import InputError
-from uniperceiver.model import Clips, Decoding, PromptConfig, UniPerceiver
+from uniperceiver.families.original import original_tokenizer
+from uniperceiver.model import Clips, Decoding, PromptConfig
 from uniperceiver.run.convert import describe_original
 from uniperceiver.training.parameters import freeze
 

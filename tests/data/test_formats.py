@@ -9,8 +9,8 @@ from test_readers_layouts import files, labels, lay_out
 from uniperceiver.data import Source, read_records
 from uniperceiver.data.check import check_data
 from uniperceiver.errors import InputError
-from uniperceiver.processing.images import load_image
-from uniperceiver.processing.media_files import find_media
+from uniperceiver.inputs.images import load_image
+from uniperceiver.inputs.media_files import find_media
 from uniperceiver.search.folders import list_media
 
 PHOTOS = ["a.jpg", "b.jpg"]

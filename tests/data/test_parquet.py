@@ -11,8 +11,8 @@ from test_shards import content, picture
 
 from uniperceiver.data import Source, read_records
 from uniperceiver.errors import InputError
-from uniperceiver.processing.images import load_image
-from uniperceiver.processing.video import scan_video
+from uniperceiver.inputs.images import load_image
+from uniperceiver.inputs.video import scan_video
 
 arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")

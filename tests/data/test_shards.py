@@ -24,8 +24,8 @@ from uniperceiver.data.check import check_data
 from uniperceiver.data.formats.webdataset import list_tar
 from uniperceiver.data.read import read_records
 from uniperceiver.data.records import Source
-from uniperceiver.processing.images import load_image
-from uniperceiver.processing.video import read_frames, scan_video
+from uniperceiver.inputs.images import load_image
+from uniperceiver.inputs.video import read_frames, scan_video
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")
 

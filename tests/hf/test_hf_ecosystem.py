@@ -9,7 +9,7 @@ from transformers import AutoModel, AutoProcessor, PreTrainedModel, ProcessorMix
 import uniperceiver.hf  # noqa: F401
 from uniperceiver import InputError, Predictor
 from uniperceiver.data import Record
-from uniperceiver.model.locating import find_folder
+from uniperceiver.loading.locating import find_folder
 from uniperceiver.tasks import Caption
 
 COLOURS = ["red", "green", "blue"]

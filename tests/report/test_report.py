@@ -15,8 +15,8 @@ from PIL import Image
 from uniperceiver import Predictor, UniPerceiverProcessor
 from uniperceiver.cli import main
 from uniperceiver.config import load_config
+from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.model import TaskCard, captions
-from uniperceiver.processing.formats import ImageFormat
 from uniperceiver.report.charts import MOST_POINTS, line_chart
 from uniperceiver.report.inspection import stored_tasks, write_report
 from uniperceiver.report.samples import predict_samples

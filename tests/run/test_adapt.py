@@ -15,9 +15,9 @@ from torch.testing import assert_close
 from uniperceiver import InputError, Predictor, UniPerceiver, export_task, fold
 from uniperceiver.cli import main
 from uniperceiver.config import load_config, train
+from uniperceiver.loading.locating import find_folder
 from uniperceiver.model import Clips
 from uniperceiver.model.captions import image_route, word_route
-from uniperceiver.model.locating import find_folder
 from uniperceiver.moe import matmul
 from uniperceiver.segments import Route, Segment
 from uniperceiver.training.text_cache import TextCache

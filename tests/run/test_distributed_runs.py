@@ -22,11 +22,11 @@ from uniperceiver import InputError, UniPerceiver, comm
 from uniperceiver.config import load_config, train
 from uniperceiver.data.records import Record
 from uniperceiver.inference.evaluator import evaluate_sharded
+from uniperceiver.inputs.formats import ImageFormat
+from uniperceiver.inputs.tokenizer import TextTokenizer
+from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.model import TaskCard
 from uniperceiver.parallel import Mesh, Parallelism, parallelize
-from uniperceiver.processing.formats import ImageFormat
-from uniperceiver.processing.processor import UniPerceiverProcessor
-from uniperceiver.processing.tokenizer import TextTokenizer
 from uniperceiver.segments import share_out
 from uniperceiver.tasks import Classification, Retrieval, TaskOptions
 from uniperceiver.training import resume

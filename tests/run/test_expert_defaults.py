@@ -4,7 +4,7 @@ import projects
 import pytest
 
 from uniperceiver.errors import InputError
-from uniperceiver.model import storage
+from uniperceiver.loading import storage
 from uniperceiver.run.build import build
 
 TASKS = ["classification"]

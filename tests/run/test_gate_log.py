@@ -3,8 +3,8 @@ import json
 import projects
 import pytest
 
+from uniperceiver import UniPerceiver
 from uniperceiver.cli.main import main
-from uniperceiver.model import UniPerceiver
 from uniperceiver.segments import Route
 
 

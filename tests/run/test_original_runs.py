@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from uniperceiver import InputError, Predictor, UniPerceiver
-from uniperceiver.checkpoint.original import original_tokenizer, read_original_weights
 from uniperceiver.config import load_config, train
+from uniperceiver.families.original import original_tokenizer, read_original_weights
 
 BASE = "reference/published_configs/BERT_L12_H768_experiments"
 # The size of the reference checkpoints.

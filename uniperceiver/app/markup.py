@@ -7,8 +7,8 @@ from pathlib import Path
 from markupsafe import Markup, escape
 
 from uniperceiver.errors import InputError
-from uniperceiver.processing.media_files import is_video
-from uniperceiver.processing.stills import thumbnail_url
+from uniperceiver.inputs.media_files import is_video
+from uniperceiver.inputs.stills import thumbnail_url
 from uniperceiver.search import Hit
 
 OPEN_SCORES = 20

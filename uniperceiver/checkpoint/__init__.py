@@ -1,1 +1,1 @@
-"""Resume state, and importers of other people's weights."""
+"""Making a new model from existing weights: from towers, with experts added, or with other settings."""

@@ -11,8 +11,9 @@ from torch import Tensor
 from uniperceiver.checkpoint.upcycle import upcycle
 from uniperceiver.errors import InputError
 from uniperceiver.layers.embeddings import resize_positions
-from uniperceiver.model import ModelConfig, UniPerceiver
-from uniperceiver.model.storage import describe_mismatches, mismatches
+from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.model import ModelConfig
+from uniperceiver.model.mismatches import describe_mismatches, mismatches
 
 SPATIAL, TEMPORAL = "encoder.embeddings.image.spatial", "encoder.embeddings.image.temporal"
 

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from uniperceiver.errors import InputError
-from uniperceiver.model import ExpertConfig, ModelConfig, UniPerceiver
+from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.model import ExpertConfig, ModelConfig
 from uniperceiver.model.initialization import initial_value
 from uniperceiver.seeding import generator
 

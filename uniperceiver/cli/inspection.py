@@ -33,10 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from uniperceiver.inference.devices import pick_device
-    from uniperceiver.model import UniPerceiver
-    from uniperceiver.model.locating import find_folder
-    from uniperceiver.processing.media_files import find_media
-    from uniperceiver.processing.processor import UniPerceiverProcessor
+    from uniperceiver.inputs.media_files import find_media
+    from uniperceiver.loading.locating import find_folder
+    from uniperceiver.loading.model import UniPerceiver
+    from uniperceiver.loading.processor import UniPerceiverProcessor
     from uniperceiver.report.history import is_run, model_of, read_history
     from uniperceiver.report.inspection import stored_tasks, write_report
     from uniperceiver.report.page import check_page_name

@@ -83,7 +83,7 @@ def main(
     with logging_to_stderr():
         try:
             if getattr(options, "revision", None):
-                from uniperceiver.model.locating import at_revision
+                from uniperceiver.loading.locating import at_revision
 
                 options.model = at_revision(options.model, options.revision)
             return options.run(options)

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from uniperceiver.cli.common import add_predictor_arguments, load_predictor
 from uniperceiver.cli.output import emit, ranked
 from uniperceiver.errors import InputError, UnreadableInputs
-from uniperceiver.processing.media_files import find_media
+from uniperceiver.inputs.media_files import find_media
 
 logger = logging.getLogger(__name__)
 

@@ -15,10 +15,10 @@ from uniperceiver.data.read import empty_fields, make_records, read_rows
 from uniperceiver.data.records import Need, Record, Source, dominant_class
 from uniperceiver.data.rows import Annotations, plain
 from uniperceiver.errors import InputError
-from uniperceiver.processing.images import load_image
-from uniperceiver.processing.media_files import is_video
-from uniperceiver.processing.members import Member
-from uniperceiver.processing.video import check_video
+from uniperceiver.inputs.images import load_image
+from uniperceiver.inputs.media_files import is_video
+from uniperceiver.inputs.members import Member
+from uniperceiver.inputs.video import check_video
 
 __all__ = ["Finding", "Report", "check_data"]
 

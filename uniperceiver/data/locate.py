@@ -16,7 +16,7 @@ from urllib.parse import unquote
 from uniperceiver.data.rows import Row, is_media_name, without_suffix
 from uniperceiver.data.split_names import split_name, splits_in
 from uniperceiver.errors import InputError
-from uniperceiver.processing.media_files import is_litter
+from uniperceiver.inputs.media_files import is_litter
 
 MEDIA_FOLDER = re.compile(
     r"image|(?<![a-z])imgs?\b|photo|picture|\bpics\b|video|clips|^media$|^data$|flicke?r.*dataset"

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from uniperceiver.inputs.conversation import Conversation
+
 Need = Literal["captions", "label", "question", "text", "labelled_text"]
 """What a task needs of each record: a file with captions, a file with a label, a file with a question and its answers,
 plain text, or one or two sentences with a label."""
@@ -46,6 +48,14 @@ class Record:
     texts: tuple[str, ...] = ()
     """A passage, a sentence or a pair of sentences."""
     split: str | None = None
+    conversation: Conversation | None = None
+    """For a question from a chat, all its messages up to and including that question. `file` is then the last
+    picture shown, or None if there is none."""
+
+    @property
+    def files(self) -> list[Path]:
+        """Every file that it shows, in order."""
+        return self.conversation.pictures if self.conversation else [] if self.file is None else [self.file]
 
     @property
     def key(self) -> str | int:

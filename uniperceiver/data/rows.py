@@ -10,7 +10,7 @@ from typing import Any
 
 from uniperceiver.data.records import Need
 from uniperceiver.errors import InputError
-from uniperceiver.processing.media_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from uniperceiver.inputs.media_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
 MEDIA_SUFFIX = r"\.(?i:" + "|".join(sorted(suffix[1:] for suffix in {*IMAGE_SUFFIXES, *VIDEO_SUFFIXES})) + ")"
 """A regular expression for the suffix of an image or a video."""

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from uniperceiver.errors import InputError, import_extra
 from uniperceiver.files import checksum, read_versioned_json, restore, write_json
-from uniperceiver.model import ModelConfig, storage
+from uniperceiver.loading import storage
+from uniperceiver.model import ModelConfig
 
 FORMAT_VERSION = 1
 MANIFEST, WEIGHTS = storage.EXPORT, "weights.data"

@@ -11,8 +11,10 @@ from torch import Tensor
 from uniperceiver.errors import InputError, import_extra
 from uniperceiver.export.calls import SCORING, GraphEncoder, Tensors, words_graph
 from uniperceiver.export.folder import read_graph_names
-from uniperceiver.model import TaskCard, UniPerceiver, storage
-from uniperceiver.model.locating import at_revision, find_folder
+from uniperceiver.loading import storage
+from uniperceiver.loading.locating import at_revision, find_folder
+from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.model import TaskCard
 from uniperceiver.segments import Segment
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from uniperceiver.layers.block import Branch
-from uniperceiver.model import UniPerceiver
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.moe import TokenMoE
 
 

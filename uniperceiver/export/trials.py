@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from uniperceiver.generation.loop import Stepper
 from uniperceiver.layers.attention import KVCache
 from uniperceiver.model import ModelConfig, TaskCard, captions
 from uniperceiver.model.config import BASE
-from uniperceiver.model.generation import Stepper
 from uniperceiver.segments import Route, Segment
 
 KINDS = ("caption", "retrieval", "classification", "vqa", "masked_words", "text_classification")

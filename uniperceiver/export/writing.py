@@ -22,13 +22,14 @@ from uniperceiver.export.token_experts import traceable_copy
 from uniperceiver.export.tracing import compute, constant_graph, trace, trace_pass
 from uniperceiver.export.trials import KINDS, Sizes, Trial, kinds_of, run_trial, scores_words, trials_of
 from uniperceiver.files import atomic_folder, vacant_folder
-from uniperceiver.model import ModelConfig, TaskCard, UniPerceiver
+from uniperceiver.loading.locating import find_folder
+from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.loading.model_card import write_model_card
+from uniperceiver.loading.processor import UniPerceiverProcessor
+from uniperceiver.model import ModelConfig, TaskCard
 from uniperceiver.model.config import BASE
 from uniperceiver.model.encoder import Encoder, evaluating
 from uniperceiver.model.folding import TOLERANCE, fold_routes, relative_difference
-from uniperceiver.model.locating import find_folder
-from uniperceiver.model.model_card import write_model_card
-from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.segments import Route
 
 LEAST_INT8_COSINE = 0.9

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from uniperceiver.errors import InputError, suggest
-from uniperceiver.model.locating import download, find_folder
-from uniperceiver.processing.processor import UniPerceiverProcessor
+from uniperceiver.loading.locating import download, find_folder
+from uniperceiver.loading.processor import UniPerceiverProcessor
 
 _DOWNLOAD = ("revision", "cache_dir", "token", "local_files_only", "force_download")
 # What the Auto classes pass on to every model, or what our models do in any case.

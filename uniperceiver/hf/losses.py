@@ -6,7 +6,8 @@ from torch import Tensor
 
 from uniperceiver.errors import InputError
 from uniperceiver.hf.prompts import text_places
-from uniperceiver.model import TaskCard, UniPerceiver, captions
+from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.model import TaskCard, captions
 from uniperceiver.segments import Segment
 from uniperceiver.tasks import TaskOptions
 from uniperceiver.tasks.candidates import word_batch

@@ -15,14 +15,15 @@ from transformers.utils import ModelOutput
 
 from uniperceiver.errors import InputError
 from uniperceiver.files import read_versioned_json
+from uniperceiver.generation.loop import Generation
 from uniperceiver.hf.decoding import OPTIONS, decoding_for, limited
 from uniperceiver.hf.hub import locate
 from uniperceiver.hf.losses import caption_loss, contrastive_loss
 from uniperceiver.hf.prompts import answer_prompts, continue_prompts, read_prompts
 from uniperceiver.inference.devices import pick_device, pick_dtype
-from uniperceiver.model import UniPerceiver, model_card, storage
-from uniperceiver.model.generation import Generation
-from uniperceiver.model.uniperceiver import media_of_pixels
+from uniperceiver.loading import model_card, storage
+from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.model.network import media_of_pixels
 
 Device = str | int | torch.device
 

@@ -15,9 +15,9 @@ from transformers import BaseImageProcessor, BatchEncoding, BatchFeature, PreTra
 from uniperceiver.errors import InputError
 from uniperceiver.files import restore
 from uniperceiver.hf.hub import load_processor
-from uniperceiver.processing.formats import ImageFormat
-from uniperceiver.processing.images import ImageInput, load_image, prepare_image
-from uniperceiver.processing.processor import SETTINGS, UniPerceiverProcessor
+from uniperceiver.inputs.formats import ImageFormat
+from uniperceiver.inputs.images import ImageInput, load_image, prepare_image
+from uniperceiver.loading.processor import SETTINGS, UniPerceiverProcessor
 
 Padding = bool | Literal["longest", "max_length"]
 Returned = Literal["pt", "np"] | None

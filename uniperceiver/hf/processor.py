@@ -14,11 +14,11 @@ from uniperceiver.hf.chats import Conversation, read_conversation
 from uniperceiver.hf.hub import load_processor
 from uniperceiver.hf.losses import IGNORED
 from uniperceiver.hf.parts import ImageProcessor, Padding, Returned, Tokenizer, returned_as
+from uniperceiver.inputs.formats import ImageFormat
+from uniperceiver.inputs.images import ImageInput
+from uniperceiver.inputs.tokenizer import TextTokenizer
+from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.model import ModelConfig
-from uniperceiver.processing.formats import ImageFormat
-from uniperceiver.processing.images import ImageInput
-from uniperceiver.processing.processor import UniPerceiverProcessor
-from uniperceiver.processing.tokenizer import TextTokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uniperceiver.errors import InputError
-from uniperceiver.model import ModelConfig, TaskCard, UniPerceiver, captions
+from uniperceiver.generation.loop import Generation, search
+from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.model import ModelConfig, TaskCard, captions
 from uniperceiver.model.encoder import evaluating
-from uniperceiver.model.generation import Generation, search
 from uniperceiver.segments import Segment
 
 Prompt = tuple[int, ...]

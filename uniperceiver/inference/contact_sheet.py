@@ -8,9 +8,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 from uniperceiver.data.records import Record
 from uniperceiver.files import atomic_file
-from uniperceiver.processing.formats import ImageFormat
-from uniperceiver.processing.stills import load_still
-from uniperceiver.processing.transforms import fit_image
+from uniperceiver.inputs.formats import ImageFormat
+from uniperceiver.inputs.stills import load_still
+from uniperceiver.inputs.transforms import fit_image
 
 COLUMNS, SIDE, MARGIN, LINE, LINES = 4, 256, 12, 17, 3
 

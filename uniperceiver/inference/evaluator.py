@@ -10,8 +10,8 @@ from uniperceiver.data.records import Record
 from uniperceiver.errors import InputError
 from uniperceiver.files import write_json
 from uniperceiver.inference.contact_sheet import draw_captions
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.metrics.report import format_scores
-from uniperceiver.model import UniPerceiver
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.parallel.mesh import on_first

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from uniperceiver.data.records import Record, Source
 from uniperceiver.errors import InputError, UnreadableInputs
+from uniperceiver.inputs.images import ImageInput
+from uniperceiver.inputs.media_files import is_video
 from uniperceiver.model.cards import Media
-from uniperceiver.processing.images import ImageInput
-from uniperceiver.processing.media_files import is_video
 from uniperceiver.tasks import Task
 from uniperceiver.tasks.visuals import Visual, VisualLoader
 

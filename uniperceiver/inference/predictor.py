@@ -17,11 +17,12 @@ from uniperceiver.inference.abilities import caveat, warn_if_media_differ, with_
 from uniperceiver.inference.devices import pick_device, pick_dtype
 from uniperceiver.inference.evaluator import evaluate
 from uniperceiver.inference.inputs import Inputs, MediaInputs, distinct, in_batches, listed_texts, records_to_score
-from uniperceiver.model import TaskCard, UniPerceiver
+from uniperceiver.loading.locating import at_revision, find_folder
+from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.loading.processor import UniPerceiverProcessor
+from uniperceiver.model import TaskCard
 from uniperceiver.model.cards import Media
 from uniperceiver.model.encoder import evaluating
-from uniperceiver.model.locating import at_revision, find_folder
-from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.tasks import (
     TASK_TYPES,
     VQA,

@@ -6,15 +6,17 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from uniperceiver.checkpoint.outgoing import Updates, their_layers, write_peft, write_transformers
 from uniperceiver.errors import InputError, suggest
+from uniperceiver.export.outgoing import Updates, their_layers, write_peft, write_transformers
 from uniperceiver.files import atomic_folder, vacant_folder
-from uniperceiver.model import TaskCard, UniPerceiver, storage
+from uniperceiver.loading import storage
+from uniperceiver.loading.locating import Source, find_folder
+from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.loading.model_card import write_task_card
+from uniperceiver.loading.processor import UniPerceiverProcessor
+from uniperceiver.model import TaskCard
 from uniperceiver.model.encoder import evaluating
-from uniperceiver.model.locating import Source, find_folder
-from uniperceiver.model.model_card import write_task_card
 from uniperceiver.moe import Decision, FusedExperts
-from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.segments import Route
 from uniperceiver.tasks import TASK_TYPES
 

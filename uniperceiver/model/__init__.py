@@ -1,5 +1,6 @@
-"""The model: its description, the encoder, generation and its folder on disk."""
+"""The model: its description, the encoder and the similarity of what it encodes. It reads no file."""
 
+from uniperceiver.lazy import lazy_names
 from uniperceiver.model.cards import Clips, Decoding, TaskCard
 from uniperceiver.model.config import (
     ChatConfig,
@@ -11,7 +12,7 @@ from uniperceiver.model.config import (
     TokenConfig,
     TowerConfig,
 )
-from uniperceiver.model.uniperceiver import Features, UniPerceiver
+from uniperceiver.model.network import Features, Network
 
 __all__ = [
     "ChatConfig",
@@ -26,5 +27,6 @@ __all__ = [
     "TextConfig",
     "TokenConfig",
     "TowerConfig",
-    "UniPerceiver",
+    "Network",
 ]
+__getattr__ = lazy_names(__name__, {"UniPerceiver": "uniperceiver.loading.model"})

@@ -2,20 +2,23 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from uniperceiver.errors import InputError
 from uniperceiver.model.encoder import evaluating
-from uniperceiver.model.uniperceiver import UniPerceiver
+from uniperceiver.model.network import Network
 from uniperceiver.segments import Route, Segment
+
+Model = TypeVar("Model", bound=Network)
 
 TOLERANCE = 1e-4
 """The largest `relative_difference` of a folded or exported model from its source, in fp32."""
 
 
-def fold_routes(model: UniPerceiver, routes: Iterable[Route], tasks: Iterable[str]) -> UniPerceiver:
+def fold_routes(model: Model, routes: Iterable[Route], tasks: Iterable[str]) -> Model:
     """A copy that serves only `routes`, and remembers only the cards of `tasks`."""
     config, experts, kept = model.config, model.config.experts, set(tasks)
     layers = list(filter(config.has_experts, range(config.depth)))
@@ -34,7 +37,7 @@ def fold_routes(model: UniPerceiver, routes: Iterable[Route], tasks: Iterable[st
     cards = tuple(card for card in config.tasks if card.name in kept)
     config = replace(config, experts=replace(experts, folded=tuple(by_key)), tasks=cards)
     with torch.device("meta"):
-        roles = UniPerceiver(config).roles
+        roles = Network(config).roles
     own, weights = model.state_dict(), {}
     with evaluating(model):
         decided = model.encoder.gates(by_key.values()).choices
@@ -54,7 +57,7 @@ def fold_routes(model: UniPerceiver, routes: Iterable[Route], tasks: Iterable[st
             weights[name] = own.get(name.replace(f".experts.{role.expert}.", "."), torch.zeros(role.shape))
         else:
             weights[name] = getattr(merged, role.attribute)
-    folded = UniPerceiver(config, weights)
+    folded = type(model)(config, weights)
     folded.to(model.device, model.dtype).eval().vocabularies.adopt(model.vocabularies.current())
     return folded
 
@@ -64,7 +67,7 @@ def relative_difference(expected: Tensor, found: Tensor) -> Tensor:
     return (expected - found).abs().max() / expected.abs().max().clamp(min=1e-9)
 
 
-def largest_difference(first: UniPerceiver, second: UniPerceiver, routes: Iterable[Route]) -> float:
+def largest_difference(first: Network, second: Network, routes: Iterable[Route]) -> float:
     """Between two models' features of random inputs on these routes, relative to the largest feature."""
     config, draw, differences = first.config, torch.Generator().manual_seed(0), []
     pixels = torch.randn(2, 3, config.image.size, config.image.size, generator=draw)

@@ -8,7 +8,7 @@ import torch
 
 from uniperceiver.model.config import ExpertConfig
 from uniperceiver.model.encoder import evaluating
-from uniperceiver.model.uniperceiver import UniPerceiver
+from uniperceiver.model.network import Network
 from uniperceiver.moe import Decision
 from uniperceiver.segments import Route
 
@@ -21,7 +21,7 @@ RouteWeights = Mapping[Route, Mapping[GatePlace, list[float]]]
 _COLLAPSED = 0.1
 
 
-def route_weights(model: UniPerceiver, routes: Iterable[Route]) -> RouteWeights:
+def route_weights(model: Network, routes: Iterable[Route]) -> RouteWeights:
     """What the gates decide in evaluation."""
     config, experts, gates = model.config, model.config.experts, model.encoder.gates
     with evaluating(gates):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.layers.block import Branch
-from uniperceiver.model import UniPerceiver
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model.initialization import initial_value
 from uniperceiver.model.roles import Role
 from uniperceiver.moe import FusedExperts, TokenMoE

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from uniperceiver.errors import InputError
+from uniperceiver.loading import storage
+from uniperceiver.loading.facts import format_score
 from uniperceiver.metrics.report import headline
-from uniperceiver.model import storage
-from uniperceiver.model.facts import format_score
 from uniperceiver.report.charts import Points, line_chart
 from uniperceiver.report.confusion import Confusion, read_confusion
 from uniperceiver.report.page import Markup, row, table, tag

@@ -7,12 +7,13 @@ from pathlib import Path
 from uniperceiver.data.records import Record
 from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.errors import InputError
+from uniperceiver.inputs.media_files import require_file
+from uniperceiver.loading.facts import describe_model
+from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.metrics.chance import chance_warnings
-from uniperceiver.model import ModelConfig, UniPerceiver
-from uniperceiver.model.facts import describe_model
+from uniperceiver.model import ModelConfig
 from uniperceiver.model.separation import collapse_warning
-from uniperceiver.processing.media_files import require_file
-from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.report.confusion import confusion_section
 from uniperceiver.report.experts import expert_section, load_section, separation_section
 from uniperceiver.report.history import History, curve_section, score_section

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from uniperceiver.data.sampling import plans
 from uniperceiver.errors import InputError
-from uniperceiver.model import UniPerceiver
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.parallel import parallelize
 from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.training.loader import load_steps

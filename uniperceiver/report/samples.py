@@ -6,9 +6,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from uniperceiver.data.records import Record
-from uniperceiver.model import UniPerceiver
+from uniperceiver.inputs.stills import thumbnail_url
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model.encoder import evaluating
-from uniperceiver.processing.stills import thumbnail_url
 from uniperceiver.report.page import Markup, row, tag
 from uniperceiver.tasks import VQA, Caption, Classification, MaskedWords, Retrieval, Task, TextClassification
 from uniperceiver.tasks.masked_words import MASK

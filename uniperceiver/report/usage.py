@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from uniperceiver.layers.block import Span
-from uniperceiver.model import UniPerceiver
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model.separation import GatePlace, RouteWeights, route_weights
 from uniperceiver.moe import Load
 from uniperceiver.segments import Route

@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from uniperceiver.checkpoint.pretrained import Pretrained
 from uniperceiver.config.load import Config
 from uniperceiver.config.schema import KEYS
 from uniperceiver.errors import InputError
+from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.model import ModelConfig, TaskCard
 from uniperceiver.model.config import BASE
-from uniperceiver.processing.tokenizer import TextTokenizer
 from uniperceiver.run.build_experts import describe_experts
 
 

@@ -6,8 +6,8 @@ import torch
 
 from uniperceiver.config.load import Config
 from uniperceiver.inference.devices import pick_device
+from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.parallel import Mesh, ShardedModel
-from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.run.build_model import build_model, load_start, load_weights
 from uniperceiver.run.build_solver import build_mesh
 from uniperceiver.run.build_tasks import build_tasks

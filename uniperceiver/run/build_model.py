@@ -11,19 +11,21 @@ import torch
 from torch import Tensor
 
 from uniperceiver.checkpoint.adapt import adapt_weights
-from uniperceiver.checkpoint.original import original_image_format, original_tokenizer, read_original_weights
-from uniperceiver.checkpoint.pretrained import Pretrained
-from uniperceiver.checkpoint.towers import load_towers
 from uniperceiver.config.load import Config, load_config
 from uniperceiver.errors import InputError
+from uniperceiver.families.original import original_image_format, original_tokenizer, read_original_weights
+from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.families.towers import load_towers
 from uniperceiver.inference.devices import total_memory
-from uniperceiver.model import ModelConfig, UniPerceiver, storage
+from uniperceiver.inputs.tokenizer import TextTokenizer
+from uniperceiver.loading import storage
+from uniperceiver.loading.locating import Source, find_folder
+from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.loading.processor import UniPerceiverProcessor
+from uniperceiver.model import ModelConfig
 from uniperceiver.model.initialization import initial_value
-from uniperceiver.model.locating import Source, find_folder
 from uniperceiver.model.roles import Role
 from uniperceiver.parallel import Mesh, ShardedModel, parallelize
-from uniperceiver.processing.processor import UniPerceiverProcessor
-from uniperceiver.processing.tokenizer import TextTokenizer
 from uniperceiver.run.architecture import changed_keys
 from uniperceiver.run.build_solver import build_recompute
 from uniperceiver.run.setup import read_setup

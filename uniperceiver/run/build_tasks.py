@@ -5,19 +5,19 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
 
-from uniperceiver.checkpoint.pretrained import Pretrained
 from uniperceiver.config.load import Config
 from uniperceiver.config.schema import TASK_KEYS
 from uniperceiver.data.records import dominant_class
 from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.errors import InputError
+from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.inputs.augment import Augment
+from uniperceiver.inputs.tokenizer import TextTokenizer
+from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.metrics.coco_toolkit import TOOLKIT_METRICS, check_toolkit
 from uniperceiver.model import Clips, Decoding, ModelConfig, TaskCard
 from uniperceiver.model.cards import Media
 from uniperceiver.model.config import BASE
-from uniperceiver.processing.augment import Augment
-from uniperceiver.processing.processor import UniPerceiverProcessor
-from uniperceiver.processing.tokenizer import TextTokenizer
 from uniperceiver.renamed import OLD_TASK_DEFAULTS
 from uniperceiver.run.architecture import describe_model
 from uniperceiver.run.build_model import build_tokenizer

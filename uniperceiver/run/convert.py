@@ -5,22 +5,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from uniperceiver.checkpoint.original import (
-    original_image_format,
-    original_tokenizer,
-    read_original_weights,
-    stored_temperatures,
-)
-from uniperceiver.checkpoint.pretrained import Pretrained
 from uniperceiver.config.load import Config, load_config
 from uniperceiver.config.original.tasks import KINDS
 from uniperceiver.config.original.translate import is_original
 from uniperceiver.config.tree import find_config, read_tree
 from uniperceiver.errors import InputError
-from uniperceiver.model import ModelConfig, TaskCard, UniPerceiver
+from uniperceiver.families.original import (
+    original_image_format,
+    original_tokenizer,
+    read_original_weights,
+    stored_temperatures,
+)
+from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.inputs.tokenizer import TextTokenizer
+from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.loading.processor import UniPerceiverProcessor
+from uniperceiver.model import ModelConfig, TaskCard
 from uniperceiver.model.cards import Media
-from uniperceiver.processing.processor import UniPerceiverProcessor
-from uniperceiver.processing.tokenizer import TextTokenizer
 from uniperceiver.run.architecture import describe_model
 from uniperceiver.run.build_tasks import build_card
 

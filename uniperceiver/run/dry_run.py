@@ -15,7 +15,7 @@ from uniperceiver.data.sampling import draw_tasks, plans
 from uniperceiver.errors import InputError
 from uniperceiver.inference.devices import pick_device
 from uniperceiver.inference.evaluator import check_files
-from uniperceiver.model import UniPerceiver
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.parallel.estimate import Estimate, Setup, Workload, estimate
 from uniperceiver.run.build_model import build_model, load_start
 from uniperceiver.run.build_solver import build_parallelism, build_recompute, build_solver_config

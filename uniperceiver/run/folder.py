@@ -10,7 +10,7 @@ from pathlib import Path
 from uniperceiver.config.load import RESOLVED_HEADING, Config, changes_between, dump_config, is_resolved, load_config
 from uniperceiver.errors import InputError
 from uniperceiver.files import atomic_file, recover_folder
-from uniperceiver.model import storage
+from uniperceiver.loading import storage
 from uniperceiver.run.given_data import DataFiles, write_data
 from uniperceiver.run.ownership import check_ours, claiming, has_list
 from uniperceiver.run.setup import SETUP

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from uniperceiver.checkpoint.original import original_tokenizer, read_label_set
 from uniperceiver.config.load import Config, data_path
 from uniperceiver.data.read import read_label_names
 from uniperceiver.data.records import Record
 from uniperceiver.errors import InputError
-from uniperceiver.processing.tokenizer import TextTokenizer
+from uniperceiver.families.original import original_tokenizer, read_label_set
+from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.run.splits import Splits
 
 

@@ -13,8 +13,9 @@ from torch import Tensor
 from uniperceiver.data.records import Record
 from uniperceiver.errors import InputError
 from uniperceiver.files import atomic_folder
-from uniperceiver.model import ModelConfig, storage
-from uniperceiver.processing.processor import UniPerceiverProcessor
+from uniperceiver.loading import storage
+from uniperceiver.loading.processor import UniPerceiverProcessor
+from uniperceiver.model import ModelConfig
 from uniperceiver.run.splits import Splits, content_digest
 from uniperceiver.seeding import derive_seed
 

@@ -11,9 +11,9 @@ from uniperceiver.data.digits import write_digit_scenes, write_warped_digits
 from uniperceiver.data.records import Record, Source
 from uniperceiver.data.splits import content, hold_out, share_of
 from uniperceiver.errors import InputError, suggest
-from uniperceiver.processing.images import load_image
-from uniperceiver.processing.media_files import is_video
-from uniperceiver.processing.video import check_video
+from uniperceiver.inputs.images import load_image
+from uniperceiver.inputs.media_files import is_video
+from uniperceiver.inputs.video import check_video
 from uniperceiver.seeding import derive_seed
 from uniperceiver.tasks import Task
 

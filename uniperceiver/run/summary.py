@@ -8,8 +8,8 @@ import torch
 from uniperceiver import comm
 from uniperceiver.config.load import Config, dump_config
 from uniperceiver.inference.evaluator import Scores
+from uniperceiver.loading import model_card
 from uniperceiver.metrics.report import headline
-from uniperceiver.model import model_card
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.run.ownership import is_edited, remember
 from uniperceiver.tasks.task_data import TaskData

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from uniperceiver.data.records import Record
 from uniperceiver.data.splits import evenly_spaced
+from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.model import TaskCard
-from uniperceiver.processing.tokenizer import TextTokenizer
 from uniperceiver.tasks import Task
 
 LEAST_MAX_TOKENS = 24

@@ -17,8 +17,8 @@ from uniperceiver.config.load import Config, load_config, with_keys
 from uniperceiver.errors import InputError
 from uniperceiver.inference.devices import pick_device
 from uniperceiver.inference.evaluator import Evaluator, Scores, check_files
+from uniperceiver.loading import storage
 from uniperceiver.metrics.chance import chance_warnings
-from uniperceiver.model import storage
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.parallel import ShardedModel, joining_ranks
 from uniperceiver.parallel.mesh import on_first

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from uniperceiver.errors import InputError
-from uniperceiver.processing.media_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_litter, is_video, require_file
+from uniperceiver.inputs.media_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_litter, is_video, require_file
 from uniperceiver.search.index import Stamp
 
 logger = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from uniperceiver.errors import InputError
 from uniperceiver.files import NewerFormatError, checksum, restore
-from uniperceiver.model.storage import CONFIG, read_tensors, write_tensors
-from uniperceiver.processing.processor import SETTINGS, TOKENIZER
+from uniperceiver.loading.processor import SETTINGS, TOKENIZER
+from uniperceiver.loading.storage import CONFIG, read_tensors, write_tensors
 
 FORMAT_VERSION = 1
 DEFAULT_NAME = ".uniperceiver-index"

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from uniperceiver.errors import InputError
 from uniperceiver.inference.predictor import Predictor
-from uniperceiver.model.locating import find_folder
+from uniperceiver.inputs.images import ImageInput
+from uniperceiver.inputs.media_files import is_video
+from uniperceiver.loading.locating import find_folder
 from uniperceiver.moe.matmul import linear
-from uniperceiver.processing.images import ImageInput
-from uniperceiver.processing.media_files import is_video
 from uniperceiver.search.folders import is_inside
 from uniperceiver.search.index import DEFAULT_NAME, Index, Origin, fingerprint
 from uniperceiver.search.words import unknown_words

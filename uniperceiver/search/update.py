@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from uniperceiver.errors import InputError, UnreadableInputs
 from uniperceiver.inference.predictor import Predictor
-from uniperceiver.model.locating import Source, find_folder
+from uniperceiver.loading.locating import Source, find_folder
 from uniperceiver.search.folders import identify, list_media, stamp_of
 from uniperceiver.search.index import DEFAULT_NAME, Entry, Index, Origin, Place, fingerprint
 

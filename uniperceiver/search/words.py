@@ -2,7 +2,7 @@
 
 import unicodedata
 
-from uniperceiver.processing.tokenizer import TextTokenizer
+from uniperceiver.inputs.tokenizer import TextTokenizer
 
 
 def unknown_words(tokenizer: TextTokenizer, text: str) -> list[str]:

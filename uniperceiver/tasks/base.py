@@ -15,12 +15,13 @@ from uniperceiver import comm
 from uniperceiver.data.read import read_records
 from uniperceiver.data.records import Need, Record, Source
 from uniperceiver.errors import InputError
-from uniperceiver.model import Features, ModelConfig, TaskCard, UniPerceiver
+from uniperceiver.inputs.augment import Augment
+from uniperceiver.inputs.media_files import is_video
+from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.loading.processor import UniPerceiverProcessor
+from uniperceiver.model import Features, ModelConfig, TaskCard
 from uniperceiver.model.cards import Media
 from uniperceiver.parallel.mesh import together
-from uniperceiver.processing.augment import Augment
-from uniperceiver.processing.media_files import is_video
-from uniperceiver.processing.processor import UniPerceiverProcessor
 from uniperceiver.segments import Batch, Route, Segment
 from uniperceiver.tasks.cache import Cache
 from uniperceiver.tasks.visuals import Visual, VisualLoader

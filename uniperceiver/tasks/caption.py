@@ -8,9 +8,9 @@ from itertools import chain
 import torch
 
 from uniperceiver.data.records import Record
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.metrics.captions import caption_scores
 from uniperceiver.metrics.coco_toolkit import toolkit_scores
-from uniperceiver.model import UniPerceiver
 from uniperceiver.segments import Batch, Route
 from uniperceiver.tasks.base import Evaluation, Task
 from uniperceiver.tasks.replies import generate_replies, reply_batch, reply_routes

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from uniperceiver.data.records import Record
+from uniperceiver.inputs.augment import mix_pairs
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.metrics.classification import class_recalls, top_k_accuracy
-from uniperceiver.model import UniPerceiver
-from uniperceiver.processing.augment import mix_pairs
 from uniperceiver.seeding import seeded
 from uniperceiver.segments import Batch, Route, Segment
 from uniperceiver.tasks.base import Evaluation

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from uniperceiver.data.records import Record
 from uniperceiver.errors import InputError, suggest
-from uniperceiver.model import UniPerceiver
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.segments import Route, Segment
 from uniperceiver.tasks.base import Task
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from uniperceiver.data.records import Record
 from uniperceiver.errors import InputError
-from uniperceiver.model import UniPerceiver
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.segments import Batch, Route, Segment
 from uniperceiver.tasks.base import Evaluation, Task
 from uniperceiver.tasks.candidates import vocabulary_routes, word_batch

@@ -6,7 +6,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from uniperceiver.model import UniPerceiver, captions
+from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.model import captions
 from uniperceiver.segments import Batch, Route
 from uniperceiver.tasks.base import Task
 from uniperceiver.tasks.candidates import vocabulary_routes, word_batch

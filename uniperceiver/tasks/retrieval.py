@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uniperceiver.data.records import Record
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.metrics.retrieval import recall_at_k
-from uniperceiver.model import Features, UniPerceiver
+from uniperceiver.model import Features
 from uniperceiver.seeding import derive_seed
 from uniperceiver.segments import Batch, Route, Segment
 from uniperceiver.tasks.base import Evaluation, Task

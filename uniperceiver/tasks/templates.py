@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from uniperceiver.errors import InputError
-from uniperceiver.processing.tokenizer import TextTokenizer
+from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.segments import Route, Segment
 
 _SLOT = re.compile(r"(\{(?:a|a_bare|b|mask|end)\})")

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from uniperceiver.data.records import Record
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.metrics.classification import class_recalls, label_scores
-from uniperceiver.model import TaskCard, UniPerceiver
+from uniperceiver.model import TaskCard
 from uniperceiver.segments import Batch, Route, Segment
 from uniperceiver.tasks.base import Evaluation
 from uniperceiver.tasks.labelled import EncodedLabels, LabelledTask

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from uniperceiver import comm
 from uniperceiver.errors import InputError
+from uniperceiver.inputs.augment import Augment
+from uniperceiver.inputs.decoded import DecodedImages
+from uniperceiver.inputs.formats import ImageFormat
+from uniperceiver.inputs.images import ImageInput
+from uniperceiver.inputs.views import load_training_view, load_views
 from uniperceiver.model import TaskCard
-from uniperceiver.processing.augment import Augment
-from uniperceiver.processing.decoded import DecodedImages
-from uniperceiver.processing.formats import ImageFormat
-from uniperceiver.processing.images import ImageInput
-from uniperceiver.processing.views import load_training_view, load_views
 from uniperceiver.seeding import reseed
 from uniperceiver.segments import Visual, first_tensor
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from uniperceiver.data.records import Record
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.metrics.vqa import vqa_accuracy
-from uniperceiver.model import UniPerceiver, captions
+from uniperceiver.model import captions
 from uniperceiver.segments import Batch, Route, Segment
 from uniperceiver.tasks.base import Evaluation, TaskOptions
 from uniperceiver.tasks.candidates import sample_candidates

@@ -10,7 +10,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from uniperceiver.errors import InputError
-from uniperceiver.model import UniPerceiver
+from uniperceiver.loading.model import UniPerceiver
 
 FORMAT_VERSION = 1
 

@@ -17,10 +17,11 @@ from tqdm import tqdm
 
 from uniperceiver import comm
 from uniperceiver.errors import InputError
-from uniperceiver.model import UniPerceiver, captions
+from uniperceiver.inputs.decoded import DecodedImages
+from uniperceiver.inputs.images import ImageInput
+from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.model import captions
 from uniperceiver.model.encoder import evaluating
-from uniperceiver.processing.decoded import DecodedImages
-from uniperceiver.processing.images import ImageInput
 from uniperceiver.seeding import derive_seed
 from uniperceiver.segments import EncodedImage, Segment, States
 from uniperceiver.tasks import Task

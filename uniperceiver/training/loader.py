@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from uniperceiver import comm
 from uniperceiver.data.sampling import Plan
 from uniperceiver.errors import InputError
-from uniperceiver.processing.decoded import DecodedImages
+from uniperceiver.inputs.decoded import DecodedImages
 from uniperceiver.seeding import reseed, seeded
 from uniperceiver.segments import Batch, Whole, share_out
 from uniperceiver.tasks.task_data import TaskData

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from uniperceiver.errors import InputError
-from uniperceiver.model import UniPerceiver
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.tasks.task_data import TaskData
 
 

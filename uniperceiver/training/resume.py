@@ -20,9 +20,9 @@ from torch import Tensor
 from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.files import NewerFormatError, atomic_folder, checksum, read_versioned_json, write_json
-from uniperceiver.model.storage import write_tensors
 from uniperceiver.parallel.mesh import on_first, together
 from uniperceiver.parallel.parts import Region
+from uniperceiver.tensor_files import write_tensors
 
 FORMAT_VERSION = 1
 KINDS = ("weights", "optimizer", "average")

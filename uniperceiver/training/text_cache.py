@@ -11,7 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from uniperceiver.model import PromptConfig, UniPerceiver
+from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.model import PromptConfig
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.segments import Segment, States
 from uniperceiver.training.cache_files import fingerprint, write_entry

@@ -13,7 +13,7 @@ from uniperceiver import comm
 from uniperceiver.data.sampling import plans
 from uniperceiver.errors import InputError
 from uniperceiver.inference.evaluator import Evaluator
-from uniperceiver.model import storage
+from uniperceiver.loading import storage
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.tasks.cache import Cache
 from uniperceiver.tasks.task_data import TaskData

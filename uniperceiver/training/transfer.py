@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uniperceiver.processing.formats import ImageFormat
+from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.segments import Batch, to_device
 
 

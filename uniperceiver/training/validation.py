@@ -9,8 +9,8 @@ from statistics import fmean
 import torch
 
 from uniperceiver.inference.evaluator import Evaluator, Scores
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.metrics.report import format_scores, headline
-from uniperceiver.model import UniPerceiver
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.seeding import seeded
 from uniperceiver.tasks import Task, concatenate

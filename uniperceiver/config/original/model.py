@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from uniperceiver.checkpoint.original import original_name
 from uniperceiver.config.original.keys import OldKeys
 from uniperceiver.errors import InputError
-from uniperceiver.model import ExpertConfig, ModelConfig, PromptConfig, TowerConfig, UniPerceiver
+from uniperceiver.families.original import original_name
+from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.model import ExpertConfig, ModelConfig, PromptConfig, TowerConfig
 
 _SPE_AS_A_WORD = 36676
 _LOCATIONS = {"all": ("all", 1), "odd": ("every_other", 2), "four": ("every_fourth", 4)}

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from posixpath import join
 from typing import Any, NamedTuple
 
-from uniperceiver.checkpoint.original import temperature_name
 from uniperceiver.config.original.keys import OldKeys
 from uniperceiver.config.original.model import frame_positions, text_positions
+from uniperceiver.families.original import temperature_name
 from uniperceiver.model.cards import Media
 
 

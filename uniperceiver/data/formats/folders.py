@@ -12,7 +12,7 @@ from uniperceiver.data.locate import MEDIA_FOLDER
 from uniperceiver.data.records import Need, Source
 from uniperceiver.data.rows import Annotations, Row, Unlabelled, is_media_name
 from uniperceiver.errors import InputError
-from uniperceiver.processing.media_files import is_litter
+from uniperceiver.inputs.media_files import is_litter
 from uniperceiver.textfiles import numbered_lines, read_text
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from uniperceiver.data.formats import objects
 from uniperceiver.data.records import Need, Source
 from uniperceiver.data.rows import Annotations, is_media_name
 from uniperceiver.errors import InputError, import_extra
-from uniperceiver.processing.members import Cell, member
+from uniperceiver.inputs.members import Cell, member
 
 _PICTURE = re.compile(r"(?i)image|img|photo|picture|video|clip|bytes|\A(jpe?g|png|webp|mp4)\Z")
 

@@ -22,7 +22,7 @@ from uniperceiver.data.records import Need, Source
 from uniperceiver.data.rows import MEDIA_KINDS, Annotations, Row, is_media_name, plain
 from uniperceiver.data.split_names import split_name
 from uniperceiver.errors import InputError
-from uniperceiver.processing.members import Extent, member
+from uniperceiver.inputs.members import Extent, member
 from uniperceiver.textfiles import decode_text
 
 MAX_TEXT_BYTES = 10_000_000

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from uniperceiver.model import UniPerceiver
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.parallel.estimate.memory import memory
 from uniperceiver.parallel.estimate.traffic import traffic
 from uniperceiver.parallel.estimate.workload import Setup, Share, Workload

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from uniperceiver.model import UniPerceiver
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model.roles import Role
 from uniperceiver.parallel.parts import Region, holding
 from uniperceiver.parallel.plan import Parallelism

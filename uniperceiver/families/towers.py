@@ -1,0 +1,146 @@
+"""Puts an image source and a text source into the blocks of one model."""
+
+import logging
+import math
+from dataclasses import replace
+from typing import Any
+
+from uniperceiver.errors import InputError
+from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.families.repository import Repository
+from uniperceiver.families.source import ImageSource, TextSource, Weights
+from uniperceiver.families.text import text_source
+from uniperceiver.families.timm_vit import is_timm_name, timm_source
+from uniperceiver.families.vision import vision_source
+from uniperceiver.inputs.formats import ImageFormat
+from uniperceiver.model import ImageConfig, ModelConfig
+
+logger = logging.getLogger(__name__)
+
+_PROJECTION = "head.projection.weight"
+
+
+def load_towers(*, image: str | None = None, text: str | None = None, image_size: int | None = None) -> Pretrained:
+    """The config, weights and preprocessing of a model whose towers compute what their sources do.
+
+    `image` and `text` are Hugging Face ids or local folders, and `image` may be a timm name. A side that is not given
+    stays in the shared tower. `image_size` defaults to that of the source's preprocessing. Sources that do not fit
+    are refused before any weights are downloaded.
+    """
+    if image is None and text is None:
+        raise InputError("Name a source for the image tower, for the text tower, or for both.")
+    seeing = None if image is None else _image_source(image, image_size)
+    return join_towers(seeing, None if text is None else text_source(Repository(text)), image_size)
+
+
+def join_towers(seeing: ImageSource | None, reading: TextSource | None, image_size: int | None = None) -> Pretrained:
+    """Read the weights of one or two sources, and name them as one model does."""
+    format = seeing.format if seeing else ImageFormat() if image_size is None else ImageFormat(size=image_size)
+    config = _one_stack(seeing, reading, format.size)
+    config.check()
+    if reading and reading.config.tower is None:
+        logger.warning(
+            "%s has post-norm blocks, so only its word table and tokenizer are used. Text runs in the shared tower, "
+            "which starts untrained.",
+            reading.name,
+        )
+
+    towers = {"image": seeing.read() if seeing else {}, "text": reading.read() if reading else {}}
+    scale = towers["text"].pop("logit_scale", None)
+    towers["image"].pop("logit_scale", None)
+    if config.image.connector:  # It takes the place of the image tower's pooling and projection.
+        unused = ("head.attention.", "head.projection.")
+        towers["image"] = {name: value for name, value in towers["image"].items() if not name.startswith(unused)}
+    config = _keep_projections(config, towers)
+    weights = {
+        _model_name(config, modality, name): value
+        for modality, tower in towers.items()
+        for name, value in tower.items()
+    }
+    if seeing and reading and seeing.name == reading.name and scale is not None:
+        # Both towers of one contrastive model already meet in one space, which a new projection would undo.
+        assert config.image.tower is not None
+        tower = replace(config.image.tower, projection=_PROJECTION in towers["image"])
+        limit = max(config.max_logit_scale, float(math.ceil(scale.exp().item())))
+        config = replace(config, image=replace(config.image, tower=tower), max_logit_scale=limit)
+        weights |= {f"logit_scales.{name}": scale.clone() for name in ("retrieval", "classification")}
+    return Pretrained(config, weights, format, reading.tokenizer if reading else None)
+
+
+def _image_source(name: str, size: int | None) -> ImageSource:
+    repository = Repository(name.removeprefix("hf-hub:").removeprefix("hf_hub:"))
+    if not repository.is_local and "/" not in name and is_timm_name(name):
+        return timm_source(name, name, size)
+    if "architecture" in repository.description():  # transformers writes `architectures`.
+        scheme = "local-dir" if repository.is_local else "hf-hub"
+        return timm_source(repository.name, f"{scheme}:{repository.name}", size)
+    return vision_source(repository, size)
+
+
+def _one_stack(image: ImageSource | None, text: TextSource | None, image_size: int) -> ModelConfig:
+    """One stack of blocks for both sources.
+
+    A language model with rotary positions comes after the image tower, and reads it through a connector. Other towers
+    lie side by side and end in the same block, so the shallower enters later.
+    """
+    tower = text.config.tower if text else None
+    if image and text and tower and tower.rotary:
+        grid = image.config.size // image.config.patch
+        seeing = replace(_with_sizes(image), connector=image.config.connector or 2 - grid % 2, pool="mean")
+        reading = replace(text.config, first_layer=image.depth)
+        return ModelConfig(text.width, image.depth + text.depth, text.heads, image=seeing, text=reading)
+    first = image or text
+    assert first is not None
+    config = ModelConfig(first.width, first.depth, first.heads, image=ImageConfig(size=image_size))
+    if text and tower:
+        depth = max(config.depth, text.depth)
+        own = text.config if (text.width, text.heads) == (first.width, first.heads) else _with_sizes(text)
+        shared = replace(config.shared, kv_heads=tower.kv_heads, head_width=tower.head_width)
+        config = replace(config, depth=depth, shared=shared, text=replace(own, first_layer=depth - text.depth))
+    elif text:
+        config = replace(config, text=text.config)
+    if image and text and image.name != text.name:  # The two towers of one contrastive model need never meet.
+        _check_shared_attention(image, text)
+    return replace(config, image=replace(image.config, first_layer=config.depth - image.depth)) if image else config
+
+
+def _with_sizes(source: ImageSource | TextSource) -> Any:
+    """Its config, for a tower whose sizes are not those of the model."""
+    assert source.config.tower is not None
+    return replace(source.config, tower=replace(source.config.tower, width=source.width, heads=source.heads))
+
+
+def _check_shared_attention(image: ImageSource, text: TextSource) -> None:
+    if image.width != text.width:
+        raise InputError(
+            f"{image.name} and {text.name} cannot share blocks: the image side has width {image.width} and the "
+            f"text side {text.width}. Choose sources of one width, or only one of them."
+        )
+    if text.config.tower and image.heads != text.heads:
+        raise InputError(
+            f"{image.name} and {text.name} cannot share attention: the image side has {image.heads} heads and the "
+            f"text side {text.heads}. Choose sources with as many heads, or only one of them."
+        )
+
+
+def _keep_projections(config: ModelConfig, towers: dict[str, Weights]) -> ModelConfig:
+    """Take the feature width from the first tower that has a projection, and drop one that leads elsewhere."""
+    widths = {modality: len(tower[_PROJECTION]) for modality, tower in towers.items() if _PROJECTION in tower}
+    width = next(iter(widths.values()), 0)
+    if widths.get("text", width) != width:
+        logger.warning("The text tower gets a new projection: its own has width %d, not %d.", widths["text"], width)
+        del towers["text"][_PROJECTION], towers["text"]["head.projection.bias"]
+    return replace(config, feature_width=width)
+
+
+def _model_name(config: ModelConfig, modality: str, name: str) -> str:
+    """Where a weight that is named within its tower lies in the model."""
+    part, _, rest = name.partition(".")
+    if part in ("connector", "output_words"):
+        return f"encoder.{name}"
+    if part == "head" and modality == "image" and config.image.connector:
+        return f"encoder.connector.{rest}"
+    if part == "blocks":
+        layer, _, rest = rest.partition(".")
+        return f"encoder.blocks.{int(layer) + config.side(modality).first_layer}.towers.{modality}.{rest}"
+    return f"encoder.{'heads' if part == 'head' else part}.{modality}.{rest}"

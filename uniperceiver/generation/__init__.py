@@ -1,0 +1,1 @@
+"""The decoding loop, and the rules that shape what it picks."""

@@ -1,0 +1,162 @@
+"""Training augmentation. Everything here draws from the ambient generators, which `seeding.seeded` sets."""
+
+import functools
+import math
+import random
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from uniperceiver.errors import InputError
+from uniperceiver.inputs.formats import ImageFormat
+from uniperceiver.inputs.transforms import normalize, resampling
+
+__all__ = ["Augment", "distort", "mix_pairs", "random_region"]
+
+_RATIOS = (3 / 4, 4 / 3)
+# timm passes over parts that it does not know, so a misspelt one would silently change the recipe.
+_NUMBER = r"\d+(\.\d+)?"
+_POLICY = re.compile(
+    rf"rand(-((m|n|mmax)\d+|(mstd|p){_NUMBER}|inc[01]|t(weights|3aw?)))*"
+    rf"|augmix(-((m|d)\d+|w[1-9]\d*|(mstd|a(?=[0.]*[1-9])){_NUMBER}|b[01]))*"
+    rf"|(v0r?|originalr?|3a)(-mstd{_NUMBER})?"
+)
+
+
+@dataclass(frozen=True)
+class Augment:
+    """What is done to a training picture, in this order. The defaults do nothing."""
+
+    min_scale: float = 1.0
+    """Below 1, a random region with at least this share of the area replaces the evaluation crop."""
+    flip: float = 0.0
+    """The chance of mirroring left and right."""
+    color_jitter: float = 0.0
+    """Brightness, contrast and saturation are each scaled by up to this much either way."""
+    auto_augment: str = ""
+    """A timm policy, such as `rand-m9-mstd0.5-inc1`, `augmix-m3`, `original` or `3a`."""
+    erase: float = 0.0
+    """The chance of filling a random rectangle with noise."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.min_scale <= 1:
+            raise InputError(f"min_scale is {self.min_scale}, but must be above 0 and at most 1.")
+        for name in ("flip", "color_jitter", "erase"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise InputError(f"{name} is {getattr(self, name)}, but must be between 0 and 1.")
+        if self.auto_augment and not _POLICY.fullmatch(self.auto_augment):
+            raise InputError(
+                f"auto_augment is {self.auto_augment!r}, which is not a timm policy. "
+                "Try rand-m9-mstd0.5-inc1, augmix-m3, original, v0 or 3a."
+            )
+
+    def source_side(self, size: int) -> int:
+        """The short side that a picture needs for its smallest random region to still be `size` across."""
+        return math.ceil(size / math.sqrt(self.min_scale * _RATIOS[0]))
+
+
+def random_region(image: Image.Image, format: ImageFormat, min_scale: float) -> Image.Image:
+    """A random part of the image, not yet resized: near square, or for a model that squashes near the image's shape."""
+    from timm.data import RandomResizedCropAndInterpolation
+
+    shape = image.width / image.height if format.resize == "squash" else 1.0
+    ratios = [ratio * shape for ratio in _RATIOS]
+    top, left, height, width = RandomResizedCropAndInterpolation.get_params(image, (min_scale, 1.0), ratios)
+    return image.crop((left, top, left + max(1, width), top + max(1, height)))
+
+
+def distort(square: np.ndarray, format: ImageFormat, augment: Augment) -> Tensor:
+    """Mirror, recolour, normalise and erase: [S, S, 3] in 0..255 to [3, S, S]."""
+    if augment.flip and random.random() < augment.flip:
+        square = square[:, ::-1]
+    if augment.color_jitter or augment.auto_augment:
+        image = Image.fromarray(square if square.dtype == np.uint8 else square.round().astype(np.uint8))
+        for transform in _colour_transforms(augment, format):
+            image = transform(image)
+        square = np.asarray(image)
+    pixels = normalize(square, format.mean, format.std)
+    return _eraser(augment.erase)(pixels) if augment.erase else pixels
+
+
+@functools.lru_cache(maxsize=64)
+def _colour_transforms(augment: Augment, format: ImageFormat) -> tuple[Callable[[Image.Image], Image.Image], ...]:
+    from timm.data import auto_augment
+    from torchvision.transforms import ColorJitter
+
+    transforms = []
+    if augment.color_jitter:
+        transforms.append(ColorJitter(*[augment.color_jitter] * 3))
+    if augment.auto_augment:
+        # The settings with which timm's own training pipeline builds these.
+        settings = {
+            "translate_const": int(format.size * 0.45),
+            "img_mean": tuple(min(255, round(255 * mean)) for mean in format.mean),
+            "interpolation": resampling(format),
+        }
+        family = augment.auto_augment.partition("-")[0]
+        if family == "rand":
+            transforms.append(auto_augment.rand_augment_transform(augment.auto_augment, settings))
+        elif family == "augmix":
+            settings["translate_pct"] = 0.3
+            transforms.append(auto_augment.augment_and_mix_transform(augment.auto_augment, settings))
+        else:
+            transforms.append(auto_augment.auto_augment_transform(augment.auto_augment, settings))
+    return tuple(transforms)
+
+
+@functools.lru_cache(maxsize=64)
+def _eraser(probability: float) -> Callable[[Tensor], Tensor]:
+    from timm.data.random_erasing import RandomErasing
+
+    return RandomErasing(probability, mode="pixel", device="cpu")
+
+
+def mix_pairs(
+    pixels: Tensor,
+    labels: Tensor,
+    classes: int,
+    *,
+    mixup: float,
+    cutmix: float,
+    probability: float = 1.0,
+    switch: float = 0.5,
+) -> tuple[Tensor, Tensor]:
+    """Mix samples 0 and 1 into each other, then 2 and 3, and so on; an odd last sample stays as it is.
+
+    Takes `pixels` [B, T, 3, S, S] and `labels` [B], and returns new pixels and each class's share [B, classes].
+    `mixup` and `cutmix` are Beta parameters, and 0 turns one off. Each pair has its own draw: it is mixed with
+    `probability`, and where both kinds are on, by cutmix with probability `switch`.
+    """
+    if not (mixup >= 0 and cutmix >= 0 and 0 <= probability <= 1 and 0 <= switch <= 1):
+        raise InputError(
+            f"mixup and cutmix ({mixup}, {cutmix}) must be at least 0, "
+            f"and their probability and switch ({probability}, {switch}) between 0 and 1."
+        )
+    mixed, shares = pixels.clone(), F.one_hot(labels, classes).float()
+    height, width = pixels.shape[-2:]
+    for first in range(0, len(pixels) - 1, 2):
+        if not (mixup or cutmix) or random.random() >= probability:
+            continue
+        pair = slice(first, first + 2)
+        if cutmix and (not mixup or random.random() < switch):
+            side = math.sqrt(random.betavariate(cutmix, cutmix))
+            rows, columns = _random_span(height, side), _random_span(width, side)
+            mixed[pair, ..., rows, columns] = pixels[pair, ..., rows, columns].flip(0)
+            # The border may have clipped the box, so the labels follow the area that really moved.
+            taken = (rows.stop - rows.start) * (columns.stop - columns.start) / (height * width)
+        else:
+            taken = random.betavariate(mixup, mixup)
+            mixed[pair].lerp_(pixels[pair].flip(0), taken)
+        shares[pair] = torch.lerp(shares[pair], shares[pair].flip(0), taken)
+    return mixed, shares
+
+
+def _random_span(length: int, share: float) -> slice:
+    middle, half = random.randrange(length), int(length * share) // 2
+    return slice(max(0, middle - half), min(length, middle + half))

@@ -1,0 +1,234 @@
+"""Choosing frames of a video, and decoding just those, as a player shows them."""
+
+import contextlib
+import itertools
+import math
+import os
+import struct
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
+from PIL import Image
+
+from uniperceiver.errors import InputError
+from uniperceiver.inputs.containers import open_video
+from uniperceiver.model.cards import Clips
+
+__all__ = [
+    "DEFAULT_FPS",
+    "MAX_FRAMES",
+    "MAX_SAMPLED_FRAMES",
+    "Video",
+    "check_video",
+    "frame_indices",
+    "read_frames",
+    "scan_video",
+]
+
+MAX_FRAMES = 5_000_000
+"""Longer videos are refused. This is 46 hours at 30 frames a second."""
+MAX_SAMPLED_FRAMES = 4096
+"""The most frames that all views of one video may ask for together."""
+DEFAULT_FPS = 30.0
+"""The rate of an array of frames, and of a file that gives neither times nor a rate."""
+
+_SEEK_BEYOND = 16  # Fewer frames than this are quicker to decode than to skip.
+
+
+def frame_indices(total: int, fps: float, clips: Clips, position: float | None = None) -> list[list[int]]:
+    """`clips.views * clips.interleave` runs of `clips.frames` indices into `total` frames.
+
+    With a stride, runs start at evenly spaced times and wrap around the end, as the original's did. Without,
+    the video is split into equal parts and each gives a frame: its middle one, or with several views evenly spaced
+    ones. A `position` in [0, 1) asks instead for one run, that far through the possible starts, as training does.
+    """
+    if min(total, clips.frames, clips.views, clips.interleave) < 1 or clips.stride < 0:
+        raise InputError(f"Cannot take {clips} from {total} frames: counts start at 1, and the stride at 0.")
+    if clips.frames * clips.views * clips.interleave > MAX_SAMPLED_FRAMES:
+        raise InputError(f"{clips} takes more than {MAX_SAMPLED_FRAMES} frames of a video: use fewer frames or views.")
+    hands = clips.interleave if position is None else 1
+    count = clips.frames * hands
+    if clips.stride:
+        step = max(1, clips.stride // hands) * fps / 30
+        spare = max(0, total - math.floor(step * count))
+        if position is None:
+            # With no frames to spare this ends at -1, the last frame. The original's scores include that.
+            starts = [view * (spare - 1) // max(1, clips.views - 1) for view in range(clips.views)]
+        else:
+            starts = [int(position * (spare + 1))]
+        runs = [[int(start + i * step) % total for i in range(count)] for start in starts]
+    else:
+        shifts = [(view + 0.5) / clips.views for view in range(clips.views)] if position is None else [position]
+        runs = [[min(total - 1, int((i + shift) * total / count)) for i in range(count)] for shift in shifts]
+    if clips.consecutive:
+        return [run[start : start + clips.frames] for run in runs for start in range(0, count, clips.frames)]
+    return [run[hand::hands] for run in runs for hand in range(hands)]
+
+
+@dataclass(frozen=True, eq=False)
+class Video:
+    """When a file's frames are shown, measured from its packets: the counts and rates in headers are often wrong."""
+
+    path: str | os.PathLike[str]
+    fps: float
+    """The mean rate."""
+    shown: np.ndarray
+    """[N]: the number of the frame on screen at each of N evenly spaced moments. At a constant rate, 0 to N - 1."""
+    times: np.ndarray
+    """[N] timestamps in order; empty where the file has none that can be trusted, and frames are counted instead."""
+    keys: np.ndarray
+    """[K, 4]: for each frame at which decoding can start, its number, the time to seek to, its time and its bytes."""
+
+    def __len__(self) -> int:
+        return len(self.shown)
+
+
+def scan_video(path: str | os.PathLike[str]) -> Video:
+    """Read through a file without decoding it. A cut-off, sound-only or oversized one is an InputError."""
+    stamps, keys = array("q"), array("q")
+    timed, cut_off, last_dts, latest, last_length = True, False, None, -math.inf, 0
+    with open_video(path) as (container, stream):
+        tick, stated_fps = float(stream.time_base or 0), float(stream.guessed_rate or DEFAULT_FPS)
+        broadcast = container.format.name in ("mpeg", "mpegts")
+        for count, packet in enumerate(_packets(container, stream)):
+            if count == MAX_FRAMES:
+                raise InputError(f"{path} has more than {MAX_FRAMES:,} frames: split it into shorter videos.")
+            pts, cut_off = _time(packet), packet.is_corrupt
+            if packet.dts is not None:
+                # Where recordings were joined the clock jumps, and players carry straight on.
+                step, last_dts = (0 if last_dts is None else packet.dts - last_dts), packet.dts
+                timed = timed and step >= 0 and not (broadcast and step * tick > 10)
+            if pts is None:
+                timed, pts = False, 0
+            if packet.is_keyframe:
+                # Those streams have no index, and a search in them is inexact, so it aims a second early.
+                keys.extend((0, pts - round(1 / tick) if broadcast else pts, pts, packet.size))
+            if not packet.is_discard:  # Trimming without re-encoding leaves frames that are never shown.
+                stamps.append(pts)
+                if pts > latest:
+                    latest, last_length = pts, packet.duration or 0
+    if cut_off or not stamps:
+        raise InputError(f"{path} {'is cut off' if cut_off else 'has no frames'}: copy or download it again.")
+
+    times, total = np.sort(stamps), len(stamps)
+    gaps = np.diff(times)
+    if not (timed and tick and total > 1 and gaps.min() > 0):
+        return Video(path, stated_fps, np.arange(total), np.empty(0, np.int64), np.empty((0, 4), np.int64))
+    span = float(times[-1]) - float(times[0])
+    # The last frame's stated length counts only where it is held: otherwise it is a rounded or missing gap.
+    usual = span / (total - 1)
+    interval = (span + (last_length if last_length > 2 * usual else usual)) / total
+    shown = np.searchsorted(times - times[0], (np.arange(total) + 0.5) * interval, side="right") - 1
+    fps = 1 / (interval * tick)
+    # Timestamps are rounded, often to milliseconds, so a stated rate that agrees with them is the more exact.
+    fps = stated_fps if abs(total / stated_fps - total / fps) <= 2 * tick else fps
+    starts = np.array(keys, dtype=np.int64).reshape(-1, 4)
+    starts[:, 0] = np.searchsorted(times, starts[:, 2])
+    return Video(path, fps, shown, times, starts)
+
+
+def read_frames(video: Video, indices: Iterable[int]) -> Iterator[tuple[int, Image.Image]]:
+    """Each distinct index in rising order, with its upright, square-pixel RGB frame. One frame is held at a time."""
+    waiting = sorted(set(indices), reverse=True)
+    # Should a seek fail or land too late, what is left is decoded from the start.
+    for may_seek in (True, False):
+        with open_video(video.path) as (container, stream):
+            frames, reformatter = _decode(container, stream, video, None), VideoReformatter()
+            number, frame = next(frames, (0, None))
+            if frame is None:
+                break
+            # Only the first frame is sure to carry the rotation.
+            turns, stretch = _turns(frame), float(stream.sample_aspect_ratio or 1)
+            while waiting:
+                wanted = video.shown[waiting[-1]]
+                key = np.searchsorted(video.keys[:, 0], wanted, side="right") - 1
+                if may_seek and key >= 0 and video.keys[key, 0] > number + _SEEK_BEYOND:
+                    try:
+                        container.seek(int(video.keys[key, 1]), stream=stream)
+                    except av.FFmpegError:
+                        break
+                    frames = _decode(container, stream, video, video.keys[key])
+                    number, frame = next(frames, (0, None))
+                    if frame is None:
+                        break
+                while number < wanted and (following := next(frames, None)):
+                    number, frame = following
+                # A few packets may hold no picture, in which case the last frame stays on screen.
+                if wanted - number > 2 + len(video) // 10:
+                    break
+                yield waiting.pop(), _as_shown(frame, reformatter, stretch, turns)
+            else:
+                return
+    raise InputError(f"{video.path} is damaged, and its frames cannot be decoded: replace or remove it.")
+
+
+def check_video(path: str | os.PathLike[str]) -> None:
+    """Raise InputError unless the file is whole, and its first, middle and last frames decode."""
+    video = scan_video(path)
+    for _ in read_frames(video, (0, len(video) // 2, len(video) - 1)):
+        pass
+
+
+def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
+    # PyAV raises IndexError after the last packet if a further stream turned up on the way.
+    with contextlib.suppress(IndexError):
+        yield from (packet for packet in container.demux(stream) if packet.size)
+
+
+def _time(packet: av.Packet) -> int | None:
+    return packet.dts if packet.pts is None else packet.pts
+
+
+def _decode(
+    container: InputContainer, stream: av.VideoStream, video: Video, key: np.ndarray | None
+) -> Iterator[tuple[int, av.VideoFrame]]:
+    """Frames from the container's position on, or from `key` (a row of `video.keys`), each with its number."""
+    packets = _packets(container, stream)
+    if key is not None:
+        # Just after a seek, a scrap of one frame can carry another's time, so the size must match as well.
+        packets = itertools.dropwhile(lambda packet: (_time(packet), packet.size) != (key[2], key[3]), packets)
+    # AVI and ASF store no display times, so with reordered frames only a keyframe's can be believed.
+    in_turn = container.format.name in ("avi", "asf") and stream.codec_context.has_b_frames
+    number = -1
+    for packet in itertools.chain(packets, [None]):  # None draws out the frames that the decoder holds back.
+        try:
+            frames = stream.decode(packet)
+        except av.InvalidDataError:
+            continue  # Players carry on past a bad packet.
+        for frame in frames:
+            if len(video.times) and frame.pts is not None and not (in_turn and number >= 0):
+                number = int(np.searchsorted(video.times, frame.pts))
+            else:
+                number += 1
+            yield number, frame
+
+
+def _turns(frame: av.VideoFrame) -> list[Image.Transpose]:
+    """The flips that carry out the display matrix, to the nearest quarter turn."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return []
+    a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))  # (x, y) is shown at (ax + cy, bx + dy).
+    swapped = abs(b) > abs(a)
+    needed = {
+        Image.Transpose.TRANSPOSE: swapped,
+        Image.Transpose.FLIP_LEFT_RIGHT: (c if swapped else a) < 0,
+        Image.Transpose.FLIP_TOP_BOTTOM: (b if swapped else d) < 0,
+    }
+    return [turn for turn, applies in needed.items() if applies]
+
+
+def _as_shown(
+    frame: av.VideoFrame, reformatter: VideoReformatter, stretch: float, turns: list[Image.Transpose]
+) -> Image.Image:
+    image = Image.fromarray(reformatter.reformat(frame, format="rgb24").to_ndarray())
+    if stretch != 1 and 1 / 4 <= stretch <= 4:  # No real format's pixels are further from square.
+        image = image.resize((max(1, round(image.width * stretch)), image.height), Image.Resampling.BICUBIC)
+    for turn in turns:
+        image = image.transpose(turn)
+    return image

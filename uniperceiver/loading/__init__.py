@@ -1,0 +1,1 @@
+"""From a path or a hub id to a model, and back."""

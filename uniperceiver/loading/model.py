@@ -1,0 +1,128 @@
+"""The model as users meet it: a `Network` that loads, saves and generates."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uniperceiver.errors import InputError
+from uniperceiver.generation.loop import Generation, log_likelihoods, search
+from uniperceiver.loading import model_card, storage
+from uniperceiver.loading.locating import at_revision, find_folder
+from uniperceiver.model import captions
+from uniperceiver.model.cards import TaskCard
+from uniperceiver.model.encoder import evaluating
+from uniperceiver.model.mismatches import describe_mismatches, mismatches
+from uniperceiver.model.network import Network, media_of_pixels
+from uniperceiver.segments import Segment, Visual
+
+
+class UniPerceiver(Network):
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: str | os.PathLike[str],
+        *,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        revision: str | None = None,
+    ) -> "UniPerceiver":
+        """Load a model folder or a Hugging Face id, strictly, in evaluation mode."""
+        folder = find_folder(at_revision(model, revision))
+        stored = storage.read(folder, mapped=True)
+        with torch.device("meta"):
+            expected = cls(stored.config).state_dict()
+        if problems := mismatches(expected, stored.weights):
+            raise InputError(
+                f"{folder / storage.WEIGHTS} does not fit {storage.CONFIG}: {describe_mismatches(problems)}."
+            )
+        loaded = cls(stored.config, stored.weights).to(device, dtype).eval()
+        loaded.vocabularies.adopt(stored.vocabularies)
+        return loaded
+
+    def save_pretrained(self, folder: str | os.PathLike[str], *, base: str | os.PathLike[str] | None = None) -> None:
+        """Write the config, the weights, any vocabulary that has been encoded with them, and a card if there is none.
+
+        With `base`, a model folder, only the weights that differ from it are stored, and loading needs it too.
+        """
+        stored = storage.Stored(self.config, self.state_dict(), self.vocabularies.current())
+        storage.write(Path(folder), stored, None if base is None else find_folder(base))
+        if not Path(folder, model_card.NAME).exists():
+            model_card.write_model_card(Path(folder), self.config, parameters=sum(map(torch.numel, self.parameters())))
+
+    @torch.no_grad()
+    def generate(
+        self,
+        pixel_values: Visual,
+        *,
+        num_beams: int | None = None,
+        length_penalty: float | None = None,
+        max_new_tokens: int | None = None,
+        min_new_tokens: int | None = None,
+        do_sample: bool | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        no_repeat_ngram_size: int | None = None,
+        repetition_penalty: float | None = None,
+        prompt_ids: Sequence[Sequence[int]] | None = None,
+        use_cache: bool = True,
+        generator: torch.Generator | None = None,
+        task: str | TaskCard | None = None,
+        return_dict_in_generate: bool = False,
+    ) -> Tensor | Generation:
+        """Caption images or clips. Options that are left out take the values stored with the caption task.
+
+        `prompt_ids` holds the tokens of an instruction or a question for each image, without any chat template.
+        Returns token ids [B, max_new_tokens], filled up with the end token; with `return_dict_in_generate`, their
+        log-probabilities too.
+        """
+        card = task if isinstance(task, TaskCard) else self.config.card("caption", media_of_pixels(pixel_values), task)
+        given: dict[str, Any] = {
+            "beams": 1 if do_sample and num_beams is None else num_beams,
+            "length_penalty": length_penalty,
+            "max_tokens": max_new_tokens,
+            "min_tokens": min_new_tokens,
+            "sample": do_sample,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "no_repeat_ngram": no_repeat_ngram_size,
+            "repetition_penalty": repetition_penalty,
+        }
+        decoding = replace(card.decoding, **{name: value for name, value in given.items() if value is not None})
+        if decoding.max_tokens > self.config.text.max_length:
+            raise InputError(
+                f"This model writes at most {self.config.text.max_length} tokens, not {decoding.max_tokens}."
+            )
+        prefix = self._prefix(pixel_values, prompt_ids, card)
+        with evaluating(self):
+            scorer = self.word_scorer(card)
+            result = search(
+                self.encoder, prefix, card.route_name, scorer, decoding, use_cache=use_cache, generator=generator
+            )
+        return result if return_dict_in_generate else result.sequences
+
+    def log_likelihoods(
+        self,
+        pixel_values: Visual,
+        texts: Sequence[Sequence[int]],
+        card: TaskCard,
+        prompt_ids: Sequence[Sequence[int]] | None = None,
+    ) -> Tensor:
+        """[B, texts]: the log-probability that `generate` writes each of these token sequences."""
+        with evaluating(self):
+            prefix = self._prefix(pixel_values, prompt_ids, card)
+            return log_likelihoods(self.encoder, prefix, card.route_name, self.word_scorer(card), texts)
+
+    def _prefix(self, pixels: Visual, prompt_ids: Sequence[Sequence[int]] | None, card: TaskCard) -> list[Segment]:
+        image = Segment(pixels, captions.image_route(card.route_name))
+        prompts = [card.prompt_ids] * max(len(image), 1) if prompt_ids is None else prompt_ids
+        if prompt_ids is not None and len(prompts) != len(image):
+            raise InputError(f"There are {len(prompts)} prompts for {len(image)} images.")
+        texts = captions.prompt_segments(self.config, card.route_name, prompts)
+        return [image, *(text[: len(image)].to(image.device) for text in texts)]

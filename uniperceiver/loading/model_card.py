@@ -1,0 +1,208 @@
+"""The model card: a README.md in the model folder, with the front matter that the Hugging Face hub reads."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path, PureWindowsPath
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import yaml
+
+from uniperceiver.files import atomic_file
+from uniperceiver.loading.facts import describe_model, format_score
+from uniperceiver.model.cards import TaskCard
+from uniperceiver.model.config import BASE, ModelConfig
+
+NAME = "README.md"
+
+_HUB_TASKS = {
+    ("caption", "image"): "image-to-text",
+    ("caption", "video"): "video-text-to-text",
+    ("classification", "image"): "image-classification",
+    ("classification", "video"): "video-classification",
+    ("retrieval", "image"): "zero-shot-image-classification",
+    ("retrieval", "video"): "feature-extraction",
+    ("vqa", "image"): "visual-question-answering",
+    ("vqa", "video"): "video-text-to-text",
+    ("masked_words", "text"): "fill-mask",
+    ("text_classification", "text"): "text-classification",
+}
+_CALLS = {
+    "caption": 'caption("{file}")',
+    "classification": 'classify("{file}"{labels})',
+    "retrieval": 'match("{file}", ["a dog", "a red car"])',
+    "vqa": 'answer("{file}", "what is this?")',
+    "masked_words": 'fill("the sky is [MASK]")',
+    "text_classification": 'classify_text("a fine film")',
+}
+# Config keys that hold text, which may begin with a slash and still be no path.
+_TEXT_KEYS = ("LABELS", "LABEL_TEXTS", "TEMPLATE", "COLUMNS")
+
+
+class TaskData(NamedTuple):
+    source: str
+    """The annotation file or folder."""
+    train: int
+    """The number of samples trained on."""
+    test: int
+    """The number of records scored."""
+
+
+def write_model_card(
+    folder: Path,
+    config: ModelConfig,
+    *,
+    parameters: int,
+    run_config: str | None = None,
+    data: Mapping[str, TaskData] = MappingProxyType({}),
+    scores: Mapping[str, Mapping[str, float]] = MappingProxyType({}),
+    exported: str | None = None,
+) -> None:
+    """Write `folder`/README.md. `data` and `scores` are by task, and `run_config` is the run's YAML.
+
+    `exported` is the precision of a folder that holds ONNX graphs.
+
+    The card is meant to be uploaded, so a path that reaches outside the project keeps only its last name.
+    """
+    data = {name: each._replace(source=_shortened(each.source)) for name, each in data.items()}
+    # The tasks of this run say more about the model than those that it inherited.
+    cards = sorted(
+        config.tasks, key=lambda card: (not (card.name in data and data[card.name].train), card.name == BASE)
+    )
+    front = yaml.safe_dump(_front_matter(cards, data, scores), sort_keys=False, allow_unicode=True)
+    sections = [
+        f"---\n{front}---",
+        "# Uni-Perceiver model",
+        "One transformer for images, video and text, trained with the `uniperceiver` library.",
+        _table(("Part", "Is"), describe_model(config, parameters).items()),
+        "## Use",
+        _fenced("python", _example(cards)),
+        f"This is an ONNX export in {exported}. It runs on the CPU, and needs `onnxruntime`."
+        if exported
+        else "After `import uniperceiver.hf`, the Auto classes and pipelines of transformers load it too.",
+        "## Data",
+        _table(("Task", "Kind", "Data", "Trained on", "Scored on"), (_data_row(card, data) for card in cards)),
+        "## Scores",
+        _scores(scores),
+    ]
+    if run_config is not None:
+        summary = "The config of the run, with paths outside the project cut to their last name"
+        sections += ["## Config", f"<details><summary>{summary}</summary>"]
+        sections += [_fenced("yaml", _without_paths(run_config)), "</details>"]
+    with atomic_file(folder / NAME) as temporary:
+        temporary.write_text("\n\n".join(sections) + "\n", encoding="utf-8", errors="backslashreplace")
+
+
+def write_task_card(folder: Path, card: TaskCard, starting_model: str, library: str) -> None:
+    """The README.md of one task that was written for `library`: transformers, or peft."""
+    kind = _HUB_TASKS.get((card.kind, card.media))
+    front = {"library_name": library, "tags": ["uniperceiver"], **({"pipeline_tag": kind} if kind else {})}
+    shown = _shortened(starting_model)
+    front |= {"base_model": shown} if shown == starting_model else {}  # The hub takes only an id there.
+    facts = {"Starting model": shown, "Task": f"{card.name} ({card.kind})", "Prompt": card.prompt}
+    form = "a LoRA adapter to" if library == "peft" else "a checkpoint of the same class as"
+    sections = [
+        f"---\n{yaml.safe_dump(front, sort_keys=False, allow_unicode=True)}---",
+        "# A task taught with uniperceiver",
+        f"This is {form} its starting model. It loads with {library} alone.",
+        _table(("Part", "Is"), (each for each in facts.items() if each[1])),
+    ]
+    (folder / NAME).write_text("\n\n".join(sections) + "\n", encoding="utf-8", errors="backslashreplace")
+
+
+def _front_matter(
+    cards: Sequence[TaskCard], data: Mapping[str, TaskData], scores: Mapping[str, Mapping[str, float]]
+) -> dict[str, Any]:
+    tags = [(card.name, _HUB_TASKS[card.kind, card.media]) for card in cards if (card.kind, card.media) in _HUB_TASKS]
+    kinds = dict(tags)  # A starting model has several kinds under its one name.
+    front: dict[str, Any] = {
+        "library_name": "uniperceiver",
+        "tags": ["uniperceiver", *dict.fromkeys(tag for _, tag in tags)],
+    }
+    if tags:
+        front["pipeline_tag"] = tags[0][1]
+    results = []
+    for name in (name for name in scores if name in data):
+        finite = {metric: value for metric, value in scores[name].items() if metric != "n" and math.isfinite(value)}
+        if finite:
+            results.append(
+                {
+                    "task": {"type": kinds.get(name, "other"), "name": name},
+                    "dataset": {"type": "custom", "name": data[name].source or name},
+                    "metrics": [{"type": metric, "value": round(float(value), 2)} for metric, value in finite.items()],
+                }
+            )
+    return front | ({"model-index": [{"name": "uniperceiver", "results": results}]} if results else {})
+
+
+def _example(cards: Sequence[TaskCard]) -> str:
+    calls: dict[str, str] = {}
+    for card in (card for card in cards if card.kind in _CALLS):
+        file = "a.mp4" if card.media == "video" else "a.jpg"
+        calls.setdefault(
+            card.kind, _CALLS[card.kind].format(file=file, labels="" if card.labels else ', ["cat", "dog"]')
+        )
+    start = ["from uniperceiver import Predictor", "", 'predictor = Predictor.from_pretrained("FOLDER_OR_HUB_ID")']
+    return "\n".join([*start, *(f"predictor.{call}" for call in calls.values())])
+
+
+def _data_row(card: TaskCard, data: Mapping[str, TaskData]) -> tuple[str, ...]:
+    kind = f"{card.kind.replace('_', ' ')} ({card.media}{f', {len(card.labels):,} labels' if card.labels else ''})"
+    if card.name not in data:
+        return card.name, kind, "that of the starting model" if data else "not recorded here", "", ""
+    source, train, test = data[card.name]
+    return card.name, kind, source, f"{train:,}", f"{test:,}"
+
+
+def _scores(scores: Mapping[str, Mapping[str, float]]) -> str:
+    rows = [
+        (name, ", ".join(f"{metric} {format_score(value)}" for metric, value in metrics.items()))
+        for name, metrics in scores.items()
+    ]
+    if not rows:
+        return "These weights have not been scored."
+    legend = "Metrics other than perplexity are times 100, as papers print them, and n counts samples."
+    return f"{legend}\n\n{_table(('Task', 'Scores'), rows)}"
+
+
+def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(cells: Sequence[str]) -> str:
+        escaped = (re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(cell.split())) for cell in cells)
+        return f"| {' | '.join(escaped)} |"
+
+    return "\n".join([line(heading), "|---" * len(heading) + "|", *map(line, rows)])
+
+
+def _fenced(language: str, code: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}{language}\n{code.rstrip()}\n{fence}"
+
+
+def _shortened(value: str) -> str:
+    """`value` itself, unless it is a path that starts at a root, a home or a parent folder."""
+    path = PureWindowsPath(value)  # It understands both kinds of slash, on any system.
+    if not (path.root or value.startswith("~") or path.parts[:1] == ("..",)):
+        return value
+    is_home = path.name.startswith("~") or path.parent.name in ("home", "Users") or path.name == Path.home().name
+    return "..." if is_home else f".../{path.name}"
+
+
+def _without_paths(text: str) -> str:
+    for node in reversed(list(_values(yaml.compose(text, yaml.SafeLoader)))):
+        if (short := _shortened(node.value)) != node.value:
+            text = text[: node.start_mark.index] + json.dumps(short, ensure_ascii=False) + text[node.end_mark.index :]
+    return text
+
+
+def _values(node: yaml.Node | None) -> Iterator[yaml.ScalarNode]:
+    if isinstance(node, yaml.ScalarNode):
+        yield node
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            yield from _values(item)
+    elif isinstance(node, yaml.MappingNode):
+        for key, item in node.value:
+            if key.value not in _TEXT_KEYS:
+                yield from _values(item)
