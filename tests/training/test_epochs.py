@@ -67,7 +67,7 @@ def test_patience_stops_keeps_the_best_and_scores_nothing_twice(data, tmp_path, 
     assert logged(tmp_path)[-1]["epoch"] == pytest.approx(12 * 8 / 22)
     assert_close(weights(tmp_path / "run/model"), best := weights(tmp_path / "run/best"), atol=0, rtol=0)
     assert "top1 went from 10.0 to 60.0 (+50.0)" in caplog.text and "did not help" not in caplog.text
-    assert "the model of step 6" in caplog.text and "will take about" in caplog.text
+    assert "the model of step 6" in caplog.text
 
     run(data, tmp_path, ["classification"], overrides, resume=True)
     assert logged(tmp_path)[-1]["step"] == 12

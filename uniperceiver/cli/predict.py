@@ -7,12 +7,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from uniperceiver.cli.common import add_predictor_arguments, load_predictor
 from uniperceiver.cli.output import emit, ranked
 from uniperceiver.errors import InputError, UnreadableInputs
 from uniperceiver.inputs.media_files import find_media
+from uniperceiver.progress import ProgressBar
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +106,7 @@ def _for_files(options: argparse.Namespace, key: str, predict: Callable[[list[Pa
     """Print a result for each file as it comes. A bad file is reported and passed over, and the status is then 1."""
     files, failed = find_media(options.files), 0
     shown = None if getattr(options, "labels", None) or hasattr(options, "texts") else 5
-    with tqdm(unit="file", leave=False, delay=2, disable=None) as bar:
+    with ProgressBar("Files") as bar:
         # Several batches go into a call, which encodes the labels anew.
         while chunk := list(islice(files, 4 * options.batch_size)):
             try:

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from tqdm import tqdm
-
 from uniperceiver.data.read import empty_fields, make_records, read_rows
 from uniperceiver.data.records import Need, Record, Source, dominant_class
 from uniperceiver.data.rows import Annotations, plain
@@ -19,6 +17,7 @@ from uniperceiver.inputs.images import load_image
 from uniperceiver.inputs.media_files import is_video
 from uniperceiver.inputs.members import Member
 from uniperceiver.inputs.video import check_video
+from uniperceiver.progress import ProgressBar
 
 __all__ = ["Finding", "Report", "check_data"]
 
@@ -67,7 +66,7 @@ def check_data(source: Source) -> Report:
     files = list(origins)
     findings = list(_text_findings(annotations))
     digests = {}
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool, tqdm(total=len(files), disable=None) as progress:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool, ProgressBar("Checking", len(files)) as progress:
         for start in range(0, len(files), 256):  # In parts, so that Ctrl-C does not wait for every file.
             part = files[start : start + 256]
             for file, result in zip(part, pool.map(_inspect, part, map(origins.get, part)), strict=True):

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from uniperceiver.errors import InputError, import_extra
 from uniperceiver.export.calls import SCORING, Call, GraphEncoder, Tensors, words_graph
@@ -30,6 +29,7 @@ from uniperceiver.model import ModelConfig, TaskCard
 from uniperceiver.model.config import BASE
 from uniperceiver.model.encoder import Encoder, evaluating
 from uniperceiver.model.folding import TOLERANCE, fold_routes, relative_difference
+from uniperceiver.progress import track
 from uniperceiver.segments import Route
 
 LEAST_INT8_COSINE = 0.9
@@ -151,7 +151,7 @@ def _write_passes(writer: GraphWriter, encoder: Encoder, calls: Sequence[Call]) 
     """Tracing is slow, so graphs that differ only in their experts share a trace."""
     names: dict[Tensor, str] = {weight: f"model.{name}" for name, weight in encoder.named_parameters()}
     traces: dict[tuple[object, ...], tuple[Any, list[Tensor]]] = {}
-    for call in tqdm(calls, "Exporting", unit="graph", leave=False, delay=1, disable=None):
+    for call in track(calls, "Exporting"):
         chosen = _chosen_weights(encoder, call)
         places = {weight: at for at, weight in enumerate(chosen)}  # Which routes share a weight is part of a graph.
         key = call.graph.partition("-")[0], *(places[weight] for weight in chosen)

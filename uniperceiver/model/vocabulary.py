@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from uniperceiver.model.encoder import Encoder, evaluating
 from uniperceiver.model.weight_cache import WeightCache
+from uniperceiver.progress import track
 from uniperceiver.segments import Route, Segment
 
 _CHUNK = 1024
@@ -50,5 +50,5 @@ class Vocabularies:
         ids = torch.arange(text.vocab_size, device=self.encoder.embeddings.text.words.device)
         with evaluating(self.encoder):
             routing = self.encoder.routing([Route.of_words(task)])
-            chunks = tqdm(ids.split(_CHUNK), "Encoding the vocabulary", leave=False, delay=3, disable=None)
+            chunks = track(ids.split(_CHUNK), "Encoding the vocabulary")
             return torch.cat([self.encoder([word_targets(chunk, text.end_id, task)], routing) for chunk in chunks])

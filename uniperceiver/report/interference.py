@@ -13,12 +13,12 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from uniperceiver.data.sampling import plans
 from uniperceiver.errors import InputError
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.parallel import parallelize
+from uniperceiver.progress import ProgressBar
 from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.training.loader import load_steps
 from uniperceiver.training.objective import Objective
@@ -111,7 +111,7 @@ def measure_interference(
                 yield stacked
         model.zero_grad()
 
-    with tqdm(total=2 * batches * len(tasks), desc="Gradients", unit="batch", leave=False, disable=None) as bar:
+    with ProgressBar("Gradients", 2 * batches * len(tasks)) as bar:
         layers = estimate(gradients)
     for reason in bad_files.values():
         logger.warning("Skipped a sample. %s", reason)

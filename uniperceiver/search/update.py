@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from uniperceiver.errors import InputError, UnreadableInputs
 from uniperceiver.inference.predictor import Predictor
 from uniperceiver.loading.locating import Source, find_folder
+from uniperceiver.progress import track
 from uniperceiver.search.folders import identify, list_media, stamp_of
 from uniperceiver.search.index import DEFAULT_NAME, Entry, Index, Origin, Place, fingerprint
 
@@ -90,7 +90,7 @@ def update_index(
     saved = time.monotonic()
     try:
         outcomes = _refresh(predictor, task, root, waiting, entries)
-        for outcome in tqdm(outcomes, "Indexing", len(waiting), unit="file", leave=False, disable=None):
+        for outcome in track(outcomes, "Indexing", len(waiting)):
             counts[outcome] += 1
             if time.monotonic() - saved >= SAVE_SECONDS:
                 save()

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Self, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
 from uniperceiver import comm
 from uniperceiver.data.read import read_records
@@ -22,6 +21,7 @@ from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.model import Features, ModelConfig, TaskCard
 from uniperceiver.model.cards import Media
 from uniperceiver.parallel.mesh import together
+from uniperceiver.progress import track
 from uniperceiver.segments import Batch, Route, Segment
 from uniperceiver.tasks.cache import Cache
 from uniperceiver.tasks.visuals import Visual, VisualLoader
@@ -178,9 +178,9 @@ class Task(ABC):
         again, since others may need its weights, and that result is not counted.
         """
         size, rank, ranks = size or self.options.eval_batch_size, comm.rank(self.group), comm.size(self.group)
-        starts, own, hidden = range(0, len(items), size), [], True if rank else None
+        starts, own = range(0, len(items), size), []
         rounds = range(0, len(starts), ranks)
-        for first in tqdm(rounds, f"Evaluating {self.card.name}", unit="batch", leave=False, delay=1, disable=hidden):
+        for first in track(rounds, f"Evaluating {self.card.name}", hidden=rank > 0):
             start = starts[min(first + rank, len(starts) - 1)]
             own.append(run(items[start : start + size]))
         results = comm.gather_results(own, self.group)

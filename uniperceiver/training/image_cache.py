@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import shutil
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -13,7 +12,6 @@ from typing import Literal
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from tqdm import tqdm
 
 from uniperceiver import comm
 from uniperceiver.errors import InputError
@@ -22,6 +20,7 @@ from uniperceiver.inputs.images import ImageInput
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import captions
 from uniperceiver.model.encoder import evaluating
+from uniperceiver.progress import track
 from uniperceiver.seeding import derive_seed
 from uniperceiver.segments import EncodedImage, Segment, States
 from uniperceiver.tasks import Task
@@ -176,14 +175,10 @@ def _fill(
     logger.info(
         "Frozen image tower: %d images are in %s, and %d are to be encoded.", len(entries), folder, len(missing)
     )
-    began, route = time.monotonic(), captions.image_route("")
+    route = captions.image_route("")
     patches = (model.config.image.size // model.config.image.patch) ** 2
     size = min(max(_CPU_PATCHES // patches, 1), _BATCH) if model.device.type == "cpu" else _BATCH
-    bar = tqdm(range(0, len(missing), size), "Encoding images", unit_scale=size, leave=False, disable=None)
-    for start in bar:
-        if bar.disable and start and (start == 4 * size or start % (100 * size) == 0):
-            left = tqdm.format_interval((time.monotonic() - began) / start * (len(missing) - start))
-            logger.info("Encoded %d of %d, with %s left.", start, len(missing), left)
+    for start in track(range(0, len(missing), size), "Encoding batches of images"):
         some = missing[start : start + size]
         read = loader.views_of_all([file for file, _ in some])
         readable = [entry for entry, view in zip(some, read, strict=True) if not isinstance(view, InputError)]
@@ -204,8 +199,6 @@ def _fill(
             entries[file] = path, tensors["pooled"]
         if start == 0:
             _check_room(folder, path.stat().st_size * (len(missing) - len(readable)))
-    if missing:
-        logger.info("Encoded them in %s.", tqdm.format_interval(time.monotonic() - began))
     return entries
 
 

@@ -7,14 +7,13 @@ from contextlib import closing, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
-from tqdm import tqdm
-
 from uniperceiver import comm
 from uniperceiver.data.sampling import plans
 from uniperceiver.errors import InputError
 from uniperceiver.inference.evaluator import Evaluator
 from uniperceiver.loading import storage
 from uniperceiver.parallel import ShardedModel
+from uniperceiver.progress import ProgressBar
 from uniperceiver.tasks.cache import Cache
 from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.training.checks import check_not_diverged, warn_of_unreached_weights
@@ -30,8 +29,6 @@ from uniperceiver.training.solver import Solver, SolverConfig, steps_per_epoch
 from uniperceiver.training.step import train_step
 from uniperceiver.training.tally import Progress, Tally
 from uniperceiver.training.validation import record_validation, validate
-
-_TIMED_STEPS = 3
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +69,6 @@ class Trainer:
         self.tally = Tally({data.name: data.loss_weight for data in tasks}, self.mesh.world)
         self.gate_log = GateLog(sharded, (data.task for data in tasks if data.train))
         self.pipeline = Pipeline(sharded) if self.mesh.plan.pipeline > 1 else None
-        self._validating = self._timed_from = 0.0
         own_group = comm.split_world(lambda _: 0, self.mesh.timeout)
         self.writer = CheckpointWriter(folder / "checkpoints", own_group, background=config.checkpoint_in_background)
 
@@ -122,20 +118,14 @@ class Trainer:
         config, tasks = self.config, [data for data in self.tasks.values() if data.train]
         pools = [data.pool for data in tasks]
         remaining = plans(pools, config.tasks_per_step, self.seed, self.step, config.max_iter)
-        began, first, undrawn = time.monotonic() - self.progress.seconds, self.step + 1, {data.name for data in tasks}
+        began, undrawn = time.monotonic() - self.progress.seconds, {data.name for data in tasks}
         is_first, images = self.mesh.rank == 0, self.cache.images
         with (
             closing(MetricsLog(self.folder, self.step)) if is_first else nullcontext() as log,
             closing(
                 load_steps(tasks, remaining, self.seed, self.workers, self.mesh.data, images, self.mesh.device)
             ) as steps,
-            tqdm(
-                total=config.max_iter,
-                initial=self.step,
-                unit="step",
-                smoothing=0.02,
-                disable=None if is_first else True,
-            ) as bar,
+            ProgressBar("Training", config.max_iter, done=self.step, hidden=not is_first) as bar,
             deferred_signals() as signals,
             watching_workers(),
             closing(self.writer),
@@ -145,7 +135,6 @@ class Trainer:
                 self.take_step(loaded)
                 bar.update()
                 self.progress.seconds = time.monotonic() - began
-                self._estimate_time(self.step - first)
                 if undrawn and not (undrawn := undrawn - loaded.batches.keys()):
                     warn_of_unreached_weights(self.solver)
                 (signal,) = comm.all_reduce_max([max(signals, default=0)], self.mesh.world)
@@ -199,35 +188,15 @@ class Trainer:
         return any(2 * sum(str(record.file) in bad for record in records) > len(records) for records in small)
 
     def _validate(self) -> dict[str, float]:
-        tasks, began = list(self.tasks.values()), time.monotonic()
+        tasks = list(self.tasks.values())
         with self.solver.averaged():
             scores = validate(self.evaluator, tasks, self.step, self.solver.dtype, self.config.best_by)
             if record_validation(self.progress, tasks, self.step, scores, self.config.best_by):
                 self.saver.save(self.folder / "best")
         self.evaluator.forget(but=(self.step, self.progress.best_step))
-        self._validating += time.monotonic() - began
         return {f"val/{name}/{metric}": value for name in scores for metric, value in scores[name].items()}
 
-    def _estimate_time(self, taken: int) -> None:
-        """From the few steps after the first, which also warms up the loader and the kernels."""
-        if taken not in (0, _TIMED_STEPS) or self.is_done:
-            return
-        self.tally.read()  # It waits for the device.
-        now, left = time.monotonic() - self._validating, self.config.max_iter - self.step
-        if taken == 0:
-            self._timed_from = now
-            return
-        each = (now - self._timed_from) / taken
-        others = f", plus a validation every {self.config.eval_period} steps" if self.validates else ""
-        logger.info(
-            "The other %d steps will take about %s, at %.3g s each%s.",
-            left,
-            tqdm.format_interval(each * left),
-            each,
-            others,
-        )
-
-    def _log(self, log: MetricsLog | None, bar: tqdm, scores: dict[str, float]) -> None:
+    def _log(self, log: MetricsLog | None, bar: ProgressBar, scores: dict[str, float]) -> None:
         self.tally.read()
         config, stored = self.config, sum(part.value.numel() for part in self.sharded.parts.values())
         epoch = self.step / steps_per_epoch(list(self.tasks.values()), config.tasks_per_step)
@@ -238,12 +207,8 @@ class Trainer:
         if log is not None:
             log.write(self.step, values)
         losses = "  ".join(f"{name} {values[f'loss/{name}']:.3f}" for name in self.tasks if f"loss/{name}" in values)
-        text = f"epoch {epoch:.2f}  lr {values['lr']:.2e}  loss: {losses or 'not finite'}"
-        if bar.disable:
-            left = tqdm.format_interval(self.progress.seconds / self.step * (config.max_iter - self.step))
-            logger.info("step %d/%d  %s  %s left", self.step, config.max_iter, text, left)
-        else:
-            bar.set_postfix_str(text, refresh=False)
+        where = f"step {self.step}/{config.max_iter}  epoch {epoch:.2f}"
+        bar.report(f"{where}  lr {values['lr']:.2e}  loss: {losses or 'not finite'}")
 
     def _save(self, log: MetricsLog | None) -> None:
         self.tally.read()

@@ -12,8 +12,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from tqdm import tqdm
-
 from uniperceiver.data.columns import Columns, choose_columns, field_name, unknown_columns
 from uniperceiver.data.formats.folders import find_class_file
 from uniperceiver.data.formats.json_text import json_values
@@ -23,6 +21,7 @@ from uniperceiver.data.rows import MEDIA_KINDS, Annotations, Row, is_media_name,
 from uniperceiver.data.split_names import split_name
 from uniperceiver.errors import InputError
 from uniperceiver.inputs.members import Extent, member
+from uniperceiver.progress import track
 from uniperceiver.textfiles import decode_text
 
 MAX_TEXT_BYTES = 10_000_000
@@ -54,7 +53,7 @@ def read(source: Source, shards: Mapping[Path, str | None], need: Need | None) -
     # Test shards often have no labels, so the kind is not judged by them.
     ordered = sorted(wanted or shards, key=lambda shard: shards[shard] != "train")
     mapping, layout, rows = {field_name(field): column for field, column in source.columns.items()}, None, []
-    for shard in tqdm(ordered, "Reading shards", leave=False, delay=2, disable=None):
+    for shard in track(ordered, "Reading shards"):
         if samples := _samples(shard, mapping, source.encoding):
             layout, place = _layout(shard, list(samples.values()), mapping, need, layout), os.path.abspath(shard)
             for key, sample in samples.items():
