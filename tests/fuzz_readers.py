@@ -151,16 +151,17 @@ def damage(seed, folder):
     path.write_bytes(data)
     (folder / "images").mkdir(exist_ok=True)
     (folder / "images" / "a.jpg").touch()
-    for need in (None, rng.choice(["captions", "label", "question", "text", "labelled_text"])):
+    for need in (None, rng.choice(["captions", "label", "question", "fields", "text", "labelled_text"])):
         split = rng.choice([None, None, None, "train", name])
         columns = rng.choice([{}] * 6 + [{"captions": "label"}, {"file": "image"}, {"texts": "image,caption"}])
         with suppress(InputError):
             records = read_records(Source(path, None, split, columns, rng.choice([None] * 5 + [path])), need)
             assert records
             for record in records:
-                assert record.texts or (record.file and (record.captions or record.label or record.question))
+                said = record.captions or record.label or record.question or record.fields is not None
+                assert record.texts or record.conversation or (record.file and said)
                 for text in (*record.captions, *record.answers, *record.texts):
-                    assert text.encode() and text == text.strip()
+                    assert text.encode() and (record.conversation or text == text.strip())
     for read in (read_label_names, read_caption_results):
         with suppress(InputError):
             assert read(path)

@@ -118,33 +118,6 @@ def test_two_uploads_of_one_name_are_not_taken_for_one_file(root):
     assert not any(record.file.is_file() for record in read_records(Source(root / "d.csv")))
 
 
-def test_llava(root, save, caplog):
-    def chat(image, *texts):
-        turns = [{"from": "gpt" if at % 2 else "human", "value": text} for at, text in enumerate(texts)]
-        return {"id": "7", "image": image, "conversations": [{"from": "system", "value": "Be brief."}, *turns]}
-
-    chats = [
-        chat("a.jpg", "<image>\nWhere?", "a café", "When?", "at night"),
-        chat(PHOTOS, "<image><image>Which?", "both", "Why?", "so"),
-        chat(PHOTOS, "Who?\n<image>", "nobody", "<image> And here?", "a sailor", "Really?"),
-        chat(None, "Hello?", "Hello."),
-    ]
-    save(PHOTOS, {"d.json": chats})
-    assert questions(root / "d.json") == [
-        ("a.jpg", "Where?", "a café"),
-        ("a.jpg", "When?", "at night"),
-        ("a.jpg", "Who?", "nobody"),
-        ("b.jpg", "And here?", "a sailor"),
-    ]
-    assert "entry 2, turn 2: a question with several images is left out (2 in all)" in caplog.text
-    assert "entry 3, turn 6: a question with no answer" in caplog.text
-    assert "entry 4, turn 2: a question with no image file" in caplog.text
-    chats[0]["conversations"][1]["from"] = "customer"
-    save(PHOTOS, {"d.json": chats})
-    with pytest.raises(InputError, match="entry 1, turn 2: expected a turn with the role user"):
-        questions(root / "d.json")
-
-
 @pytest.mark.parametrize(
     ("part", "extra"),
     [

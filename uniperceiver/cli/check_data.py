@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from uniperceiver.cli.data_source import add_source_arguments, source_of
 from uniperceiver.cli.output import printable
+from uniperceiver.inputs.conversation import Message, Picture
 
 if TYPE_CHECKING:
     from uniperceiver.data.check import Report
@@ -51,9 +52,23 @@ def _fields(record: "Record") -> dict[str, Any]:
         "label": record.label,
         "question": record.question,
         "answers": list(record.answers),
+        "fields": record.fields,
         "texts": list(record.texts),
+        "messages": _messages(record),
     }
     return {name: value for name, value in fields.items() if value is not None and value != []}
+
+
+def _messages(record: "Record") -> list[dict[str, Any]]:
+    """Its conversation and then its answer, as transformers' chat templates take them."""
+    if record.conversation is None:
+        return []
+
+    def shown(part: str | Picture) -> dict[str, str]:
+        return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": str(part.source)}
+
+    messages = [*record.conversation.messages, *(Message("assistant", (answer,)) for answer in record.answers[:1])]
+    return [{"role": message.role, "content": list(map(shown, message.parts))} for message in messages]
 
 
 def _summary(report: "Report") -> list[str]:

@@ -21,9 +21,9 @@ from uniperceiver.progress import ProgressBar
 
 __all__ = ["Finding", "Report", "check_data"]
 
-MAX_CAPTION_LENGTH = 1000
-"""In characters; also for labels, questions and answers."""
-MAX_PASSAGE_LENGTH = 20_000
+MAX_LABEL_LENGTH = 1000
+"""In characters."""
+MAX_TEXT_LENGTH = 20_000
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Report:
         """The numbers of records, files and captions, and of records in each split and class."""
         return {
             "records": len(self.records),
-            "files": len({record.file for record in self.records if record.file}),
+            "files": len({file for record in self.records for file in record.files}),
             "caption_count": sum(len(record.captions) for record in self.records),
             "splits": dict(Counter(record.split for record in self.records if record.split)),
             "classes": dict(sorted(Counter(record.label for record in self.records if record.label).items())),
@@ -60,7 +60,7 @@ def check_data(source: Source) -> Report:
     annotations = read_rows(source, None)
     records = make_records(annotations)
     origins: dict[Path, str] = {}
-    for row in annotations.rows:
+    for row in (shown for each in annotations.rows for shown in each.shown):
         if row.file:
             origins.setdefault(row.file, row.origin)
     files = list(origins)
@@ -105,8 +105,8 @@ def _text_findings(annotations: Annotations) -> Iterator[Finding]:
         of = f" of {row.file.name}" if row.file else ""
         if field:
             yield Finding("empty", row.origin, f"the {field}{of} is empty. Fill it in or remove it.")
-        short = (*row.captions, *row.answers, row.question or "", row.label or "")
-        for texts, limit in ((short, MAX_CAPTION_LENGTH), (row.texts, MAX_PASSAGE_LENGTH)):
+        long = (*row.captions, *row.answers, row.question or "", *row.texts)
+        for texts, limit in (((row.label or "",), MAX_LABEL_LENGTH), (long, MAX_TEXT_LENGTH)):
             if (length := max(map(len, texts), default=0)) > limit:
                 message = f"a text{of} is too long: {length:,} characters, above {limit:,}. Shorten or split it."
                 yield Finding("too_long", row.origin, message)
@@ -118,20 +118,19 @@ def _repeats(records: list[Record], kind: Need, digests: dict[Path, bytes]) -> I
         return
     firsts: dict[object, dict[str | None, Record]] = {}
     listed: dict[tuple[Path | None, str | None], Record] = {}
-    for record in records:
-        file = record.file
-        by_split = firsts.setdefault(digests.get(file, file) if file else record.texts, {})
+    for record, file in ((each, shown) for each in records for shown in each.files or [None]):
+        by_split = firsts.setdefault(digests.get(file, file) if file else record.conversation or record.texts, {})
         is_new_split = record.split not in by_split
         first, same = by_split.setdefault(record.split, record), listed.setdefault((file, record.split), record)
         other = next((found for split, found in by_split.items() if split and split != record.split), None)
         if is_new_split and record.split and other:
-            copy = f" as {other.file}" if other.file != file else ""
+            copy = f" as {other.file}" if file and file not in other.files else ""
             message = f"{file or 'this text'} is in {record.split} and also in {other.split}{copy} ({other.origin})."
             yield Finding("leak", record.origin, f"{message} Keep it in one split.")
         elif file and same is not record:
             if kind != "question":
                 yield Finding("duplicate", record.origin, f"{file} is already listed ({same.origin}). Keep one.")
-        elif file and first is not record:
+        elif file and file not in first.files:
             message = f"{file} is a duplicate of {first.file} ({first.origin})"
             if first.label != record.label:
                 yield Finding("duplicate", record.origin, f"{message}, which has another label. Keep one.")

@@ -6,8 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from uniperceiver.data.formats import chat
+from uniperceiver.data.formats.json_text import json_value
 from uniperceiver.data.records import Need
-from uniperceiver.data.rows import MEDIA_KINDS, Row, Unlabelled, as_id, as_text, as_texts, is_media_name, plain
+from uniperceiver.data.rows import (
+    MEDIA_KINDS,
+    Row,
+    Unlabelled,
+    as_id,
+    as_text,
+    as_texts,
+    file_row,
+    is_media_name,
+    plain,
+)
 from uniperceiver.data.split_names import SPLITS, split_name
 from uniperceiver.errors import InputError, suggest
 
@@ -25,6 +37,9 @@ _USUAL = {
     "sentiment quality classid labelid classindex categoryid species breed action tag choice",
     "question": "question questiontext query prompt q questions",
     "answers": "answer multiplechoiceanswer answertext ans response a label",
+    "system": "system systemprompt",
+    "history": "history",
+    "fields": "fields",
     "texts": "sentence text review content passage document body tweet sentences",
     "split": "split subset set partition fold phase stage datasplit dataset usage",
 }
@@ -39,6 +54,7 @@ _KEYWORDS = {
     "question": {"question"},
     "answers": {"answer", "answers"},
     "split": {"split"},
+    "any": {"caption", "label", "class", "question", "answer"},
 }
 # A text may happen to end in a file name.
 _PROSE = re.compile(
@@ -46,15 +62,18 @@ _PROSE = re.compile(
 )
 _ABOUT = {"id", "ids", "no", "nr", "num", "number", "index", "idx", "count", "length", "len", "type", "score", "source"}
 _REQUIRED: dict[Need, tuple[str, ...]] = {
+    "fields": ("file", "fields"),
     "question": ("file", "question", "answers"),
     "captions": ("file", "captions"),
     "label": ("file", "label"),
     "labelled_text": ("texts", "label"),
     "text": ("texts",),
 }
-_FIELDS = ("file", "id", "captions", "label", "question", "answers", "texts", "split")
+_FIELDS = ("file", "id", "captions", "label", "question", "answers", "fields", "texts", "split")
 _FIELD_SYNONYMS = {"image": "file", "video": "file", "caption": "captions", "answer": "answers", "text": "texts"}
-_UPLOAD = re.compile(r"/data/(?:upload/(?:\d+/)?[0-9a-f]{8}-|local-files/\?d=)(.+)")
+# Alpaca's and PaliGemma's names for a question and its answer, which say little apart.
+_INSTRUCTIONS = {"output": ("instruction", "input"), "suffix": ("prefix",)}
+_EXTRAS = {"captions": ["label"], "question": ["system", "history"], "fields": ["captions"]}
 _TICKS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
 
@@ -70,36 +89,43 @@ class Columns:
     positions: Mapping[str, Sequence[int]]
     classes: Sequence[str] = ()
     """Where each class has a column of 0 and 1, their names."""
+    keys: Sequence[str] = ()
+    """Where each of a record's `fields` has a column, their names."""
 
     @property
     def width(self) -> int:
         """How many cells a row must have. Of several captions or answers, only the first is needed."""
         return 1 + max(min(at) if name in ("captions", "answers") else max(at) for name, at in self.positions.items())
 
-    def row(self, cells: Sequence[Any], origin: str) -> Row:
+    def row(self, path: Path, cells: Sequence[Any], origin: str) -> Row:
         """None stands for a cell or key that is absent, and a `Path` for a file that is already found."""
-        row = Row(origin)
-        for name, positions in self.positions.items():
-            values = [cells[at] for at in positions if at < len(cells)]
-            if name == "label" and self.classes:
-                values = [self._ticked(values, origin)]
-            elif len(values) > 1 and name != "texts":
-                values = [value for value in values if value is not None and value != ""]
-            first = values[0] if values else None
-            if name in ("captions", "answers", "texts"):
-                setattr(row, name, tuple(text for value in values for text in as_texts(value, origin, name[:-1])))
-            elif name == "file":
-                _name_file(row, first[0] if isinstance(first, list) and len(first) == 1 else first)
-            elif name == "times":  # Kinetics' clips are saved as the video's id, start and end.
-                row.alias = "_".join([row.name, *(str(second).removesuffix(".0").zfill(6) for second in values)])
-            elif name == "folder":
-                row.folder = as_text(first, origin, name)
-            elif name == "id":
-                row.id = as_id(first, origin)
-            elif name in _REQUIRED[self.kind] or not isinstance(first, list | dict):
-                setattr(row, name, as_text(first, origin, name) or None)
-        if self.kind in MEDIA_KINDS and not row.name:
-            raise InputError(f"{origin}: no file is named. Give every row its image or video, or remove the row.")
+        found = {name: [cells[at] for at in each if at < len(cells)] for name, each in self.positions.items()}
+        first = {name: next((each for each in found[name] if each not in (None, "")), None) for name in found}
+        files = first["file"] if isinstance(first.get("file"), list) else [first.get("file")]
+        if self.kind == "question":
+            question = "\n".join(filter(None, (as_text(each, origin, "question") for each in found["question"])))
+            row = chat.instruction(path, origin, files, question, first.get("system"), first.get("history"))
+        else:
+            row = file_row(path, origin, files[0] if len(files) == 1 else files) if "file" in found else Row(origin)
+        for name in found.keys() & {"captions", "answers", "texts"}:
+            is_pair = name == "texts" or len(found[name]) == 1
+            values = [value for value in found[name] if is_pair or value not in (None, "")]
+            setattr(row, name, tuple(text for value in values for text in as_texts(value, origin, name[:-1])))
+        label = self._ticked(found["label"], origin) if self.classes else first.get("label")
+        if "label" in _REQUIRED[self.kind] or not isinstance(label, list | dict):
+            row.label = as_text(label, origin, "label") or None
+        if "times" in found:  # Kinetics' clips are saved as the video's id, start and end.
+            row.alias = "_".join([row.name, *(str(second).removesuffix(".0").zfill(6) for second in found["times"])])
+        if self.keys:
+            row.fields = {
+                key: None if cell == "" else cell for key, cell in zip(self.keys, found["fields"], strict=True)
+            }
+        elif fields := first.get("fields"):
+            row.fields = json_value(f"{origin}, fields", fields) if isinstance(fields, str) else fields
+            if not isinstance(row.fields, dict):
+                raise InputError(f'{origin}: expected the fields as an object, such as {{"total": "4.20"}}.')
+        row.id, row.folder = as_id(first.get("id"), origin), as_text(first.get("folder"), origin, "folder")
+        row.split = as_text(first.get("split"), origin, "split") or None
         return row
 
     def _ticked(self, cells: Sequence[Any], origin: str) -> list[str]:
@@ -107,17 +133,6 @@ class Columns:
         if None in ticks:
             raise InputError(f"{origin}: the column {self.classes[ticks.index(None)]!r} must hold 0 or 1.")
         return [name for name, tick in zip(self.classes, ticks, strict=True) if tick and name != "Unlabeled"]
-
-
-def _name_file(row: Row, cell: Any) -> None:
-    if isinstance(cell, Path):
-        row.file, row.name = cell, cell.name
-        return
-    row.name = as_text(cell, row.origin, "file")
-    if "#" in row.name:  # Flickr's token files number the captions in the name.
-        row.name = re.sub(r"(\.\w+)#\d+\Z", r"\1", row.name)
-    elif upload := _UPLOAD.fullmatch(row.name):  # Label Studio names a file by where it serves it.
-        row.alias = upload[1]
 
 
 def choose_columns(
@@ -142,7 +157,11 @@ def choose_columns(
     for name in ("captions", "label", "question", "answers", "split"):
         found[name] = _named(name, free) or _by_keyword(name, names, free)
     found["folder"] = [at for at in _named("folder", free) if at not in media]
-    found["id"] = _named("id", keys)
+    found |= {name: _named(name, keys) for name in ("id", "system", "history", "fields")}
+    for answer, asked in _INSTRUCTIONS.items():
+        if {answer, asked[0]} <= set(keys) and not found["question"] and (need or not found["captions"]):
+            found["question"] = [keys.index(key) for key in asked if key in keys]
+            found["answers"] = [keys.index(answer)]
     found |= given
     found["times"] = [keys.index(key) for key in ("timestart", "timeend") if key in keys]
     # "fold", "set" and the like also name things that are not splits.
@@ -162,10 +181,23 @@ def choose_columns(
         positions = {"file": files, "label": ticks, "id": found["id"], "split": found["split"]}
         return Columns("label", {name: at for name, at in positions.items() if at}, [names[at] for at in ticks])
 
+    # With no task to ask for them, columns are fields only if they are several and none looks like anything else.
+    is_form = len(others) > 1 and not any(word in keys[at] for at in others for word in _KEYWORDS["any"])
+    is_form = is_form and files and not any(found[name] for name in ("captions", "label", "question", "texts"))
+    if need in (None, "fields") and ("fields" in given or (not found["fields"] and (need or is_form))):
+        rest = [at for at, name in enumerate(names) if name and at not in (*found["file"], *found["split"])]
+        chosen = given.get("fields", rest)
+        is_object = "fields" in given and len(chosen) == 1 and any(str(each)[:1] == "{" for each in cells[chosen[0]])
+        if found["file"] and chosen and not is_object:
+            positions = {"file": found["file"], "fields": chosen, "split": found["split"]}
+            return Columns(
+                "fields", {name: at for name, at in positions.items() if at}, keys=[names[at] for at in chosen]
+            )
+
     def complete() -> Need | None:
         kinds = [need] if need else list(_REQUIRED)
         if not need and found["question"] and found["file"] and not found["captions"]:  # Do not pass over questions.
-            kinds = ["question"]
+            kinds = ["fields", "question"]
         return next((kind for kind in kinds if all(found[name] for name in _REQUIRED[kind])), None)
 
     kind = complete()
@@ -178,12 +210,7 @@ def choose_columns(
         found["id"] = [keys.index(key) for key in ("questionid", "qid", "id") if key in keys][:1]
     elif kind not in MEDIA_KINDS and not found["id"]:
         found["id"] = [keys.index(key) for key in ("idx", "index") if key in keys][:1]
-    extras = [
-        "id",
-        "split",
-        *(["folder", "times"] if kind in MEDIA_KINDS else []),
-        *(["label"] if kind == "captions" else []),
-    ]
+    extras = ["id", "split", *(["folder", "times"] if kind in MEDIA_KINDS else []), *_EXTRAS.get(kind, [])]
     return Columns(kind, {name: found[name] for name in (*_REQUIRED[kind], *extras) if found[name]})
 
 
@@ -194,7 +221,11 @@ def unknown_columns(where: str, names: Sequence[str], mapping: Mapping[str, str]
     for field, column in mapping.items():
         if _mapped(names, keys, {field: column}) is None:
             return UnknownColumns(f"{where}: COLUMNS.{field} is {column!r}, but the columns are {listed}.")
-    wanted = " and ".join(_REQUIRED[need]) if need else "file with captions, label, or question and answers; or texts"
+    wanted = (
+        " and ".join(_REQUIRED[need])
+        if need
+        else "file with captions, label, fields, or question and answers; or texts"
+    )
     return UnknownColumns(
         f"{where}: expected columns for {wanted}, but found {listed}. Rename them, or say which is which in COLUMNS."
     )

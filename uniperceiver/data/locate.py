@@ -112,7 +112,10 @@ def locate(rows: list[Row], annotations: Path, media: Path | None) -> None:
     """Set `file` in each row that lacks it. A file that is nowhere gets the path at which it was expected."""
     if media is not None and not media.is_dir():
         raise InputError(f"{media} is not a folder. Give the folder that holds the images or videos.")
-    listings = _Listings()
+    for row in (row for row in rows if row.conversation):
+        for picture in row.shown:
+            picture.split, picture.folder = row.split, row.folder
+    rows, listings = [each for row in rows for each in row.shown], _Listings()
     groups: dict[tuple[str, str | None], list[Row]] = {}
     owners = Counter(alias for alias, _ in {(row.alias, row.name) for row in rows if row.alias})
     for row in rows:

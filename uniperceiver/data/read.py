@@ -1,5 +1,6 @@
 """The one way in for annotations: a format gives rows, and the steps here make records of them."""
 
+import json
 import logging
 from dataclasses import replace
 
@@ -7,10 +8,11 @@ from uniperceiver.data.class_names import name_labels, read_label_names
 from uniperceiver.data.formats.coco import read_caption_results
 from uniperceiver.data.locate import locate
 from uniperceiver.data.records import Need, Record, Source
-from uniperceiver.data.rows import MEDIA_KINDS, Annotations, Row
+from uniperceiver.data.rows import MEDIA_KINDS, Annotations, Row, as_json
 from uniperceiver.data.sources import read_source
 from uniperceiver.data.split_names import select_split, without_unlabelled_tests
 from uniperceiver.errors import InputError
+from uniperceiver.inputs.conversation import Conversation, Message, Picture
 
 __all__ = ["read_caption_results", "read_label_names", "read_records"]
 
@@ -55,7 +57,10 @@ def empty_fields(annotations: Annotations) -> list[str | None]:
         if kind == "captions":
             return None if row.captions and all(row.captions) else "caption"
         if kind == "question":
-            return "question" if not row.question else "answer" if answered and not any(row.answers) else None
+            is_asked = row.question or (row.conversation and row.conversation.messages[-1].parts)
+            return "question" if not is_asked else "answer" if answered and not "".join(row.answers).strip() else None
+        if kind == "fields":
+            return "object of fields" if row.fields is None else None
         if kind != "label" and not (row.texts and all(row.texts)):
             return "text"
         return "label" if kind != "text" and not row.label else None
@@ -81,5 +86,14 @@ def make_records(annotations: Annotations) -> list[Record]:
 
 
 def _record(row: Row, id: str | int | None, captions: tuple[str, ...]) -> Record:
-    answers = tuple(filter(None, row.answers))
-    return Record(row.origin, row.file, id, captions, row.label, row.question, answers, row.texts, row.split)
+    answers, file = tuple(filter(None, row.answers)), row.shown[-1].file if row.shown else None
+    conversation = row.conversation and Conversation(tuple(map(_with_paths, row.conversation.messages)))
+    fields = row.fields and json.loads(as_json(row.fields))  # With only JSON's own types.
+    return Record(
+        row.origin, file, id, captions, row.label, row.question, answers, row.texts, row.split, conversation, fields
+    )
+
+
+def _with_paths(message: Message) -> Message:
+    parts = (part if isinstance(part, str) else Picture(part.source.file) for part in message.parts)
+    return Message(message.role, tuple(parts))

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from uniperceiver.inputs.conversation import Conversation
 
-Need = Literal["captions", "label", "question", "text", "labelled_text"]
+Need = Literal["captions", "label", "question", "fields", "text", "labelled_text"]
 """What a task needs of each record: a file with captions, a file with a label, a file with a question and its answers,
-plain text, or one or two sentences with a label."""
+a file with the values of fields, plain text, or one or two sentences with a label."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,8 @@ class Record:
     conversation: Conversation | None = None
     """For a question from a chat, all its messages up to and including that question. `file` is then the last
     picture shown, or None if there is none."""
+    fields: dict[str, Any] | None = field(default=None, hash=False)
+    """What the file shows, as a JSON object with its keys in order. A table's cells are texts, or None if empty."""
 
     @property
     def files(self) -> list[Path]:

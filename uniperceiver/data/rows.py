@@ -1,5 +1,9 @@
 """What every format gives: rows, whose files are yet to be found and whose captions are yet to be grouped."""
 
+import base64
+import hashlib
+import json
+import os
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -10,16 +14,22 @@ from typing import Any
 
 from uniperceiver.data.records import Need
 from uniperceiver.errors import InputError
+from uniperceiver.inputs.conversation import Conversation
 from uniperceiver.inputs.media_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from uniperceiver.inputs.members import member
 
 MEDIA_SUFFIX = r"\.(?i:" + "|".join(sorted(suffix[1:] for suffix in {*IMAGE_SUFFIXES, *VIDEO_SUFFIXES})) + ")"
 """A regular expression for the suffix of an image or a video."""
-MEDIA_KINDS = ("captions", "label", "question")
+MEDIA_KINDS = ("captions", "label", "question", "fields")
 
 _MEDIA_END = re.compile(MEDIA_SUFFIX + r"\Z")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_INLINE = re.compile(r"data:(image|video)?[^,]{0,200};base64,")
+_UPLOAD = re.compile(r"/data/(?:upload/(?:\d+/)?[0-9a-f]{8}-|local-files/\?d=)(.+)")
 # Where JSON has an object in place of a text, as Karpathy's sentences and VQA's answers do, one of these holds it.
-_TEXT_KEYS = ("raw", "caption", "answer", "sentence", "text", "label", "path", "filename", "name")
+_TEXT_KEYS = ("raw", "caption", "answer", "sentence", "text", "tokens")
+_NAME_KEYS = ("label", "path", "filename", "name")
+_ABOUT_ANSWER = re.compile("answer(id|confidence|start|type|)|raw(answer)?|text|id|confidence")
 
 
 @dataclass(slots=True)
@@ -39,8 +49,16 @@ class Row:
     answers: tuple[str, ...] = ()
     texts: tuple[str, ...] = ()
     split: str | None = None
+    conversation: Conversation | None = None
+    """The source of each picture is a row of its own, so that it is found as any file is."""
+    fields: dict[str, Any] | None = None
     alias: str = ""
     """Another name that the file may have on disk."""
+
+    @property
+    def shown(self) -> list["Row"]:
+        """A row for each of its files."""
+        return self.conversation.pictures if self.conversation else [self]
 
 
 @dataclass(frozen=True)
@@ -80,33 +98,57 @@ def without_suffix(name: str) -> str:
     return name.rpartition(".")[0] if is_media_name(name) else name
 
 
-def as_text(value: Any, origin: str, what: str) -> str:
+def as_json(value: Any) -> str:
+    """With the keys in their order. Dates and decimals, which Parquet may hold, become texts."""
+    return _SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False, default=str))
+
+
+def as_text(value: Any, origin: str, what: str, *, trim: bool = True) -> str:
     """A cell or JSON value as the one text that was typed; null is empty."""
     if isinstance(value, list) and len(value) <= 1:
         value = value[0] if value else None
     if isinstance(value, dict):
         keyed = by_plain_key(value)
-        if key := next((key for key in _TEXT_KEYS if key in keyed), None):
-            value = keyed[key]
-        elif isinstance(tokens := keyed.get("tokens"), list) and all(isinstance(token, str) for token in tokens):
-            value = " ".join(tokens)
-    if isinstance(value, str):
-        # Half of an emoji, left by a cut in UTF-16, cannot be tokenized. In a file name it stands for a byte.
-        value = value if value.isascii() or what == "file" else _SURROGATE.sub("\ufffd", value)
-        return value.replace("\0", "").strip()
+        value = next((keyed[key] for key in (*_TEXT_KEYS, *_NAME_KEYS) if key in keyed), value)
+        if value is keyed.get("tokens") and isinstance(value, list):
+            value = " ".join(map(str, value))
     if isinstance(value, list | dict):
         found = f"a list of {len(value)}" if isinstance(value, list) else "an object"
         raise InputError(f"{origin}: the {what} is {found}. A {'file' if what == 'label' else 'row'} has one {what}.")
-    return "" if value is None else str(value).lower()
+    text = "" if value is None else str(value).lower() if isinstance(value, bool) else str(value).replace("\0", "")
+    # Half of an emoji, left by a cut in UTF-16, cannot be tokenized. In a file name it stands for a byte.
+    text = text if text.isascii() or what == "file" else _SURROGATE.sub("\ufffd", text)
+    return text.strip() if trim else text
 
 
 def as_texts(value: Any, origin: str, what: str) -> tuple[str, ...]:
-    """One text or a list of them. A list inside the list is a text that was split into words."""
-    return tuple(
-        as_text(
-            " ".join(as_text(word, origin, what) for word in item) if isinstance(item, list) else item, origin, what
-        )
-        for item in (value if isinstance(value, list) else [value])
+    """One text or a list of them. A list inside the list is a text split into words, and other objects are JSON."""
+    items = value if isinstance(value, list) else [value]
+    for keys in (by_plain_key(item).keys() for item in items if isinstance(item, dict)):
+        if keys.isdisjoint(_TEXT_KEYS) or (what == "answer" and not all(map(_ABOUT_ANSWER.fullmatch, keys))):
+            return (as_json(value),)
+    texts = (" ".join(as_texts(item, origin, what)) if isinstance(item, list) else item for item in items)
+    return tuple(as_text(text, origin, what) for text in texts)
+
+
+def file_row(path: Path, origin: str, cell: Any) -> Row:
+    """For a cell of the annotations at `path` that names a file, holds it in a `data:` address, or is its `Path`."""
+    if isinstance(cell, Path):
+        return Row(origin, cell.name, file=cell)
+    if not (name := as_text(cell, origin, "file")):
+        raise InputError(f"{origin}: no file is named. Give every row its image or video, or remove the row.")
+    if inline := _INLINE.match(name):
+        try:
+            data = base64.b64decode(name[inline.end() :])
+        except ValueError as error:
+            raise InputError(f"{origin}: a data: address is cut off or not base64 ({error}).") from error
+        # Named by its content, so that a picture in several rows is one file. The content also decides the format.
+        name = hashlib.sha256(data).hexdigest()[:16] + (".mp4" if inline[1] == "video" else ".png")
+        return Row(origin, name, file=member(os.path.abspath(path), name, data))
+    upload = _UPLOAD.fullmatch(name)  # Label Studio names a file by where it serves it.
+    # Flickr's token files number the captions in the name.
+    return Row(
+        origin, re.sub(r"(\.\w+)#\d+\Z", r"\1", name) if "#" in name else name, alias=upload[1] if upload else ""
     )
 
 

@@ -14,12 +14,18 @@ _Rank = tuple[int, str]
 
 def content(record: Record) -> Hashable:
     """What must not be on both sides of a split: a file, whatever is said about it, or else a text."""
-    return record.file or record.texts
+    return record.file or _texts(record)
+
+
+def _texts(record: Record) -> tuple[str, ...]:
+    """A chat with no picture goes by its first question, so that its turns stay together."""
+    messages = record.conversation.messages if record.conversation else ()
+    return tuple(each.text for each in messages if each.role == "user")[:1] or record.texts
 
 
 def _rank(record: Record) -> _Rank:
     """A random order that is the same in every task and wherever the data lie."""
-    name = "/".join(record.file.parts[-2:]) if record.file is not None else "\n".join(record.texts)
+    name = "/".join(record.file.parts[-2:]) if record.file is not None else "\n".join(_texts(record))
     return derive_seed(name), name
 
 

@@ -1,4 +1,4 @@
-"""A file inside a tar or a Parquet file, opened where it lies."""
+"""A file inside a tar, a Parquet file or an annotation file, opened where it lies."""
 
 import errno
 import io
@@ -40,8 +40,8 @@ class Member(_Path):
 
     # `parent`, `with_suffix` and the like return this class too, with no shard, and then it is a path like any other.
     shard: str = ""
-    extent: Extent | Cell | None = None
-    """None for a part that its sample lacks."""
+    extent: Extent | Cell | bytes | None = None
+    """The bytes themselves where they were written as text. None for a part that its sample lacks."""
 
     def is_file(self, **options: Any) -> bool:
         return self.extent is not None and os.path.isfile(self.shard) if self.shard else super().is_file(**options)
@@ -53,6 +53,8 @@ class Member(_Path):
             raise io.UnsupportedOperation(f"{self} is in a shard, and opens only with the mode 'rb'.")
         if self.extent is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
+        if isinstance(self.extent, bytes):
+            return io.BytesIO(self.extent)
         if isinstance(self.extent, Cell):
             column, group, row, item = self.extent
             value = _column(self.shard, os.stat(self.shard).st_mtime_ns, column, group)[row].as_py()
@@ -63,13 +65,13 @@ class Member(_Path):
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.shard:
             return Path, (str(self),)
-        return member, (self.shard, str(self)[len(self.shard) + 1 :], self.extent and tuple(self.extent))
+        return member, (self.shard, str(self)[len(self.shard) + 1 :], self.extent)
 
 
-def member(shard: str, name: str, extent: tuple[Any, ...] | None) -> Member:
-    """The file `name` of the tar or Parquet file at the absolute path `shard`."""
+def member(shard: str, name: str, extent: Extent | Cell | bytes | None) -> Member:
+    """The file `name` inside the file at the absolute path `shard`."""
     path = Member(f"{shard}/{name}")
-    path.shard, path.extent = shard, None if extent is None else (Extent if len(extent) == 2 else Cell)(*extent)
+    path.shard, path.extent = shard, extent
     return path
 
 

@@ -44,7 +44,7 @@ def read(source: Source, top: dict[str, Any], need: Need | None) -> Annotations 
     classes = {str(each.get("id")): each.get("name") for _, each in expect(str(path), top.get("categories"))}
     grouped: dict[str, list[Row]] = {key: [] for key in images}
     for origin, each in expect(f"{path}, {notes}", top[notes]):
-        image_id, said = required_id(each, link, origin), columns.row([each.get(name) for name in names], origin)
+        image_id, said = required_id(each, link, origin), columns.row(path, [each.get(name) for name in names], origin)
         image = images.get(_key(image_id)) or Row(origin, str(image_id), id=image_id)
         label = as_text(classes.get(said.label or "", said.label), origin, "label") or None
         row = replace(said, name=image.name, folder=image.folder, label=label, split=image.split or said.split)

@@ -97,11 +97,11 @@ def _read_below(path: Path, text: str, separator: str, header: grid.Header) -> A
             quoted = quoted and ('""' in body or '"' in above[-1])
     try:
         rows = split_rows(path, body, separator, quoted=quoted)
-        return grid.read(f"{path}, line", _mended(rows, separator, header), header)
+        return grid.read(path, f"{path}, line", _mended(rows, separator, header), header)
     except InputError:
         if not quoted or separator in ",;":
             raise
-        return grid.read(f"{path}, line", split_rows(path, body, separator, quoted=False), header)
+        return grid.read(path, f"{path}, line", split_rows(path, body, separator, quoted=False), header)
 
 
 def _mended(

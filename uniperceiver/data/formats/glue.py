@@ -28,5 +28,5 @@ def read(path: Path, text: str) -> Annotations | None:
         if all(_LABEL.fullmatch(cells[label]) for cells in head if len(cells) == width):
             names = ["sentence" if at in texts else "label" if at == label else "other" for at in range(width)]
             header = grid.Header(0, names, Columns("labelled_text", {"texts": texts, "label": [label]}))
-            return grid.read(f"{path}, line", csv.split_rows(path, text, "\t", quoted=False), header)
+            return grid.read(path, f"{path}, line", csv.split_rows(path, text, "\t", quoted=False), header)
     return None

@@ -4,6 +4,7 @@ import ast
 import re
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from uniperceiver.data.columns import Columns, choose_columns, unknown_columns
@@ -81,7 +82,7 @@ def unrecognised(source: Source, where: str, rows: Grid, need: Need | None) -> I
     return unknown_columns(f"{where} {line}", names, source.columns, need)
 
 
-def read(where: str, rows: Iterable[tuple[int, list[str]]], header: Header) -> Annotations:
+def read(path: Path, where: str, rows: Iterable[tuple[int, list[str]]], header: Header) -> Annotations:
     """The rows below a header, which must line up with it. `where` and a row's number make its origin."""
     names, columns, found = header.names, header.columns, []
     for field in ("file", "label", "question"):
@@ -104,7 +105,7 @@ def read(where: str, rows: Iterable[tuple[int, list[str]]], header: Header) -> A
         for at in lists:
             if at < len(cells) and cells[at].startswith(("[", "{")):
                 cells[at] = _as_list(cells[at])
-        found.append(columns.row(cells, origin))
+        found.append(columns.row(path, cells, origin))
     return Annotations(columns.kind, found)
 
 

@@ -19,7 +19,7 @@ def is_json(path: Path, text: str) -> bool:
 
 
 def json_values(path: Path | str, text: str) -> list[tuple[int, Any]]:
-    """Each top-level value with the line that it starts on. Fractions stay the text that was typed; NaN is null."""
+    """Each top-level value with the line that it starts on. NaN is null."""
     values, line, counted, position = [], 1, 0, 0
     while (gap := _BETWEEN.match(text, position)) and (position := gap.end()) < len(text):
         line, counted = line + text.count("\n", counted, position), position
@@ -39,7 +39,7 @@ def json_values(path: Path | str, text: str) -> list[tuple[int, Any]]:
     return values
 
 
-def json_value(path: Path, text: str) -> Any:
+def json_value(path: Path | str, text: str) -> Any:
     """The value of a JSON file, or the list of the values of a JSON Lines file."""
     values = [value for _, value in json_values(path, text)]
     return values[0] if len(values) == 1 else values
@@ -59,4 +59,16 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=str, parse_constant=lambda _: None, strict=False)
+class _Fraction(float):
+    """A number that, as a label or an answer, is the text that was typed: 1.50 is not 1.5."""
+
+    def __init__(self, typed: str) -> None:
+        self.typed = typed
+
+    def __str__(self) -> str:
+        return self.typed
+
+
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_object, parse_float=_Fraction, parse_constant=lambda _: None, strict=False
+)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from uniperceiver.data.columns import choose_columns, unknown_columns
-from uniperceiver.data.formats import chat, label_studio
+from uniperceiver.data.formats import chat, donut, label_studio
 from uniperceiver.data.records import Need, Source
 from uniperceiver.data.rows import Annotations, by_plain_key, plain
 from uniperceiver.data.split_names import splits_in
@@ -21,7 +21,9 @@ def read(source: Source, objects: Sequence[tuple[str, Any]], need: Need | None) 
     if objects and label_studio.is_task(objects[0][1]):
         objects = label_studio.flatten(objects)
     elif objects and need in (None, "question") and not source.columns and chat.turns_of(objects[0][1]):
-        objects = chat.questions(objects)
+        return chat.read(source.path, objects)
+    elif objects and not source.columns and donut.is_row(objects[0][1]):
+        objects = donut.flatten(objects)
     if not objects:
         return Annotations(need or "captions", [])
     shapes = {tuple(value): value for _, value in objects}
@@ -38,7 +40,11 @@ def read(source: Source, objects: Sequence[tuple[str, Any]], need: Need | None) 
     columns = choose_columns(list(names.values()), sample, source.columns, need)
     if columns is None:
         raise unknown_columns(objects[0][0], list(names.values()), source.columns, need)
-    return Annotations(columns.kind, [columns.row(cells(value), origin) for origin, value in objects])
+    rows = [columns.row(source.path, cells(value), origin) for origin, value in objects]
+    if chosen := set(map(plain, columns.keys)):  # Each object keeps its own keys, as it spells and orders them.
+        for row, (_, value) in zip(rows, objects, strict=True):
+            row.fields = {key: item for key, item in value.items() if plain(key) in chosen}
+    return Annotations(columns.kind, rows)
 
 
 def expect(where: str, value: Any) -> list[tuple[str, dict[str, Any]]]:

@@ -160,7 +160,7 @@ def _layout(
 
 def _row(origin: str, place: str, key: str, sample: _Sample, layout: _Layout, chosen: bool) -> Row:
     """`chosen` says that the user listed the media's extensions, so that the first one present is meant."""
-    row = layout.columns.row([_FILE, *map(sample.values.get, layout.names[1:])], origin)
+    row = layout.columns.row(Path(place), [_FILE, *map(sample.values.get, layout.names[1:])], origin)
     row.name = key
     if layout.columns.kind not in MEDIA_KINDS:
         return row

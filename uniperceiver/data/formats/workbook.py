@@ -21,7 +21,7 @@ def read(source: Source, need: Need | None) -> Annotations:
         if header := grid.find_header(source, [head], need) or (not source.columns and grid.imply_header(head, need)):
             if not found or (splits_in(name) and all(map(splits_in, found))):
                 below = [row for row in rows if row[0] > header.line]
-                found[name] = grid.read(f"{source.path}, sheet {name}, row", below, header)
+                found[name] = grid.read(source.path, f"{source.path}, sheet {name}, row", below, header)
                 need = found[name].kind
             else:
                 logger.warning(
