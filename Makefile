@@ -14,8 +14,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/python tools/train_net.py --config-file configs/demo.yaml --resume
 
+# The tests' models are too small to gain from threads, so each core runs whole files of its own.
 test: install
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 gpu: install
 	$(BIN)/python -m pytest -m gpu

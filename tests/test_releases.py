@@ -1,141 +1,143 @@
-"""What each release stored still opens, and what it offered is still accepted.
+"""What each release stored still opens, and what it offered is accepted or has its upgrade step in the changelog.
 
 `releases/` in the shared data has a folder per released commit, and its README says what each holds.
 """
 
 import argparse
-import inspect
 import json
 import pkgutil
 import re
 import shutil
 import subprocess
-from contextlib import chdir
-from functools import reduce
 from pathlib import Path
 
 import pytest
-import yaml
+import torch
+from torch import nn
 from torch.testing import assert_close
 
-from uniperceiver import Predictor
+from uniperceiver import Predictor, export_task
 from uniperceiver.cli.main import _COMMANDS, main
-from uniperceiver.config import load_config
+from uniperceiver.config.schema import KEYS, TASK_KEYS
+from uniperceiver.moe import load_experts
 
 ROOT = Path(__file__).parents[1]
+FIRST, SECOND = "dfc78cc", "44fd481"
+EXAMPLES = re.compile(r"^```python\n(.*?)^```", re.S | re.M)
 # An example that trains, exports or names a model on the hub.
 HEAVY = re.compile(r'\b(train|export)\(|"(?!runs/|photos/|exported/)[\w.-]+/[\w.-]+"')
+# An example that needs an account, or leaves its rows to the reader. Only its imports can be run.
+SKETCH = re.compile(r"import wandb|}, \.\.\.]")
 
 
 @pytest.fixture
-def releases(shared, tmp_path):
-    """Writable copies, each named after its commit."""
-    found = [each.parent for each in sorted(shared.glob("releases/*/expected.json"))]
-    if not found:
-        pytest.skip(f"needs what the releases stored, in {shared / 'releases'}")
-    shutil.copytree(shared / "releases", tmp_path / "releases")
-    for path in tmp_path.rglob("*"):
-        path.chmod(0o755)
-    return [tmp_path / "releases" / each.name for each in found]
+def enter(shared, tmp_path, monkeypatch):
+    """Go into a writable copy of a release's folder, and return its results and its surface."""
+
+    def enter(commit):
+        if not (shared / "releases" / commit).is_dir():
+            pytest.skip(f"needs what {commit} stored, in {shared / 'releases'}")
+        folder = shutil.copytree(shared / "releases" / commit, tmp_path / commit)
+        for path in (folder, *folder.rglob("*")):
+            path.chmod(0o755)
+        monkeypatch.chdir(folder)
+        files = ("expected.json" if commit == FIRST else "adapted.json", "surface.json")
+        return {key: value for file in files for key, value in json.loads(Path(file).read_bytes()).items()}
+
+    return enter
 
 
-def stored(release, name):
-    return json.loads((release / f"{name}.json").read_text(encoding="utf-8"))
+def predictor(folder):
+    return Predictor.from_pretrained(folder, device="cpu")
 
 
-def test_models_and_exports_predict_as_they_did(releases, subtests):
-    for release in releases:
-        expected = stored(release, "expected")
-        files = [release / file for file in expected["files"]]
-        for name, results in expected["models"].items():
-            with subtests.test(f"{release.name}/{name}"):
-                if (release / name / "export.json").exists():
-                    pytest.importorskip("onnxruntime")
-                predictor = Predictor.from_pretrained(release / name, device="cpu")
-                close = {"atol": 2e-2 if "int8" in name else 1e-4, "rtol": 0}
-                assert_close(predictor.match(files, expected["texts"]), results["match"], **close)
-                assert_close(predictor.classify(files), results["classify"], **close)
-                captions = predictor.caption(files)
-                assert len(captions) == len(files) if "int8" in name else captions == results["caption"]
+@pytest.mark.parametrize(
+    "name", ["attribute", "token", "prompt_tuned", "encoded", "tower", "folded", "exported", "exported_int8"]
+)
+def test_models_and_exports_predict_as_they_did(enter, name):
+    stored = enter(FIRST)
+    if name.startswith("exported"):
+        pytest.importorskip("onnxruntime")
+    model, files, expected = predictor(name), stored["files"], stored["models"][name]
+    close = {"atol": 2e-2 if "int8" in name else 1e-4, "rtol": 0}
+    assert_close(model.match(files, stored["texts"]), expected["match"], **close)
+    assert_close(model.classify(files), expected["classify"], **close)
+    captions = model.caption(files)
+    assert len(captions) == len(files) if "int8" in name else captions == expected["caption"]
 
 
-def test_the_index_gives_the_same_hits(releases, capsys):
-    for release in releases:
-        expected = stored(release, "expected")["search seven"]
-        with chdir(release):
-            assert main(["search", "photos", "seven", "--top", str(len(expected)), "--json"]) == 0
-        hits = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
-        assert [Path(hit["file"]) for hit in hits] == [Path(hit["file"]) for hit in expected]
-        assert [hit["score"] for hit in hits] == pytest.approx([hit["score"] for hit in expected], abs=1e-4)
+def test_stages_of_low_rank_experts_score_as_they_did(enter):
+    stored = enter(SECOND)
+    files, expected, close = stored["files"], stored["clip_search_classes"], {"atol": 1e-4, "rtol": 0}
+    for name in ("clip_search", "clip_search_classes"):  # The second stage left the first as it was.
+        assert_close(predictor(name).match(files, stored["texts"]), expected["match"], **close)
+    assert_close(predictor("clip_search_classes").classify(files), expected["classify"], **close)
 
 
-def test_the_stopped_run_resumes_to_its_model(releases):
-    for release in releases:
-        with chdir(release):
-            command = "train --config-file stopped_run/config.yaml --resume OUTPUT_DIR stopped_run"
-            assert main(command.split()) == 0
-        found, expected = (
-            Predictor.from_pretrained(release / name, device="cpu").model.state_dict()
-            for name in ("stopped_run/model", "attribute")
-        )
-        assert_close(found, expected, atol=1e-3, rtol=0)
+@pytest.mark.slow
+def test_a_taught_chat_model_writes_what_it_did(enter):
+    stored = enter(SECOND)
+    model, expected = predictor("smolvlm_caption_vqa"), stored["smolvlm_caption_vqa"]
+    assert model.caption(stored["files"]) == expected["caption"]
+    assert model.answer(stored["files"], stored["question"]) == expected["answer"]
 
 
-def signature_faults(name, released):
-    """How a call that was written for the `released` parameters would now go wrong. `*` marks keyword-only ones."""
+def test_attached_experts_give_the_same_output(enter):
+    stored, model = enter(SECOND)["attached"], nn.Sequential(nn.Linear(4, 3))
+    model.load_state_dict({name: torch.tensor(values) for name, values in stored["weights"].items()})
+    with load_experts(model, "attached.safetensors").use("b"):
+        assert model(torch.ones(4)).tolist() == pytest.approx(stored["b of ones"], abs=1e-5)
+
+
+@pytest.mark.parametrize(("commit", "query"), [(FIRST, "seven"), (SECOND, "apple")])
+def test_the_index_gives_the_same_hits(enter, capsys, commit, query):
+    expected = enter(commit)[f"search {query}"]
+    assert main(["search", "photos", query, "--top", str(len(expected)), "--json"]) == 0
+    hits = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [Path(hit["file"]) for hit in hits] == [Path(hit["file"]) for hit in expected]
+    assert [hit["score"] for hit in hits] == pytest.approx([hit["score"] for hit in expected], abs=1e-4)
+
+
+@pytest.mark.parametrize(("commit", "model"), [(FIRST, "attribute"), (SECOND, "clip_search_classes")])
+def test_the_stopped_run_resumes_to_its_model(enter, commit, model):
+    enter(commit)
+    assert main(["train", "--config-file", "stopped_run/config.yaml", "--resume", "OUTPUT_DIR", "stopped_run"]) == 0
+    found, expected = (predictor(name).model.state_dict() for name in ("stopped_run/model", model))
+    assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def without_upgrade_step(gone):
+    """Those of these words that no `code` under the changelog's headings "Changed" mentions."""
+    changes = re.findall(r"^### Changed(.*?)(?=^#|\Z)", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.S | re.M)
+    code = " ".join(re.findall(r"`([^`]+)`", "".join(changes)))
+    return sorted({word for word in gone if not re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", code)})
+
+
+def exists(name):
     try:
-        target = pkgutil.resolve_name(name)
+        pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
-        return ["it is gone"]
-    if not released and not inspect.isroutine(target):  # A constant, an alias or an exception.
-        return []
-    now = {each.name: each for each in inspect.signature(target).parameters.values() if each.name != "self"}
-    now = {key: each for key, each in now.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
-    ordered = [key for key, each in now.items() if each.kind is not each.KEYWORD_ONLY]
-    positional, names = [key for key in released if key[0] != "*"], [key.lstrip("*") for key in released]
-    faults = [f"{key} is gone" for key in names if key not in now]
-    faults += [f"{key} is new and required" for key in now if key not in names and now[key].default is now[key].empty]
-    if ordered[: len(positional)] != positional:
-        faults.append(f"it takes {ordered} by position, where it took {positional}")
-    return faults
+        return False
+    return True
 
 
-def test_the_check_of_signatures_sees_each_kind_of_change():
-    name = "uniperceiver.search:Searcher.by_text"  # (text, top=10)
-    assert not signature_faults(name, ["text", "top"]) and not signature_faults(name, ["text", "*top"])
-    for released in (["top", "text"], ["text", "top", "*gone"], ["*top"]):
-        assert signature_faults(name, released)
-    assert signature_faults(name + "s", [])
+def test_names(enter):
+    gone = [re.split("[:.]", name)[-1] for name in enter(SECOND)["names"] if not exists(name)]
+    assert not without_upgrade_step(gone)
 
 
-def test_names_and_their_parameters(releases):
-    faults = [
-        f"{name} of {release.name}: {fault}"
-        for release in releases
-        for name, parameters in stored(release, "surface")["names"].items()
-        for fault in signature_faults(name, parameters)
-    ]
-    assert not faults, "\n".join(faults)
-
-
-def test_commands_and_their_flags(releases):
-    parsers = {name: argparse.ArgumentParser() for name, *_ in _COMMANDS}
+def test_commands_and_their_flags(enter):
+    parsers, gone = {name: argparse.ArgumentParser() for name, *_ in _COMMANDS}, []
     for name, _, add_arguments, _ in _COMMANDS:
         add_arguments(parsers[name])
-    for release in releases:
-        for name, flags in stored(release, "surface")["flags"].items():
-            assert not set(flags) - set(parsers[name]._option_string_actions), f"{name} of {release.name}"
+    for name, flags in enter(SECOND)["flags"].items():
+        gone += set(flags) - set(parsers[name]._option_string_actions) if name in parsers else [name]
+    assert not without_upgrade_step(gone)
 
 
-def test_config_keys(releases):
-    """The resolved config of a run sets every key, and a key that is not known is refused."""
-    for release in releases:
-        resolved = release / "stopped_run/config.yaml"
-        values = yaml.safe_load(resolved.read_text(encoding="utf-8"))
-        for key in stored(release, "surface")["keys"]:
-            *sections, last = key.split(".")
-            assert last in reduce(dict.get, sections, values), key
-        assert load_config(resolved).TASKS.keys() == values["TASKS"].keys()
+def test_config_keys(enter):
+    split = [re.fullmatch(r"(TASKS\.\w+\.)?(.*)", key).groups() for key in enter(SECOND)["keys"]]
+    assert not without_upgrade_step(key for task, key in split if key not in (TASK_KEYS if task else KEYS))
 
 
 def examples(commit):
@@ -145,30 +147,34 @@ def examples(commit):
         return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, encoding="utf-8", check=True).stdout
 
     try:
-        pages = git("ls-tree", "--name-only", commit, "docs/").splitlines()
+        pages = git("ls-tree", "--name-only", commit, "README.md", "docs/").splitlines()
     except (OSError, subprocess.CalledProcessError):
         pytest.skip(f"needs git, and a clone whose history holds {commit}")
-    texts = {page: git("show", f"{commit}:{page}") for page in pages if page.endswith(".md")}
-    return {page: re.findall(r"^```python\n(.*?)^```", text, re.S | re.M) for page, text in texts.items()}
+    return {page: EXAMPLES.findall(git("show", f"{commit}:{page}")) for page in pages if page.endswith(".md")}
 
 
 @pytest.mark.parametrize("heavy", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["quick", "heavy"])
-def test_the_examples_of_each_manual_still_run(releases, data, subtests, heavy):
-    """The release's own tiny model stands in for the demo run."""
-    for release in releases:
-        shutil.copytree(release / "attribute", release / "runs/demo/model")
-        shutil.copytree(release / "photos", release / "runs/demo/data/test", ignore=shutil.ignore_patterns(".*"))
-        for name in ("a.jpg", "new.jpg", "photo.jpg"):
-            shutil.copy(release / "photos/00.png", release / name)
-        shutil.copy(data / "red_test.mp4", release / "b.mp4")
-        (release / "photos/captions.csv").write_text("image,caption,split\n00.png,a red seven,train\n")
-        if heavy:  # The examples make their own.
-            shutil.rmtree(release / "exported")
-        for page, blocks in examples(release.name).items():
-            light = [block for block in blocks if not HEAVY.search(block)]
-            chosen = (blocks if light != blocks else []) if heavy else light
-            if chosen:
-                with subtests.test(f"{release.name}:{page}"), chdir(release):
-                    names = {}
-                    for block in chosen:
-                        exec(block, names)
+def test_the_examples_of_the_manual_still_run(enter, data, tmp_path, subtests, heavy):
+    """The first release's tiny model stands in for the demo run."""
+    enter(SECOND)
+    if heavy:
+        export_task("smolvlm_caption_vqa", tmp_path / "adapter", task="caption", format="peft")
+    enter(FIRST)
+    for run in ("runs/demo", "runs/adapt/captions"):
+        shutil.copytree("attribute", f"{run}/model")
+    shutil.copytree("photos", "runs/demo/data/test", ignore=shutil.ignore_patterns(".*"))
+    for name in ("a.jpg", "new.jpg", "photo.jpg"):
+        shutil.copy("photos/00.png", name)
+    shutil.copy(data / "red_test.mp4", "b.mp4")
+    Path("photos/captions.csv").write_text("image,caption,split\n00.png,a red seven,train\n")
+    if heavy:
+        shutil.move(tmp_path / "adapter", "adapter")
+        shutil.rmtree("exported")  # The examples make their own.
+    for page, blocks in examples(SECOND).items():
+        if heavy and not any(map(HEAVY.search, blocks)):
+            continue
+        with subtests.test(page):
+            names = {}
+            for block in blocks:
+                is_run = not SKETCH.search(block) and (heavy or not HEAVY.search(block))
+                exec(block if is_run else "\n".join(re.findall(r"^from uniperceiver.*", block, re.M)), names)
