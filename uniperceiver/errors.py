@@ -13,6 +13,7 @@ EXTRAS = {
     "onnx": ["onnx", "onnxruntime>=1.32", "onnxscript>=0.7"],
     "parquet": ["pyarrow>=27"],
     "xlsx": ["openpyxl>=3.1"],
+    "pdf": ["pypdfium2>=5"],
     "app": ["gradio>=6.24"],
 }
 

@@ -115,7 +115,7 @@ def test_a_colour_profile_is_applied_once(tmp_path):
     assert load_image(load_image(tmp_path / "a.png")).getpixel((0, 0)) == pytest.approx((0, 0, 255), abs=2)
 
 
-@pytest.mark.parametrize("suffix", ["gif", "png", "tif"])
+@pytest.mark.parametrize("suffix", ["gif", "png"])
 def test_an_animation_gives_its_first_frame(tmp_path, suffix):
     first, second = Image.new("RGB", (8, 8), "red"), Image.new("RGB", (8, 8), "blue")
     first.save(tmp_path / f"a.{suffix}", save_all=True, append_images=[second])

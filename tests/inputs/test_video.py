@@ -16,7 +16,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.inputs import video as video_module
 from uniperceiver.inputs.augment import Augment
 from uniperceiver.inputs.formats import ImageFormat
-from uniperceiver.inputs.media_files import find_media
+from uniperceiver.inputs.media_files import find_media, is_video
 from uniperceiver.inputs.video import check_video, frame_indices, read_frames, scan_video
 from uniperceiver.inputs.views import load_training_view, load_views
 from uniperceiver.model.cards import Clips
@@ -236,9 +236,18 @@ def test_a_cut_off_file_is_named(tmp_path, name):
     whole = path.read_bytes()
     path.write_bytes(whole + b"a trailer that players ignore" * ("mp4" in name))
     check_video(path)
-    path.write_bytes(whole[: len(whole) * 3 // 4])
-    with pytest.raises(InputError, match=f"{name} is cut off"):
-        check_video(path)
+    for length in range(len(whole) // 4, len(whole) * 3 // 4, len(whole) // 13):
+        path.write_bytes(whole[:length])
+        with pytest.raises(InputError, match=f"{name} is (damaged, )?cut off"):
+            check_video(path)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.ts"])
+def test_bytes_and_open_files_are_read_as_paths_are(tmp_path, name):
+    path = write(tmp_path / name, numbered(60))
+    with open(path, "rb") as file:
+        for source in (path.read_bytes(), file):
+            assert is_video(source) and numbers(source, [3, 55]) == [3, 55]
 
 
 @pytest.mark.parametrize("cover", [False, True])
@@ -257,6 +266,7 @@ def test_playlists_are_not_followed(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=f"{name}.*not a video"):
         check_video(tmp_path / name)
+    assert not is_video(text.replace("a.ts", str(tmp_path / "a.ts")).encode())
 
 
 def test_limits(tmp_path, monkeypatch):

@@ -13,10 +13,8 @@ from uniperceiver.data.read import empty_fields, make_records, read_rows
 from uniperceiver.data.records import Need, Record, Source, dominant_class
 from uniperceiver.data.rows import Annotations, plain
 from uniperceiver.errors import InputError
-from uniperceiver.inputs.images import load_image
-from uniperceiver.inputs.media_files import is_video
 from uniperceiver.inputs.members import Member
-from uniperceiver.inputs.video import check_video
+from uniperceiver.inputs.stills import check_media
 from uniperceiver.progress import ProgressBar
 
 __all__ = ["Finding", "Report", "check_data"]
@@ -90,10 +88,7 @@ def _inspect(file: Path, origin: str) -> bytes | Finding:
     elif not os.path.exists(file):
         return Finding("missing", origin, f"{file} is missing. Correct the name, or give its folder with --media.")
     try:
-        if is_video(file):
-            check_video(file)
-        else:
-            load_image(file, at_least=64)
+        check_media(file)
         with file.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").digest()
     except (InputError, OSError) as error:

@@ -1,10 +1,10 @@
 """Decoded pictures, kept for the next epoch."""
 
-import os
-
 from PIL import Image
 
 from uniperceiver.inputs.images import load_image
+from uniperceiver.inputs.media_files import File
+from uniperceiver.inputs.pages import Page
 
 
 class DecodedImages:
@@ -14,9 +14,10 @@ class DecodedImages:
         self.room = budget
         self._kept: dict[tuple[object, ...], Image.Image] = {}
 
-    def load(self, path: str | os.PathLike[str], at_least: int | None) -> Image.Image:
+    def load(self, path: File | Page, at_least: int | None) -> Image.Image:
         """What `load_image` gives. The caller must leave it unchanged."""
-        key = os.fspath(path), getattr(path, "extent", None), at_least  # A tar may hold one name twice.
+        file = path.source if isinstance(path, Page) else path
+        key = path, getattr(file, "extent", None), at_least  # A tar may hold one name twice.
         if key in self._kept:
             return self._kept[key]
         image = load_image(path, at_least)

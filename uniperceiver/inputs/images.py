@@ -1,6 +1,5 @@
 """Decoding images as a viewer shows them, and preparing them for the model."""
 
-import os
 from contextlib import suppress
 
 import numpy as np
@@ -11,33 +10,22 @@ from torch import Tensor
 from uniperceiver.errors import InputError
 from uniperceiver.inputs.colours import to_srgb
 from uniperceiver.inputs.formats import ImageFormat
-from uniperceiver.inputs.media_files import open_media
+from uniperceiver.inputs.media_files import File, is_file, name_of, open_media
+from uniperceiver.inputs.pages import Page, open_page
 from uniperceiver.inputs.transforms import fit_image, normalize
 
 __all__ = ["FORMATS", "MAX_PIXELS", "ImageInput", "load_image", "prepare_image"]
 
-ImageInput = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
+ImageInput = File | Page | Image.Image | np.ndarray | Tensor
 
 MAX_PIXELS = 175_000_000
 """Larger images are refused from their header, before any decoding."""
 FORMATS = (
-    "JPEG",
-    "PNG",
-    "GIF",
-    "BMP",
-    "PPM",
-    "WEBP",
-    "TIFF",
-    "AVIF",
-    "JPEG2000",
-    "ICO",
-    "PCX",
-    "PSD",
-    "QOI",
-    "TGA",
-    "HEIF",
+    *("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "HEIF"),
+    *("JPEG2000", "ICO", "PCX", "PSD", "QOI", "TGA"),
 )
 """What is decoded, whatever the file is called. EPS is left out because Pillow runs Ghostscript on it."""
+_FAX_DPI = ((204, 98), (200, 100))  # A standard fax has pixels that are twice as tall as wide.
 
 pi_heif.register_heif_opener()
 
@@ -48,19 +36,23 @@ def load_image(source: ImageInput, at_least: int | None = None) -> Image.Image:
     EXIF orientation and ICC profiles are applied, transparent parts lie over white, 16-bit values are scaled from
     0..65535, and an animation gives its first frame. Arrays and tensors are [H, W], [H, W, C] or [C, H, W], of 0..255
     integers or 0..1 floats. With `at_least`, a JPEG file may be decoded at a half, a quarter or an eighth of its size,
-    while its short side stays that long. A missing, empty, cut-off or oversized file is an InputError.
+    while its short side stays that long. A missing, empty, cut-off or oversized file is an InputError, and so is one
+    with several pages: `pages_of` gives those.
     """
     if isinstance(source, np.ndarray | Tensor):
         return _as_shown(_from_array(source))
-    if not isinstance(source, str | os.PathLike | Image.Image):
-        raise InputError(f"An image is a path, a PIL image, an array or a tensor, not {type(source).__name__}.")
-    name = (getattr(source, "filename", "") or "The image") if isinstance(source, Image.Image) else source
+    name = str(source) if isinstance(source, Page) else name_of(source)
     try:
         if isinstance(source, Image.Image):
             _check_size(source, name)
             return _as_shown(source, copy=True)
-        with open_media(source) as file:
-            image = Image.open(file, formats=FORMATS)
+        whole, number = (source.source, source.number) if isinstance(source, Page) else (source, None)
+        if not is_file(whole):
+            raise InputError(
+                f"An image is a path, bytes, an open file, a PIL image or an array, not {type(whole).__name__}."
+            )
+        with open_media(whole) as file:
+            image = open_page(file, whole, number, FORMATS)
             _check_size(image, name)
             if at_least:
                 image.draft(None, (at_least, at_least))
@@ -89,6 +81,8 @@ def _as_shown(image: Image.Image, copy: bool = False) -> Image.Image:
     shown = to_srgb(image)
     if shown is image and (copy or image.format not in (None, "JPEG", "PNG")):
         shown = image.copy()  # Other formats' classes keep their decoder and further frames alive.
+    if image.format == "TIFF" and image.mode == "1" and image.info.get("dpi") in _FAX_DPI:
+        shown = shown.resize((shown.width, 2 * shown.height), Image.Resampling.NEAREST)
     shown.info = {}  # Or loading the result would turn and convert it a second time.
     return shown
 

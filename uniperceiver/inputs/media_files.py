@@ -1,24 +1,37 @@
 """Finding image and video files, without importing anything heavy."""
 
+import io
 import os
+import threading
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, TypeGuard
 
 from uniperceiver.errors import InputError
 from uniperceiver.inputs.members import Extent, Member
 
-__all__ = ["IMAGE_SUFFIXES", "VIDEO_SUFFIXES", "find_media", "is_litter", "is_video", "open_media", "require_file"]
+if TYPE_CHECKING:
+    from av.container import InputContainer
+
+File = str | os.PathLike[str] | bytes | BinaryIO
+"""A path, a file's bytes, or a file that is open for reading bytes."""
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".gif", ".webp", ".avif", ".bmp", ".tif", ".tiff"}
     | {".jp2", ".j2k", ".pbm", ".pgm", ".ppm", ".pnm", ".ico", ".pcx", ".psd", ".qoi", ".tga", ".heic", ".heif", ".hif"}
+    | {".pdf"}
 )
 VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".3gp", ".3g2", ".mkv", ".webm", ".avi", ".wmv", ".asf", ".flv", ".f4v", ".ogv"}
     | {".mpg", ".mpeg", ".vob", ".ts", ".mts", ".m2ts", ".mxf", ".y4m", ".h264", ".h265", ".hevc"}
 )
-_PICTURE_BRANDS = (b"avif", b"avis", b"heic", b"heix", b"mif1", b"msf1")
+CONTAINERS = "mov,matroska,avi,asf,flv,ogg,mpeg,mpegts,mxf,yuv4mpegpipe,h264,hevc,m4v,mpegvideo,gif"
+"""FFmpeg's names for what is read (`mov` covers MP4, `matroska` WebM). Playlists name other files, so they are not."""
+MAX_FRAME_PIXELS = 8192 * 8192
+"""Videos with larger frames are refused."""
+_PICTURE_BRANDS = ("avif", "avis", "heic", "heix", "mif1", "msf1")
+_READING = threading.Lock()  # One open file may be given twice, and go to two threads.
 # What archivers, Windows, Linux and file servers (Synology, QNAP, NetApp, Netatalk) put among a user's folders.
 _LITTER = frozenset(
     {"__macosx", "__pycache__", "$recycle.bin", "system volume information", "found.000", "lost+found", "#recycle"}
@@ -32,24 +45,84 @@ def is_litter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _LITTER
 
 
-def is_video(path: str | os.PathLike[str]) -> bool:
-    """Whether to read a file as a video. Its suffix decides or, where that says nothing, its first bytes."""
-    suffix = os.path.splitext(path)[1].lower()
-    if suffix in IMAGE_SUFFIXES or suffix in VIDEO_SUFFIXES:
+class _NamedBytes(bytes):
+    name: object = None
+
+
+def is_file(source: object) -> TypeGuard[File]:
+    """Whether it is a path, bytes or an open file, and not a picture that is decoded already."""
+    return isinstance(source, str | os.PathLike | bytes) or hasattr(source, "read")
+
+
+def name_of(source: object) -> str:
+    """What messages call an input."""
+    if isinstance(source, str | os.PathLike):
+        return str(source)
+    name = getattr(source, "filename", None) or getattr(source, "name", None)
+    return name if isinstance(name, str) else "The given file" if is_file(source) else "The image"
+
+
+def in_memory(source: File) -> str | os.PathLike[str] | bytes:
+    """An open file's bytes from its start, under its name. Paths and bytes stay as they are."""
+    if isinstance(source, str | os.PathLike | bytes):
+        return source
+    if isinstance(source, io.TextIOBase) or getattr(source, "closed", False):
+        raise InputError(f'{name_of(source)} is closed, or open as text: open it with the mode "rb".')
+    with _READING:
+        if hasattr(source, "seekable") and source.seekable():
+            source.seek(0)
+        content = _NamedBytes(source.read())
+    content.name = name_of(source)
+    return content
+
+
+def is_video(source: object) -> bool:
+    """Whether it is a file to read as a video. A path's suffix decides or, where that says nothing, the content."""
+    suffix = os.path.splitext(source)[1].lower() if isinstance(source, str | os.PathLike) else ""
+    if suffix in IMAGE_SUFFIXES or suffix in VIDEO_SUFFIXES or not is_file(source):
         return suffix in VIDEO_SUFFIXES
     try:
-        with open_media(path) as file:
-            head = file.read(12)
-    except (InputError, OSError):
+        with open_container(source) as container:
+            return container.format.name != "gif" and container.metadata.get("major_brand") not in _PICTURE_BRANDS
+    except InputError:
         return False
-    is_mp4 = head[4:8] == b"ftyp" and head[8:] not in _PICTURE_BRANDS
-    return is_mp4 or head[:4] == b"\x1aE\xdf\xa3" or head[8:] == b"AVI "
 
 
-def open_media(path: str | os.PathLike[str]) -> BinaryIO:
-    """The bytes of a file on disk or in a shard, once `require_file` has passed it."""
-    require_file(path)
-    return path.open("rb") if isinstance(path, Member) else open(path, "rb")
+def open_media(source: File) -> BinaryIO:
+    """A reader of its own for a file on disk, in a shard or in memory."""
+    source = in_memory(source)
+    if isinstance(source, bytes):
+        if not source:
+            raise InputError(f"{name_of(source)} is empty: replace or remove it.")
+        return io.BytesIO(source)
+    require_file(source)
+    return source.open("rb") if isinstance(source, Member) else open(source, "rb")
+
+
+@contextmanager
+def open_container(source: File) -> "Iterator[InputContainer]":
+    """The file in FFmpeg, which may open nothing else. Its errors inside the block become InputErrors."""
+    import av
+
+    try:
+        with (
+            open_media(source) as file,
+            av.open(
+                file,
+                "r",
+                options={"max_pixels": str(MAX_FRAME_PIXELS)},
+                container_options={"format_whitelist": CONTAINERS, "protocol_whitelist": "none"},
+                metadata_errors="ignore",
+            ) as container,
+        ):
+            yield container
+    except InputError:
+        raise
+    except (av.FFmpegError, OSError, ValueError) as error:  # A damaged file can ask for a seek before its start.
+        reason = getattr(error, "strerror", error)
+        raise InputError(
+            f"{name_of(source)} is damaged, cut off or not a video ({reason}): replace it, or save it as MP4."
+        ) from error
 
 
 def require_file(path: str | os.PathLike[str]) -> None:

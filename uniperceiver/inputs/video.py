@@ -1,9 +1,7 @@
 """Choosing frames of a video, and decoding just those, as a player shows them."""
 
-import contextlib
 import itertools
 import math
-import os
 import struct
 from array import array
 from collections.abc import Iterable, Iterator
@@ -16,19 +14,9 @@ from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from uniperceiver.errors import InputError
-from uniperceiver.inputs.containers import open_video
+from uniperceiver.inputs.containers import BROADCAST, all_packets, open_video, packets_of
+from uniperceiver.inputs.media_files import File, in_memory, name_of
 from uniperceiver.model.cards import Clips
-
-__all__ = [
-    "DEFAULT_FPS",
-    "MAX_FRAMES",
-    "MAX_SAMPLED_FRAMES",
-    "Video",
-    "check_video",
-    "frame_indices",
-    "read_frames",
-    "scan_video",
-]
 
 MAX_FRAMES = 5_000_000
 """Longer videos are refused. This is 46 hours at 30 frames a second."""
@@ -74,7 +62,7 @@ def frame_indices(total: int, fps: float, clips: Clips, position: float | None =
 class Video:
     """When a file's frames are shown, measured from its packets: the counts and rates in headers are often wrong."""
 
-    path: str | os.PathLike[str]
+    path: File
     fps: float
     """The mean rate."""
     shown: np.ndarray
@@ -88,17 +76,18 @@ class Video:
         return len(self.shown)
 
 
-def scan_video(path: str | os.PathLike[str]) -> Video:
+def scan_video(path: File) -> Video:
     """Read through a file without decoding it. A cut-off, sound-only or oversized one is an InputError."""
+    path, name = in_memory(path), name_of(path)
     stamps, keys = array("q"), array("q")
-    timed, cut_off, last_dts, latest, last_length = True, False, None, -math.inf, 0
+    timed, last_dts, latest, last_length = True, None, -math.inf, 0
     with open_video(path) as (container, stream):
         tick, stated_fps = float(stream.time_base or 0), float(stream.guessed_rate or DEFAULT_FPS)
-        broadcast = container.format.name in ("mpeg", "mpegts")
-        for count, packet in enumerate(_packets(container, stream)):
+        broadcast = container.format.name in BROADCAST
+        for count, packet in enumerate(all_packets(container, stream, name)):
             if count == MAX_FRAMES:
-                raise InputError(f"{path} has more than {MAX_FRAMES:,} frames: split it into shorter videos.")
-            pts, cut_off = _time(packet), packet.is_corrupt
+                raise InputError(f"{name} has more than {MAX_FRAMES:,} frames: split it into shorter videos.")
+            pts = _time(packet)
             if packet.dts is not None:
                 # Where recordings were joined the clock jumps, and players carry straight on.
                 step, last_dts = (0 if last_dts is None else packet.dts - last_dts), packet.dts
@@ -112,8 +101,8 @@ def scan_video(path: str | os.PathLike[str]) -> Video:
                 stamps.append(pts)
                 if pts > latest:
                     latest, last_length = pts, packet.duration or 0
-    if cut_off or not stamps:
-        raise InputError(f"{path} {'is cut off' if cut_off else 'has no frames'}: copy or download it again.")
+    if not stamps:
+        raise InputError(f"{name} has no frames: copy or download it again.")
 
     times, total = np.sort(stamps), len(stamps)
     gaps = np.diff(times)
@@ -164,20 +153,14 @@ def read_frames(video: Video, indices: Iterable[int]) -> Iterator[tuple[int, Ima
                 yield waiting.pop(), _as_shown(frame, reformatter, stretch, turns)
             else:
                 return
-    raise InputError(f"{video.path} is damaged, and its frames cannot be decoded: replace or remove it.")
+    raise InputError(f"{name_of(video.path)} is damaged, and its frames cannot be decoded: replace or remove it.")
 
 
-def check_video(path: str | os.PathLike[str]) -> None:
+def check_video(path: File) -> None:
     """Raise InputError unless the file is whole, and its first, middle and last frames decode."""
     video = scan_video(path)
     for _ in read_frames(video, (0, len(video) // 2, len(video) - 1)):
         pass
-
-
-def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
-    # PyAV raises IndexError after the last packet if a further stream turned up on the way.
-    with contextlib.suppress(IndexError):
-        yield from (packet for packet in container.demux(stream) if packet.size)
 
 
 def _time(packet: av.Packet) -> int | None:
@@ -188,7 +171,7 @@ def _decode(
     container: InputContainer, stream: av.VideoStream, video: Video, key: np.ndarray | None
 ) -> Iterator[tuple[int, av.VideoFrame]]:
     """Frames from the container's position on, or from `key` (a row of `video.keys`), each with its number."""
-    packets = _packets(container, stream)
+    packets = packets_of(container, stream)
     if key is not None:
         # Just after a seek, a scrap of one frame can carry another's time, so the size must match as well.
         packets = itertools.dropwhile(lambda packet: (_time(packet), packet.size) != (key[2], key[3]), packets)

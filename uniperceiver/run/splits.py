@@ -11,9 +11,7 @@ from uniperceiver.data.digits import write_digit_scenes, write_warped_digits
 from uniperceiver.data.records import Record, Source
 from uniperceiver.data.splits import content, hold_out, share_of
 from uniperceiver.errors import InputError, suggest
-from uniperceiver.inputs.images import load_image
-from uniperceiver.inputs.media_files import is_video
-from uniperceiver.inputs.video import check_video
+from uniperceiver.inputs.stills import check_media
 from uniperceiver.seeding import derive_seed
 from uniperceiver.tasks import Task
 
@@ -175,7 +173,7 @@ def _is_readable(record: Record) -> bool:
     """An unreadable file is left to training, which skips and counts it. In evaluation it would end the run."""
     try:
         if record.file is not None:
-            check_video(record.file) if is_video(record.file) else load_image(record.file, at_least=32)
+            check_media(record.file)
     except InputError:
         return False
     return True
