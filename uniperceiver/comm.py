@@ -14,24 +14,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from uniperceiver.errors import InputError
-from uniperceiver.renamed import old_names
-
-__all__ = [
-    "Group",
-    "all_gather",
-    "all_reduce",
-    "all_reduce_max",
-    "all_to_all",
-    "barrier",
-    "expert_groups",
-    "gather_results",
-    "rank",
-    "reduce_scatter",
-    "size",
-    "split_world",
-    "world",
-]
-__getattr__ = old_names(__name__)
 
 Group = dist.ProcessGroup | None
 Value = TypeVar("Value")

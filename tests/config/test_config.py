@@ -1,6 +1,5 @@
 import random
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import fuzz_config
@@ -9,7 +8,7 @@ import torch
 
 from uniperceiver import InputError, UniPerceiver
 from uniperceiver.config import load_config
-from uniperceiver.config.load import dump_config
+from uniperceiver.config.load import RESOLVED_HEADING, dump_config
 from uniperceiver.families.pretrained import Pretrained
 from uniperceiver.files import shipped_configs
 from uniperceiver.inputs.tokenizer import TextTokenizer
@@ -73,6 +72,12 @@ def test_an_optional_path_is_set_and_cleared(load, value, expected):
         (f"{TASK}SEED: 1\nSEED: 2", r"line 5: SEED is given twice.*line 4"),
         (f"{TASK}BASE_LR: 1", r"Did you mean SOLVER.BASE_LR\?"),
         (f"{TASK}SOLVR:\n  BASE_LR: 1", r"Did you mean SOLVER.BASE_LR\?"),
+        (f"{TASK}SOLVER.EPS: 1\nSOLVER: {{EPS: 2}}", r"line 5: SOLVER.EPS is given twice.*line 4"),
+        (f"{TASK}    TEMPLATE: {{}}", "TEMPLATE must be text.*in quotes"),
+        (f"{TASK}    TEMPLATE: {{a}}", "TEMPLATE must be text.*in quotes"),
+        (f"{TASK}  b: caption", "TASKS.b is a section"),
+        (f"{TASK}    DECODE: {{MAX_TOKENS: 24}}", "line 4: .*no effect on a classification task"),
+        (f"{TASK}    LABELS: [*a]", "Quote text that starts with"),
         (f"{TASK}SOLVER: 3", "SOLVER is a section"),
         (f"{TASK}SOLVER: {{BETAS: [0.9, x]}}", "SOLVER.BETAS must be a list"),
         (f"{TASK}SOLVER: {{BASE_LR: .nan}}", "SOLVER.BASE_LR must be a number"),
@@ -87,7 +92,7 @@ def test_an_optional_path_is_set_and_cleared(load, value, expected):
         ("TASKS:\n  ../out: {TYPE: caption}", "task name"),
         ("TASKS: [caption]", "TASKS is a mapping"),
         ("", "no TASKS"),
-        ("a: " + "[" * 100_000, "nesting"),
+        ("a: " + "[" * 600, "nesting"),
         ("a: &a [*a]", "anchors' aliases"),
         ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)), "aliases"),
     ],
@@ -101,6 +106,35 @@ def test_mistakes_are_named(load, text, message):
 def test_unusual_line_breaks_survive_a_dump(load):
     config = load(TASK, "TASKS.a.TEMPLATE", "a\x85b\u2028{}")
     assert load(dump_config(config)) == config
+
+
+def test_yaml_pasted_from_a_web_page(load):
+    assert load(f"```yaml\nMODEL:\n\xa0\xa0WEIGHTS:\xa0my\xa0model\n{TASK}```\n").MODEL.WEIGHTS == "my\xa0model"
+    with pytest.raises(InputError, match="line 3: MODEL.X"):
+        load("```yaml\nMODEL:\n\xa0\xa0X: 1\n```\n")
+
+
+def test_entries_of_a_mapping_merge_until_it_is_cleared(load):
+    text = f"SOLVER: {{LR_FACTORS: {{blocks: 1, blocks.0.: 2}}, EPOCHS: 3}}\n{TASK}"
+    assert load(text, "SOLVER", "{MAX_ITER: 5}").SOLVER.EPOCHS == 0
+    assert load(text, "SOLVER.LR_FACTORS.blocks.1", "3").SOLVER.LR_FACTORS == {
+        "blocks": 1,
+        "blocks.0.": 2,
+        "blocks.1": 3,
+    }
+    assert load(text, "SOLVER.LR_FACTORS", "null", "SOLVER.LR_FACTORS.x", "4").SOLVER.LR_FACTORS == {"x": 4}
+    assert load(text, "SOLVER", {}) == load(text) and load(text, "SOLVER", "null") == load(TASK)
+
+
+def test_what_an_earlier_run_spelt_out_stays_readable(load):
+    stored = f"{RESOLVED_HEADING}\nTOKENIZER: {{NAME: published}}\n{TASK}    DECODE: &d {{MAX_TOKENS: 24}}\n"
+    stored += "  b: {TYPE: vqa, DECODE: *d}\n  c: {TYPE: caption, DECODE: *d}\n"
+    first, second = load(stored), load(stored + "MOE: {BASE: true}")
+    assert (first.TOKENIZER.NAME, first.MOE.BASE, second.MOE.BASE) == ("original", False, True)
+    assert [task.DECODE.MAX_TOKENS for task in first.TASKS.values()] == [None, None, 24]
+    assert [task.DECODE.MAX_TOKENS for task in second.TASKS.values()] == [None, 24, 24]
+    with pytest.raises(InputError, match="no effect"):
+        load(stored, "TASKS.a.DECODE.BEAMS", "5")
 
 
 def test_mistakes_in_overrides(load):
@@ -147,14 +181,11 @@ def test_damaged_configs_load_or_are_refused(tmp_path):
     assert 20 < sum(outcomes) < 280
 
 
-def test_the_reference_page_is_current():
+def test_the_reference_page_is_current(capsys):
     root = Path(__file__).parents[2]
-    page = subprocess.run(
-        [sys.executable, root / "tools/config_reference.py"], capture_output=True, text=True, check=True
-    )
-    assert page.stdout == (root / "docs/config.md").read_text(), (
-        "run: python tools/config_reference.py > docs/config.md"
-    )
+    runpy.run_path(root / "tools/config_reference.py", run_name="__main__")
+    is_current = capsys.readouterr().out == (root / "docs/config.md").read_text()
+    assert is_current, "run: python tools/config_reference.py > docs/config.md"
 
 
 def test_overrides_from_python(tmp_path):

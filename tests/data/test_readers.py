@@ -8,7 +8,6 @@ import fuzz_readers
 import pytest
 
 from uniperceiver import textfiles
-from uniperceiver.config.tree import read_tree
 from uniperceiver.data.read import read_caption_results, read_label_names, read_records
 from uniperceiver.data.records import Source
 from uniperceiver.errors import InputError
@@ -231,12 +230,6 @@ def test_mistakes_are_named(write, name, content, message):
 )
 def test_label_names(write, name, content, expected):
     assert list(read_label_names(write(name, content)).items()) == list(expected.items())
-
-
-def test_yaml_pasted_from_a_web_page(write):
-    tree, _ = read_tree(write("c.yaml", "```yaml\nA:\n\xa0\xa0B:\xa0my\xa0photos\n```\n"))
-    node = tree.value["A"].value["B"]
-    assert node.value == "my\xa0photos" and node.where.endswith("line 3")
 
 
 def test_caption_results(write):

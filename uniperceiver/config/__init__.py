@@ -1,12 +1,6 @@
 """The edge: YAML is merged, checked and frozen here, and only `run` and the commands read the result."""
 
-from typing import TYPE_CHECKING
+from uniperceiver.config.load import load_config as load_config
+from uniperceiver.lazy import lazy_names
 
-from uniperceiver.config.load import load_config
-from uniperceiver.renamed import old_names
-
-if TYPE_CHECKING:
-    from uniperceiver.run.train import train
-
-__all__ = ["load_config", "train"]
-__getattr__ = old_names(__name__)
+__getattr__ = lazy_names(__name__, {"train": "uniperceiver.run.train"})

@@ -1,9 +1,8 @@
 """From a YAML file and overrides to a checked, frozen config, and back to YAML."""
 
-import copy
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -14,11 +13,10 @@ from yacs.config import CfgNode
 
 from uniperceiver.config.original import translate as original
 from uniperceiver.config.schema import KEYS, TASK_KEY_TYPES, TASK_KEYS
-from uniperceiver.config.tree import Node, Overrides, find_config, merge, nest, read_overrides, read_tree
-from uniperceiver.config.values import Key, refuse_tag, suggest_key
+from uniperceiver.config.tree import Node, Nodes, Overrides, entries, find_config, merge, read_overrides, read_tree
+from uniperceiver.config.values import Key, suggest_key
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.files import shipped_configs
-from uniperceiver.renamed import OLD_TASK_DEFAULTS
 from uniperceiver.tasks import TASK_TYPES
 
 RESOLVED_HEADING = "# The resolved config of this run."
@@ -34,28 +32,29 @@ def load_config(file: str | os.PathLike[str], overrides: Overrides = ()) -> CfgN
     `overrides` maps dotted keys to values, or lists keys and values in turn, as on the command line.
     """
     path = find_config(str(file))
-    (tree, repeats), changes = read_tree(path), read_overrides(overrides)
-    if original.is_original(tree):
-        tree, changes = original.translate(tree, changes)
+    (nodes, repeats), changes = read_tree(path), read_overrides(overrides)
+    if original.is_original(nodes):
+        nodes, changes = original.translate(nodes, changes, str(path))
     elif repeats:  # The original's configs have some, and there the last value counts.
         raise InputError(repeats[0])
-    for parts, node in changes:
-        tree = merge(tree, nest(parts, node))
-    assert isinstance(tree.value, dict)
-    sections = dict(tree.value)
-    tasks = sections.pop("TASKS", Node({}, str(path)))
-    given = dict(_read(Node(sections, tree.where), KEYS))
-    if is_resolved(path):  # A run that does not list this key is from before it existed.
-        given.setdefault("MOE.BASE", False)
+    elif is_resolved(path):
+        nodes = _from_any_release(nodes, str(path))
+    for name, node in changes:
+        nodes = merge(nodes, {name: node})
+    given = _read({name: node for name, node in nodes.items() if name.partition(".")[0] != "TASKS"}, KEYS)
     # With a starting model, a null says that the value is that model's.
     inherits = any(given.get(name) for name in ("MODEL.WEIGHTS", "MODEL.INIT.IMAGE", "MODEL.INIT.TEXT"))
-    values = {name: None if inherits and key.field else copy.copy(key.default) for name, key in KEYS.items()}
+    values = {name: None if inherits and key.field else key.default for name, key in KEYS.items()}
     values |= {name: value for name, value in given.items() if value is not None}
     if not (values["SOLVER.EPOCHS"] or values["SOLVER.PATIENCE"]):  # With those, they follow the amount of data.
         values |= {name: steps for name, steps in _FIXED_PERIODS.items() if values[name] is None}
     names = {shipped.resolve(): name for name, shipped in shipped_configs().items()}
     values["OUTPUT_DIR"] = values["OUTPUT_DIR"] or f"runs/{names.get(path.resolve(), path.stem)}"
-    config = CfgNode({**_nested(values), "TASKS": _read_tasks(tasks)})
+    if "TASKS" in nodes and nodes["TASKS"].value and not nodes["TASKS"].is_null:
+        raise InputError(f"{nodes['TASKS'].where}: TASKS is a mapping from a name of your choice to that task's keys.")
+    if not (tasks := entries(nodes, "TASKS")):
+        raise InputError(f"{path}: the config has no TASKS.")
+    config = CfgNode({**_nested(values), "TASKS": {name: _read_task(name, tasks) for name in tasks}})
     config.freeze()
     return config
 
@@ -65,68 +64,63 @@ def is_resolved(path: Path) -> bool:
     return path.is_file() and path.read_bytes().startswith(RESOLVED_HEADING.encode())
 
 
-def _read(node: Node, keys: Mapping[str, Key], prefix: str = "", shown: str = "") -> Iterator[tuple[str, Any]]:
-    """The typed value of each key under `node`, which stands for `prefix`. Messages put `shown` before a key."""
-    refuse_tag(shown + prefix.rstrip("."), node)
-    if node.is_null:
-        return
-    if not isinstance(node.value, dict):
-        example = next(name for name in keys if name.startswith(prefix))
-        raise InputError(
-            f"{node.where}: {(shown + prefix).rstrip('.')} is a section, with keys such as {shown}{example}."
-        )
-    for part, child in node.value.items():
-        name = prefix + part
-        if "." in part:
-            raise InputError(f"{child.where}: in a file, write {part} as nested keys, without the dots.")
+def _from_any_release(nodes: Nodes, where: str) -> Nodes:
+    """A run's config spells out the defaults of its own release, even those with no effect on a task."""
+    is_first = "MOE.BASE" not in nodes  # That release had only whole experts, and no task wrote its answers.
+    changed = {"MOE.BASE": Node("false", where)} if is_first else {}
+    if nodes.get("TOKENIZER.NAME", Node("", where)).value == "published":
+        changed["TOKENIZER.NAME"] = Node("original", where)
+    idle = {
+        f"TASKS.{name}.{key}"
+        for name, task in entries(nodes, "TASKS").items()
+        for key in (task if "TYPE" in task else ())
+        if not _has_effect(key, kind := str(task["TYPE"].value)) or (is_first and kind == "vqa" and "DECODE." in key)
+    }
+    return {name: node for name, node in nodes.items() if name not in idle} | changed
+
+
+def _has_effect(key: str, kind: str) -> bool:
+    kinds = next((kinds for prefix, kinds in TASK_KEY_TYPES.items() if key.startswith(prefix)), TASK_TYPES)
+    return kind in kinds or kind not in TASK_TYPES
+
+
+def _read(nodes: Nodes, keys: Mapping[str, Key], shown: str = "") -> dict[str, Any]:
+    """The typed value of each key that is given. Messages put `shown` before a key."""
+    given: dict[str, Any] = {}
+    for name, node in nodes.items():
         if name in keys:
-            yield name, keys[name].read(shown + name, child)
-        elif any(known.startswith(f"{name}.") for known in keys):
-            yield from _read(child, keys, f"{name}.", shown)
-        else:
-            while isinstance(child.value, dict) and child.value:
-                part, child = next(iter(child.value.items()))
-                name += f".{part}"
-            raise InputError(f"{child.where}: {shown}{name} is not a config key. {suggest_key(name, keys)}")
+            given[name] = keys[name].read(shown + name, node)
+        elif key := next((key for key in keys if name.startswith(f"{key}.")), None):  # An entry of a mapping.
+            entry = keys[key].read(shown + key, Node({name.removeprefix(f"{key}."): node}, node.where))
+            given[key] = given.get(key, {}) | entry
+        elif not (inside := [key for key in keys if key.startswith(f"{name}.") or not name]):
+            raise InputError(f"{node.where}: {shown}{name} is not a config key. {suggest_key(name, keys)}")
+        elif node.value != {} and not node.is_null:
+            section = (shown + name).rstrip(".")
+            raise InputError(f"{node.where}: {section} is a section, with keys such as {shown}{inside[0]}.")
+    return given
 
 
-def _read_tasks(node: Node) -> dict[str, Any]:
-    refuse_tag("TASKS", node)
-    if not isinstance(node.value, dict) and not node.is_null:
-        raise InputError(f"{node.where}: TASKS is a mapping from a name of your choice to that task's keys.")
-    tasks = {}
-    entries = node.value if isinstance(node.value, dict) else {}
-    for name, entry in entries.items():
-        if entry.is_null:  # How a config or an override drops an inherited task.
-            continue
-        if not re.fullmatch(r"\w[\w -]{0,99}", name):
-            raise InputError(f"{entry.where}: the task name {name!r} may hold only letters, digits, spaces, _ and -.")
-        given = dict(_read(entry, TASK_KEYS, shown=f"TASKS.{name}."))
-        if not given.get("TYPE"):
-            others = [other for other in entries if other != name]
-            hint = f" If it should be an existing task: {suggest(name, others)}" if others else ""
-            raise InputError(f"{entry.where}: TASKS.{name} needs a TYPE: one of {', '.join(TASK_TYPES)}.{hint}")
-        for key, value in given.items():
-            kinds = next((kinds for prefix, kinds in TASK_KEY_TYPES.items() if key.startswith(prefix)), TASK_TYPES)
-            is_default = value in (TASK_KEYS[key].default, OLD_TASK_DEFAULTS.get(key))
-            if given["TYPE"] in TASK_TYPES and given["TYPE"] not in kinds and not is_default:
-                raise InputError(
-                    f"{entry.where}: TASKS.{name}.{key} has no effect on a {given['TYPE']} task; remove it."
-                )
-        tasks[name] = _nested({key: copy.copy(each.default) for key, each in TASK_KEYS.items()} | given)
-    if not tasks:
-        raise InputError(f"{node.where}: the config has no TASKS.")
-    return tasks
+def _read_task(name: str, tasks: Mapping[str, Nodes]) -> dict[str, Any]:
+    where = next(iter(tasks[name].values())).where
+    if not re.fullmatch(r"\w[\w -]{0,99}", name):
+        raise InputError(f"{where}: the task name {name!r} may hold only letters, digits, spaces, _ and -.")
+    given = _read(tasks[name], TASK_KEYS, f"TASKS.{name}.")
+    if not (kind := given.get("TYPE")):
+        hint = f" If it should be an existing task: {suggest(name, tasks.keys() - {name})}" * (len(tasks) > 1)
+        raise InputError(f"{where}: TASKS.{name} needs a TYPE: one of {', '.join(TASK_TYPES)}.{hint}")
+    for key, value in given.items():
+        if value != TASK_KEYS[key].default and not _has_effect(key, kind):
+            where = tasks[name][key].where if key in tasks[name] else where
+            raise InputError(f"{where}: TASKS.{name}.{key} has no effect on a {kind} task; remove it.")
+    return _nested({key: each.default for key, each in TASK_KEYS.items()} | given)
 
 
 def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
     root: dict[str, Any] = {}
     for name, value in flat.items():
         *sections, last = name.split(".")
-        place = root
-        for section in sections:
-            place = place.setdefault(section, {})
-        place[last] = value
+        reduce(lambda place, section: place.setdefault(section, {}), sections, root)[last] = value
     return root
 
 

@@ -107,7 +107,7 @@ KEYS: dict[str, Key] = {
     "PROMPT.CLASSES": _model("prompts.classes", "The classes that `LABEL` and `FC` cover; 0 counts the task's."),
     "PROMPT.MARKER": _model("prompts.marker", "A learned vector added to the marker token."),
 
-    "TOKENIZER.NAME": Key(str, None, "A Hugging Face name, a folder, or `original` (also spelt `published`). By default the starting model's, or else a BPE trained on the training text."),
+    "TOKENIZER.NAME": Key(str, None, "A Hugging Face name, a folder, or `original`. By default the starting model's, or else a BPE trained on the training text."),
     "TOKENIZER.BPE": Key(str, None, "CLIP's merges file, for `original`. By default it comes from the hub."),
     "TOKENIZER.VOCAB_SIZE": Key(int, 4096, "The most tokens that a trained BPE has.", low=259, high=2**20),
     "TOKENIZER.LOWERCASE": Key(bool, True, "Whether a trained BPE lower-cases."),

@@ -1,7 +1,6 @@
 """The types that config values can have, and the reading of text as them."""
 
 import math
-import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -44,7 +43,6 @@ class Key:
         return " or ".join(self.choices) or noun
 
     def read(self, name: str, node: Node) -> Any:
-        refuse_tag(name, node)
         if node.is_null:
             if self.default is None or self.field:
                 return None
@@ -62,27 +60,20 @@ class Key:
         return [self._scalar(name, item) for item in (node.value if isinstance(node.value, list) else [node])]
 
     def _scalar(self, name: str, node: Node) -> Any:
-        refuse_tag(name, node)
         if not isinstance(node.value, str):
             raise self._wrong(name, node)
-        if self.type is str:
-            if "\0" in node.value:
-                raise InputError(f"{node.where}: {name} holds a NUL character.")
-            if not self.choices:
-                return node.value
-            if node.value.lower() not in self.choices:
-                raise InputError(f"{node.where}: {name} cannot be {node.value!r}. {suggest(node.value, self.choices)}")
-            return node.value.lower()
         text = node.value.strip().lower()
-        if self.type is bool:
-            if text not in _FLAGS:
-                raise self._wrong(name, node)
-            return _FLAGS[text]
+        if "\0" in text:
+            raise InputError(f"{node.where}: {name} holds a NUL character.")
+        if self.type is str:
+            if self.choices and text not in self.choices:
+                raise InputError(f"{node.where}: {name} cannot be {node.value!r}. {suggest(text, self.choices)}")
+            return text if self.choices else node.value
         try:
-            number = int(text) if re.fullmatch(r"[+-]?\d{1,18}", text) else float(text)
-        except ValueError:
+            number = _FLAGS[text] if self.type is bool else int(text) if text.isdigit() else float(text)
+        except (KeyError, ValueError):
             raise self._wrong(name, node) from None
-        if not math.isfinite(number) or (self.type is int and (number != int(number) or abs(number) >= 2**63)):
+        if not abs(number) < (2**63 if self.type is int else 1e308) or (self.type is int and number % 1):  # Or NaN.
             raise self._wrong(name, node)
         if not self.low <= number <= self.high:
             bounds = f"at least {self.low:g}" if number < self.low else f"at most {self.high:,.10g}"
@@ -90,11 +81,7 @@ class Key:
         return self.type(number)
 
     def _wrong(self, name: str, node: Node) -> InputError:
-        found = (
-            repr(node.value[:60])
-            if isinstance(node.value, str)
-            else f"a {'list' if isinstance(node.value, list) else 'mapping'}"
-        )
+        found = {list: "a list", dict: "a mapping"}.get(type(node.value)) or repr(str(node.value)[:60])
         hint = " Put text with braces or brackets in quotes." if self.type is str and not self.is_list else ""
         kind = "" if self.is_list or self.choices else f" ({self.type.__name__})"
         return InputError(f"{node.where}: {name} must be {self.describe()}{kind}, not {found}.{hint}")
@@ -112,10 +99,3 @@ def suggest_key(name: str, keys: Collection[str]) -> str:
     near = [key for key in sorted(alike, key=alike.__getitem__, reverse=True) if alike[key] >= _NEAR]
     moved = [key for key in keys if key.split(".")[-1] == parts[-1] and sections.issuperset(parts[:-1])]
     return f"Did you mean {(moved or near)[0]}?" if moved or near else "docs/config.md lists the keys."
-
-
-def refuse_tag(name: str, node: Node) -> None:
-    if node.tag:
-        raise InputError(
-            f"{node.where}: {name} has the YAML tag {node.tag}. Tags are never run; write the plain value."
-        )

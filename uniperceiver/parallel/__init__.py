@@ -4,7 +4,5 @@ from uniperceiver.parallel.mesh import Mesh, joining_ranks
 from uniperceiver.parallel.plan import Parallelism
 from uniperceiver.parallel.recompute import Recompute
 from uniperceiver.parallel.sharded import ShardedModel, parallelize
-from uniperceiver.renamed import old_names
 
 __all__ = ["Mesh", "Parallelism", "Recompute", "ShardedModel", "joining_ranks", "parallelize"]
-__getattr__ = old_names(__name__)

@@ -32,9 +32,6 @@ from uniperceiver.run.setup import read_setup
 from uniperceiver.training.parameters import freeze
 from uniperceiver.training.resume import is_checkpoint, read_checkpoint
 
-_ORIGINAL = ("original", "published")
-"""What `TOKENIZER.NAME` may call the original Uni-Perceiver's tokenizer."""
-
 logger = logging.getLogger(__name__)
 
 
@@ -57,7 +54,7 @@ def load_start(config: Config) -> Pretrained:
         )
     if weights is None and (init.IMAGE or init.TEXT):
         return load_towers(image=init.IMAGE, text=init.TEXT, image_size=config.MODEL.IMAGE.SIZE)
-    if weights is not None or config.TOKENIZER.NAME in _ORIGINAL:
+    if weights is not None or config.TOKENIZER.NAME == "original":
         return Pretrained(image_format=original_image_format(ModelConfig.image.size))
     return Pretrained()
 
@@ -78,10 +75,10 @@ def _checkpoint_start(path: Path) -> Pretrained:
 def build_tokenizer(config: Config, start: Pretrained, texts: Iterable[str]) -> TextTokenizer:
     keys = config.TOKENIZER
     if start.tokenizer is not None:
-        if keys.NAME not in (None, *_ORIGINAL):
+        if keys.NAME not in (None, "original"):
             logger.warning("TOKENIZER.NAME is passed over: the starting model's word table needs its own tokenizer.")
         return start.tokenizer
-    if keys.NAME in _ORIGINAL or (keys.NAME is None and is_original_file(config.MODEL.WEIGHTS)):
+    if keys.NAME == "original" or (keys.NAME is None and is_original_file(config.MODEL.WEIGHTS)):
         return original_tokenizer(None if keys.BPE is None else Path(keys.BPE))
     if keys.NAME is not None:
         return TextTokenizer.named(keys.NAME)

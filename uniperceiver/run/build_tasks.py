@@ -18,7 +18,6 @@ from uniperceiver.metrics.coco_toolkit import TOOLKIT_METRICS, check_toolkit
 from uniperceiver.model import Clips, Decoding, ModelConfig, TaskCard
 from uniperceiver.model.cards import Media
 from uniperceiver.model.config import BASE
-from uniperceiver.renamed import OLD_TASK_DEFAULTS
 from uniperceiver.run.architecture import describe_model
 from uniperceiver.run.build_model import build_tokenizer
 from uniperceiver.run.label_sets import apply_label_set
@@ -111,7 +110,7 @@ def build_card(
     if keys.TYPE == "classification" and "{}" not in (keys.TEMPLATE or "{}"):
         raise InputError(f"{where}.TEMPLATE needs a {{}} where the class name goes.")
     decode = {f"DECODE.{key}": value for key, value in keys.DECODE.items()}
-    is_default = all(x in (TASK_KEYS[key].default, OLD_TASK_DEFAULTS.get(key)) for key, x in decode.items())
+    is_default = all(x == TASK_KEYS[key].default for key, x in decode.items())
     if keys.TYPE == "vqa" and not start.chat and not is_default:
         raise InputError(f"{where}.DECODE has no effect, since only a chat model such as SmolVLM writes its answers.")
     if start.chat and (keys.AUGMENT.MIXUP or keys.AUGMENT.CUTMIX):

@@ -37,40 +37,40 @@ _FIXED: dict[str, bool | int | str] = {
 def model_keys(old: OldKeys) -> dict[str, Any]:
     for name, value in _FIXED.items():
         old.require(name, value)
-    width, depth = old.count("MODEL.BERT.HIDDEN_SIZE", 768, low=1), old.count("MODEL.BERT.NUM_HIDDEN_LAYERS", 12, low=1)
-    marker_leads, projected = old.flag("MODEL.OLD_CHECKPONT", True), old.flag("MODEL.OUTPUT_PROJ")
+    width, depth = old.get("MODEL.BERT.HIDDEN_SIZE", 768, low=1), old.get("MODEL.BERT.NUM_HIDDEN_LAYERS", 12, low=1)
+    marker_leads, projected = old.get("MODEL.OLD_CHECKPONT", True), old.get("MODEL.OUTPUT_PROJ", False)
     # A scale of 0 would mean that there is none.
-    layer_scale = max(old.number("MODEL.LAYER_SCALE_INIT", 1e-3), 1e-12)
+    layer_scale = max(old.get("MODEL.LAYER_SCALE_INIT", 1e-3), 1e-12)
     keys = {
         "TOKENIZER.NAME": "original",
         "MODEL.WIDTH": width,
         "MODEL.DEPTH": depth,
-        "MODEL.HEADS": old.count("MODEL.BERT.NUM_ATTENTION_HEADS", 12, low=1),
-        "MODEL.MLP_RATIO": old.count("MODEL.BERT.INTERMEDIATE_SIZE", 4 * width, low=1) / width,
-        "MODEL.LAYER_SCALE": layer_scale * old.flag("MODEL.LAYER_SCALE"),
+        "MODEL.HEADS": old.get("MODEL.BERT.NUM_ATTENTION_HEADS", 12, low=1),
+        "MODEL.MLP_RATIO": old.get("MODEL.BERT.INTERMEDIATE_SIZE", 4 * width, low=1) / width,
+        "MODEL.LAYER_SCALE": layer_scale * old.get("MODEL.LAYER_SCALE", False),
         "MODEL.FINAL_NORM": projected,
         "MODEL.PROJECTION": projected,
         "MODEL.LEAD": "marker" if marker_leads else "token",
         "MODEL.TEXT.LEAD_ID": 0 if marker_leads else _SPE_AS_A_WORD,
         "MODEL.TEXT.MAX_LENGTH": text_positions(old),
-        "MODEL.SHARE_EMBED_NORM": old.flag("MODEL.SHARE_LAYERNORM"),
+        "MODEL.SHARE_EMBED_NORM": old.get("MODEL.SHARE_LAYERNORM", False),
         "MODEL.CAPTIONS": "probe",
         "MODEL.VOCABULARY": "encoded",
-        "MODEL.TEMPERATURE": old.number("MODEL.PRED_TEMPERATURE", 0.07),
-        "MODEL.DROPOUT": old.number("MODEL.BERT.HIDDEN_DROPOUT_PROB", 0.0),
-        "MODEL.DROP_PATH": old.number("MODEL.BERT.DROP_PATH_PROB", 0.0),
-        "MODEL.CONSTANT_DROP_PATH": old.flag("MODEL.BERT.DROP_PATH_PROB_FIXED"),
-        "MODEL.IMAGE.SIZE": old.count("MODEL.IMG_INPUT_SIZE", 224, low=1),
-        "MODEL.IMAGE.PATCH": old.count("MODEL.PATCH_SIZE", 16, low=1),
+        "MODEL.TEMPERATURE": old.get("MODEL.PRED_TEMPERATURE", 0.07),
+        "MODEL.DROPOUT": old.get("MODEL.BERT.HIDDEN_DROPOUT_PROB", 0.0),
+        "MODEL.DROP_PATH": old.get("MODEL.BERT.DROP_PATH_PROB", 0.0),
+        "MODEL.CONSTANT_DROP_PATH": old.get("MODEL.BERT.DROP_PATH_PROB_FIXED", False),
+        "MODEL.IMAGE.SIZE": old.get("MODEL.IMG_INPUT_SIZE", 224, low=1),
+        "MODEL.IMAGE.PATCH": old.get("MODEL.PATCH_SIZE", 16, low=1),
         "MODEL.IMAGE.MAX_FRAMES": frame_positions(old),
-        "MODEL.IMAGE.POSITION_SCALE": old.number("MODEL.POSEMBED_SCALE", 1.0),
+        "MODEL.IMAGE.POSITION_SCALE": old.fraction("MODEL.POSEMBED_SCALE"),
         # A raw DeepSpeed file needs the row even where the flag is off, so only "on" is passed along.
-        "MODEL.ADD_VISUAL_TYPE": old.flag("MODEL.VIDEO_EMBED.ADD_TYPE_EMBED") or None,
-        "MODEL.FREEZE": ["embeddings.image.spatial"] * old.flag("MODEL.POSEMBEDFIX"),
+        "MODEL.ADD_VISUAL_TYPE": old.get("MODEL.VIDEO_EMBED.ADD_TYPE_EMBED", False) or None,
+        "MODEL.FREEZE": ["embeddings.image.spatial"] * old.get("MODEL.POSEMBEDFIX", False),
         **_expert_keys(old, depth),
     }
     old.accept("MODEL.MAEParamsInit", "True", "true")
-    tuning, trained = old.flag("MODEL.PROMPT"), old.texts("MODEL.PROMPT_PARAM")
+    tuning, trained = old.get("MODEL.PROMPT", False), old.get("MODEL.PROMPT_PARAM", [])
     prompts = _prompts(old, tuning, trained)
     keys |= {f"PROMPT.{name.upper()}": value for name, value in vars(prompts).items()}
     if tuning:
@@ -81,29 +81,29 @@ def model_keys(old: OldKeys) -> dict[str, Any]:
 
 
 def text_positions(old: OldKeys) -> int:
-    return old.count("MODEL.TOKEN_EMBED.POSITION_MAX_LEN", 512, low=2)
+    return old.get("MODEL.TOKEN_EMBED.POSITION_MAX_LEN", 512, low=2)
 
 
 def frame_positions(old: OldKeys) -> int:
-    return old.count("MODEL.VIDEO_EMBED.MAX_FRAMES", 8, low=1)
+    return old.get("MODEL.VIDEO_EMBED.MAX_FRAMES", 8, low=1)
 
 
 def _expert_keys(old: OldKeys, depth: int) -> dict[str, Any]:
-    if not old.flag("MOE.MOE"):
+    if not old.get("MOE.MOE", False):
         return {"MOE.ROUTER": "none"}
     old.require("MOE.MOE_TYPE", "attribute")
     old.require("MOE.TAG_Transform", True)
     old.require("MOE.ATTRIBUTE_LENGTH", 8)
-    location = old.text("MOE.MOE_EXPERT_LOCATION", "odd", (*_LOCATIONS, "none"))
+    location = old.get("MOE.MOE_EXPERT_LOCATION", "odd", choices=(*_LOCATIONS, "none"))
     if location == "none":
         return {"MOE.ROUTER": "none"}
-    parts = {part.strip() for part in old.text("MOE.MOE_EXPERT_TYPE", "FFN").split(",")}
+    parts = {part.strip() for part in old.get("MOE.MOE_EXPERT_TYPE", "FFN").split(",")}
     if not parts <= {"FFN", "SA"}:
         raise InputError(f"{old.nodes['MOE.MOE_EXPERT_TYPE'].where}: MOE.MOE_EXPERT_TYPE takes FFN, SA or FFN,SA.")
-    start, end = old.count("MOE.MOE_LAYER_START_IDX", -1, low=-1), old.count("MOE.MOE_LAYER_END_IDX", 999)
+    start, end = old.get("MOE.MOE_LAYER_START_IDX", -1, low=-1), old.get("MOE.MOE_LAYER_END_IDX", 999)
     word, step = _LOCATIONS[location]
     listed = [layer for layer in range(0, min(depth, end), step) if layer >= start]
-    noise = old.number("MOE.NOISE_STD", 1.0)
+    noise = old.get("MOE.NOISE_STD", 1.0)
     old.accept("MOE.NOISY_GATE_POLICY", "vmoe")
     return {
         "MOE.ROUTER": "attribute",
@@ -112,28 +112,28 @@ def _expert_keys(old: OldKeys, depth: int) -> dict[str, Any]:
         "MOE.LAYERS": word if start <= 0 and end >= depth else listed,
         "MOE.ATTENTION": "SA" in parts,
         "MOE.MLP": "FFN" in parts,
-        "MOE.SHARE_MLP_DECISION": old.flag("MOE.FFN_SHARE_GATE_DECISION"),
-        "MOE.GATE_ACTIVATION": old.flag("MOE.TAG_Transform_ACT"),
+        "MOE.SHARE_MLP_DECISION": old.get("MOE.FFN_SHARE_GATE_DECISION", False),
+        "MOE.GATE_ACTIVATION": old.get("MOE.TAG_Transform_ACT", False),
         "MOE.NOISE": noise if "MOE.NOISY_GATE_POLICY" in old.asked else 0.0,
     }
 
 
 def _prompts(old: OldKeys, tuning: bool, trained: list[str]) -> PromptConfig:
     flags = ("DEEP_PROMPT", "TARGET_DEEP_PROMPT", "SHARE_DEEP_PROMPT", "TARGET_PROMPT", "LABLE_PROMPT")
-    deep, deep_targets, shared, targets, by_label = (old.flag(f"MODEL.PROMPT_EMBED.{name}") for name in flags)
+    deep, deep_targets, shared, targets, by_label = (old.get(f"MODEL.PROMPT_EMBED.{name}", False) for name in flags)
     separate, targets = deep and deep_targets and not shared, tuning and targets
-    label, fc = targets and by_label, old.flag("MODEL.FC_PROMPT") and tuning
+    label, fc = targets and by_label, old.get("MODEL.FC_PROMPT", False) and tuning
     if targets:
         old.require("MODEL.PROMPT_EMBED.USE_NORM", False)
         old.require("MODEL.PROMPT_EMBED.WITH_POS", False)
         old.require("MODEL.PROMPT_EMBED.ACTIVATION", "none")
     sizes = {"MODEL.FC_PROMPT_OUT": fc, "MODEL.PROMPT_EMBED.LABEL_SIZE": label}
     return PromptConfig(
-        input_length=old.count("MODEL.PROMPT_EMBED.INPUT_DEEP_PROMPT_LENGTH", 10) if deep else 0,
-        target_length=old.count("MODEL.PROMPT_EMBED.TARGET_DEEP_PROMPT_LENGTH", 10) if separate else 0,
+        input_length=old.get("MODEL.PROMPT_EMBED.INPUT_DEEP_PROMPT_LENGTH", 10) if deep else 0,
+        target_length=old.get("MODEL.PROMPT_EMBED.TARGET_DEEP_PROMPT_LENGTH", 10) if separate else 0,
         shared=deep and not separate,
-        target_tokens=old.count("MODEL.PROMPT_EMBED.TARGET_PROMPT_LENGTH", 1) if targets and not label else 0,
-        classes=max([0, *(old.count(name, 0, low=-1) for name, used in sizes.items() if used)]),
+        target_tokens=old.get("MODEL.PROMPT_EMBED.TARGET_PROMPT_LENGTH", 1) if targets and not label else 0,
+        classes=max([0, *(old.get(name, 0, low=-1) for name, used in sizes.items() if used)]),
         label=label,
         fc=fc,
         marker=tuning and "s_token_bias" in trained,

@@ -58,18 +58,18 @@ _AUGMENT: dict[str, dict[str, Any]] = {
 
 def task_keys(old: OldKeys, kind: Kind, label_sets: Mapping[str, str]) -> dict[str, Any]:
     """`label_sets` holds the file of each shared target."""
-    length, positions = old.count("MODEL.MAX_SEQ_LEN", -1, low=-1), text_positions(old)
-    weight, targets = old.number("DATALOADER.SAMPLING_WEIGHT", 1.0), old.texts("DATASETS.TARGET_SET")
+    length, positions = old.get("MODEL.MAX_SEQ_LEN", -1, low=-1), text_positions(old)
+    weight, targets = old.get("DATALOADER.SAMPLING_WEIGHT", 1.0), old.get("DATASETS.TARGET_SET", [])
     keys = {
         "TYPE": kind.type,
-        "WEIGHT": weight if old.text("DATASETS.TRAIN") else 0.0,
-        "BATCH_SIZE": old.count("DATALOADER.TRAIN_BATCH_SIZE", 32, low=1),
-        "EVAL_BATCH_SIZE": old.count("DATALOADER.TEST_BATCH_SIZE", 32, low=1),
-        "TRAIN_FRACTION": old.number("DATALOADER.DATA_PERCENTAGE", 1.0),
-        "LOSS_WEIGHT": old.number("LOSSES.LOSS_WEIGHT", 1.0),
+        "WEIGHT": weight if old.get("DATASETS.TRAIN", "") else 0.0,
+        "BATCH_SIZE": old.get("DATALOADER.TRAIN_BATCH_SIZE", 32, low=1),
+        "EVAL_BATCH_SIZE": old.get("DATALOADER.TEST_BATCH_SIZE", 32, low=1),
+        "TRAIN_FRACTION": old.get("DATALOADER.DATA_PERCENTAGE", 1.0),
+        "LOSS_WEIGHT": old.get("LOSSES.LOSS_WEIGHT", 1.0),
         "LABEL_SMOOTHING": _smoothing(old),
         "MAX_LENGTH": min(length, positions) if length > 0 else positions,
-        "TEMPERATURE": temperature_name(old.text("MODEL.TEMP_NAME", kind.temperature)),
+        "TEMPERATURE": temperature_name(old.get("MODEL.TEMP_NAME", kind.temperature)),
         **_data_keys(old, kind),
     }
     old.accept("LOSSES.REDUCTION", "mean")
@@ -80,62 +80,62 @@ def task_keys(old: OldKeys, kind: Kind, label_sets: Mapping[str, str]) -> dict[s
         keys |= _augment_keys(old, kind)
     if kind.type == "caption":
         keys |= {
-            "CAPTIONS_PER_IMAGE": old.count("DATALOADER.SEQ_PER_SAMPLE", 1, low=1),
-            "DECODE.BEAMS": old.count("DECODE_STRATEGY.BEAM_SIZE", 1, low=1),
-            "DECODE.LENGTH_PENALTY": old.number("DECODE_STRATEGY.LEN_PENALTY", 0.0),
-            "DECODE.MAX_TOKENS": min(old.count("MODEL.EVAL_MAX_SEQ_LEN", 17, low=1), positions),
+            "CAPTIONS_PER_IMAGE": old.get("DATALOADER.SEQ_PER_SAMPLE", 1, low=1),
+            "DECODE.BEAMS": old.get("DECODE_STRATEGY.BEAM_SIZE", 1, low=1),
+            "DECODE.LENGTH_PENALTY": old.get("DECODE_STRATEGY.LEN_PENALTY", 0.0),
+            "DECODE.MAX_TOKENS": min(old.get("MODEL.EVAL_MAX_SEQ_LEN", 17, low=1), positions),
         }
-    if kind.type == "text_classification" and (glue := _GLUE.get(old.text("DATASETS.DATASET_NAME").split("_")[0])):
+    if kind.type == "text_classification" and (glue := _GLUE.get(old.get("DATASETS.DATASET_NAME", "").split("_")[0])):
         keys |= {"TEMPLATE": glue[0], "LABELS": list(glue[1]), "LABEL_TEXTS": list(glue[1].values())}
     return keys
 
 
 def _smoothing(old: OldKeys) -> float:
-    losses = old.texts("LOSSES.NAMES")
+    losses = old.get("LOSSES.NAMES", [])
     if "SoftTargetCrossEntropy" in losses:
-        return old.number("DATALOADER.MIXUP_LABEL_SMOOTHING", 0.1)
-    return 0.0 if "CrossEntropy" in losses else old.number("LOSSES.LABELSMOOTHING", 0.1)
+        return old.get("DATALOADER.MIXUP_LABEL_SMOOTHING", 0.1)
+    return 0.0 if "CrossEntropy" in losses else old.get("LOSSES.LABELSMOOTHING", 0.1)
 
 
 def _visual_keys(old: OldKeys, kind: Kind) -> dict[str, Any]:
     classifies = kind.type == "classification"
-    offsets = [old.flag(f"MODEL.{section}POS_RANDOM", True) for section in ("", "VIDEO_EMBED.")]
+    offsets = [old.get(f"MODEL.{section}POS_RANDOM", True) for section in ("", "VIDEO_EMBED.")]
     keys: dict[str, Any] = {"CROP": 224 / 256 if classifies else 1.0, "VIDEO.RANDOM_OFFSET": all(offsets)}
     if not classifies:
         old.accept("DATALOADER.TRANSFORM", "clip_transforms")
     if kind.media == "video":
         frames = min(8 if classifies else 4, frame_positions(old))
-        keys["VIDEO.FRAMES"] = old.count("DATALOADER.FRAMES_PER_CLIP", frames, low=1)
-        keys["VIDEO.STRIDE"] = old.count("DATALOADER.STRIDE", 32)
-        keys["VIDEO.VIEWS"] = old.count("INFERENCE.NUM_VIEWS", 1, low=1)
+        keys["VIDEO.FRAMES"] = old.get("DATALOADER.FRAMES_PER_CLIP", frames, low=1)
+        keys["VIDEO.STRIDE"] = old.get("DATALOADER.STRIDE", 32)
+        keys["VIDEO.VIEWS"] = old.get("INFERENCE.NUM_VIEWS", 1, low=1)
     if kind.media == "video" and classifies:
-        keys["VIDEO.INTERLEAVE"] = old.count("DATALOADER.MULTI_VEIW_NUM", 1, low=1)
-        keys["VIDEO.CONSECUTIVE"] = old.text("DATALOADER.MULTI_VEIW", "v0") == "v1"
+        keys["VIDEO.INTERLEAVE"] = old.get("DATALOADER.MULTI_VEIW_NUM", 1, low=1)
+        keys["VIDEO.CONSECUTIVE"] = old.get("DATALOADER.MULTI_VEIW", "v0") == "v1"
         keys["VIDEO.CROPS"] = 3
     return keys
 
 
 def _augment_keys(old: OldKeys, kind: Kind) -> dict[str, Any]:
     keys = _AUGMENT[kind.media] | {
-        "MIXUP": old.number("DATALOADER.MIXUP", 0.0),
-        "CUTMIX": old.number("DATALOADER.CUTMIX", 0.0),
-        "MIX_PROBABILITY": old.number("DATALOADER.MIXUP_PROB", 1.0),
-        "MIX_SWITCH": old.number("DATALOADER.MIXUP_SWITCH_PROB", 0.5),
+        "MIXUP": old.get("DATALOADER.MIXUP", 0.0),
+        "CUTMIX": old.get("DATALOADER.CUTMIX", 0.0),
+        "MIX_PROBABILITY": old.get("DATALOADER.MIXUP_PROB", 1.0),
+        "MIX_SWITCH": old.get("DATALOADER.MIXUP_SWITCH_PROB", 0.5),
     }
     return {f"AUGMENT.{name}": value for name, value in keys.items()}
 
 
 def _data_keys(old: OldKeys, kind: Kind) -> dict[str, Any]:
     """A data set with no known layout is left without `DATA`, which only training and evaluation need."""
-    name, folder = old.text("DATASETS.DATASET_NAME"), old.text("DATALOADER.ANNO_FOLDER")
-    media = old.text("DATALOADER.FEATS_FOLDER") if kind.media != "text" else ""
-    layout, own = name.upper().removesuffix("DATASET"), old.text("DATALOADER.ANNO_FILENAME")
-    scored = [old.text(f"DATASETS.{part}") for part in ("VAL", "TEST")]
+    name, folder = old.get("DATASETS.DATASET_NAME", ""), old.get("DATALOADER.ANNO_FOLDER", "")
+    media = old.get("DATALOADER.FEATS_FOLDER", "") if kind.media != "text" else ""
+    layout, own = name.upper().removesuffix("DATASET"), old.get("DATALOADER.ANNO_FILENAME", "")
+    scored = [old.get(f"DATASETS.{part}", "") for part in ("VAL", "TEST")]
     files, folders, splits = _FILES.get(layout, [own] if own else []), [media] * 3, [""] * 3
     if layout == "IMAGENET1K":
         folders = [join(media, part) for part in ("train", "val", "val")]
     elif kind == KINDS["video_classification"]:
-        files, splits = [old.text("DATALOADER.ANNO_FILE", "annotation.json")] * 3, ["train", "val", "val"]
+        files, splits = [old.get("DATALOADER.ANNO_FILE", "annotation.json")] * 3, ["train", "val", "val"]
     elif kind.type == "text_classification":
         files = [join(name, "processed", f"{part}.tsv") for part in ("train", "dev", "dev")]
     elif kind.type == "masked_words" and folder:
