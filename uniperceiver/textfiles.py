@@ -19,7 +19,6 @@ MAX_LINE_LENGTH = 10_000_000
 # What Windows and spreadsheets save. With all its candidates, chardet takes small Western tables for rare code pages.
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 _LEGACY = ["cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1256", "gb18030", "big5", "cp932", "cp949"]
-_PADDED = re.compile(rb"\0*+[^\0-\x08\x0e-\x1f][^\x01-\x08\x0e-\x19]*+")  # Text among zero bytes is binary to chardet.
 
 
 def read_text(path: Path, encoding: str | None = None, *, max_bytes: int = MAX_BYTES) -> str:
@@ -43,12 +42,19 @@ def read_text(path: Path, encoding: str | None = None, *, max_bytes: int = MAX_B
 
 def decode_text(path: Path | str, data: bytes, encoding: str | None = None) -> str:
     """What `read_text` gives for a file with these bytes. `path` is for messages."""
-    text = data.decode() if b"\0" not in data and _is_utf8(data) else _decode_other(path, data, encoding)
-    if (hole := text.find("\0" * 64)) >= 0:  # What a crash leaves. A few are padding from a fixed-width export.
-        line = text.count("\n", 0, hole) + 1
-        raise InputError(f"{path}, line {line}: holds a run of zero bytes, so it is damaged. Copy or save it again.")
+    encoding = _encoding_of(path, data, encoding)
+    try:
+        text = data.decode(encoding)
+    except LookupError as error:
+        raise InputError(f"There is no text encoding {encoding!r}. Use a name such as cp1252 or gbk.") from error
+    except UnicodeDecodeError as error:
+        where = "{}, line {}".format(path, data.count(b"\n", 0, error.start) + 1)
+        raise InputError(f"{where}: is cut off, damaged or not {encoding}. Save it all as UTF-8.") from error
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(f"{path}, line {line}: holds zero bytes, so it is damaged or not text. Copy or save it again.")
     # Doubled returns come from CSV written in text mode on Windows; marks inside, from files joined end to end.
-    text = text.replace("\0", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     return text.replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")
 
 
@@ -61,31 +67,22 @@ def numbered_lines(path: Path, text: str) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def _is_utf8(data: bytes) -> bool:
-    return data.isascii() or data.decode("utf-8", "ignore").encode() == data
-
-
-def _decode_other(path: Path | str, data: bytes, given: str | None) -> str:
-    # A row that was pasted in from elsewhere must not garble a UTF-8 file, so only such rows decide and are recoded.
-    lines = [data] if b"\0" in data else data.splitlines(keepends=True)
-    sample = b"".join(line for line in lines if line.isascii() or not _is_utf8(line)) or data
-    found = chardet.detect(sample, max_bytes=len(data), include_encodings=_UNICODE + _LEGACY, compat_names=False)
-    encoding = found["encoding"] or ("utf-8" if _PADDED.fullmatch(data) and _is_utf8(data) else None)
-    if given and (encoding not in _UNICODE or b"\0" not in data):
-        encoding = given
-    elif encoding is None:
+def _encoding_of(path: Path | str, data: bytes, given: str | None) -> str:
+    if b"\0" not in data:
+        readable = data.decode("utf-8", "ignore")
+        stray, letters = len(data) - len(readable.encode()), len(readable) - len(readable.encode("ascii", "ignore"))
+        # UTF-8 with a row pasted in from elsewhere is refused, since any other encoding would garble the rest.
+        if not stray or (letters >= stray and not given):
+            return "utf-8"
+    found = chardet.detect(data, max_bytes=len(data), include_encodings=_UNICODE + _LEGACY, compat_names=False)
+    if given and (b"\0" not in data or found["encoding"] not in _UNICODE):
+        return given
+    if found["encoding"] is None:
         raise InputError(f"{path} is not a text file but binary ({found['mime_type']}). Unpack it, or save as CSV.")
-    elif encoding not in _UNICODE and not data.isascii():
+    if found["encoding"] not in _UNICODE:
         logger.warning(
             "%s is not Unicode, so it is read as %s. If letters look wrong, save it as UTF-8, or name its encoding "
             "with --encoding or the task's ENCODING.",
-            *(path, encoding),
+            *(path, found["encoding"]),
         )
-    try:
-        if encoding.startswith("cp125"):  # Two-byte encodings look like UTF-8 by chance.
-            return "".join(line.decode("utf-8" if _is_utf8(line) else encoding) for line in lines)
-        return data.decode(encoding)
-    except LookupError as error:
-        raise InputError(f"There is no text encoding {encoding!r}. Use a name such as cp1252 or gbk.") from error
-    except UnicodeError as error:
-        raise InputError(f"{path} is cut off, damaged or not {encoding} ({error}). Save it as UTF-8.") from error
+    return found["encoding"]

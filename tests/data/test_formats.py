@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from datetime import date
 
 import pytest
 from test_readers_layouts import files, labels, lay_out
@@ -200,6 +201,25 @@ def test_a_workbooks_sheets_and_numbers(root, caplog):
     zipfile.ZipFile(root / "d.xlsx", "w").close()
     with pytest.raises(InputError, match="d.xlsx is not a workbook"):
         captions(root / "d.xlsx")
+
+
+def test_merged_cells_and_cells_as_they_are_shown(root):
+    rows = [["image", "caption", "day", "total"], ["a.jpg", "x", date(2024, 1, 2), 8.7], [None, "y", None, 8.705]]
+    sheet = (book := workbook(root / "d.xlsx", Photos=rows))["Photos"]
+    sheet.merge_cells("A2:A3")
+    sheet["D2"].number_format = sheet["D3"].number_format = "0.00"
+    book.save(root / "d.xlsx")
+    assert captions(root / "d.xlsx") == [("a.jpg", ("x", "y"))]
+    assert [each.fields for each in read_records(Source(root / "d.xlsx"), "fields")] == [
+        {"caption": "x", "day": "2024-01-02", "total": "8.70"},
+        {"caption": "y", "day": None, "total": "8.705"},
+    ]
+
+
+@pytest.mark.parametrize("folder", ["digits", "train"])
+def test_class_names_above_a_data_set_are_not_its_own(root, folder):
+    lay_out(root, [f"{folder}/0/a.jpg", f"{folder}/1/b.jpg"], {"classes.txt": "cat\ndog\n"})
+    assert labels(Source(root / folder)) == [("0", None), ("1", None)]
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,13 @@ def test_metadata_chats_and_clips(data, tmp_path):
     assert len(scan_video(read_records(Source(write(tmp_path / "v.parquet", rows)))[0].file)) == 4
 
 
+def test_a_dot_in_a_name_and_a_time_out_of_range(tmp_path):
+    table = {"image.png": [image(0)], "text": ["A."], "taken": arrow.array([2**60], arrow.timestamp("us"))}
+    parquet.write_table(arrow.table(table), tmp_path / "a.parquet")
+    (record,) = read_records(Source(tmp_path / "a.parquet"))
+    assert (content(record.file), record.captions) == (picture(0), ("A.",))
+
+
 def test_mistakes_are_named(tmp_path, monkeypatch):
     path = write(tmp_path / "a.parquet", [{"image": image(0), "label": [1]}, {"image": image(1), "label": [0, 1]}])
     with pytest.raises(InputError, match="a.parquet, row 2: the label is a list of 2"):

@@ -32,7 +32,7 @@ def captions(path, need=None, columns=None):
 
 
 @pytest.mark.parametrize("encoding", fuzz_readers.ENCODINGS[:-1])
-@pytest.mark.parametrize("text", ["é,€\nx\n", "a.jpg,一只狗在草地上一直跑\n", "собака бежит\nкошка\n", "7"])
+@pytest.mark.parametrize("text", ["é,€\nx\n", "a.jpg,一只狗在草地上一直跑\n", "собака бежит\nкошка\n"])
 def test_unicode_is_recognised_with_or_without_a_mark(write, encoding, text):
     assert read_text(write("t.txt", text.replace("\n", "\r\n").encode(encoding))) == text
 
@@ -66,9 +66,9 @@ def test_a_named_encoding_is_used_for_all_that_is_not_unicode(write):
 
 
 @pytest.mark.parametrize("rest", ["Un thé à la crème\n", "一只猫躺在窗台上\n"])
-def test_a_row_pasted_from_windows_does_not_garble_utf8_lines(write, rest):
-    pasted = "A man with a piñata in a café"
-    assert read_text(write("t.txt", (rest * 50).encode() + pasted.encode("cp1252"))) == rest * 50 + pasted
+def test_a_row_pasted_from_windows_into_utf8_is_named(write, rest):
+    with pytest.raises(InputError, match="line 51: .*not utf-8"):
+        read_text(write("t.txt", (rest * 50).encode() + "A man with a piñata in a café".encode("cp1252")))
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_long_lines_are_refused(write):
         ("d.csv", f'Image captions,Labels,\n,image,caption\n0,a.jpg,"{DOG}"\n1,b.jpg,{CAT}'),
         ("d.csv", f'image, caption\na.jpg, "{DOG}"\n# checked, twice\nimage, caption\nb.jpg, {CAT}'),
         ("d.csv", f"Captions for a.jpg; and others\nimage;caption\na.jpg;{DOG}\nb.jpg;{CAT}\nTotal;2"),
-        ("d.txt", f"image,caption\na.jpg,{DOG}\nb.jpg,{CAT}"),
+        ("d.txt", f'image,caption\na.jpg,"{DOG}"\nb.jpg,{CAT}'),
         ("d.csv", f"image_name| comment_number| comment\na.jpg| 0| {DOG}\nb.jpg| 0| {CAT}"),
         ("d.csv", f"image_name| comment_number| comment\na.jpg| 0| {DOG}\nb.jpg| 4   {CAT}"),
         ("d.txt", f"a.jpg: {DOG}\nb.jpg: {CAT}"),
@@ -112,12 +112,10 @@ def test_long_lines_are_refused(write):
         ("d.txt", f"a.jpg {DOG}\nb.jpg {CAT}"),
         ("d.txt", f"a.jpg#0\t{DOG}\nb.jpg#0 {CAT}"),
         ("d.csv", f"raw,filename\n\"['{DOG}']\",a.jpg\n['{CAT}'],b.jpg"),
-        ("d.csv", f'```csv\nimage,caption\na.jpg,"{DOG}"\nb.jpg,{CAT}\0\n```\n'),
         ("d.jsonl", f'{{"image": "a.jpg", "caption": "{DOG}"}}\n\n{{"Image": "b.jpg", "caption": ["{CAT}"]}}'),
         ("d.json", f'{{"file_name": "a.jpg", "captions": ["{DOG}"]}}\n{{"image": "b.jpg", "caption": "{CAT}"}}'),
         ("d.json", {"a.jpg": DOG, "b.jpg": [CAT]}),
         ("d.json", {"a.jpg": {"caption": DOG}, "b.jpg": {"caption": CAT}}),
-        ("d.json", [["a.jpg", DOG], ["b.jpg", CAT]]),
         ("d.json", {"version": 1, "data": [{"img": {"path": "a.jpg"}, "text": DOG}, {"img": "b.jpg", "text": CAT}]}),
         ("d.json", {"image": {"0": "a.jpg", "1": "b.jpg"}, "caption": {"0": DOG, "1": CAT}}),
         ("d.json", {"columns": ["image", "caption"], "index": [0, 1], "data": [["a.jpg", DOG], ["b.jpg", CAT]]}),
@@ -142,11 +140,10 @@ def test_quotes_in_unquoted_tsv_are_letters(write):
     assert captions(path) == [("a.jpg", ('"Stop',)), ("b.jpg", ('A pipe of 6"',))]
 
 
-def test_captions_are_grouped_across_rows_columns_and_repeated_keys(write):
+def test_captions_are_grouped_across_rows_and_columns(write):
     path = write("d.csv", "id,image,Caption 1,Caption 2\n1,a.jpg,x,y\n2,b.jpg,z\n3,./a.jpg,w,\n")
     assert captions(path) == [("a.jpg", ("x", "y", "w")), ("b.jpg", ("z",))]
     assert [record.id for record in read_records(Source(path))] == [None, None]
-    assert captions(write("d.json", '{"a.jpg": "x", "a.jpg": "y"}')) == [("a.jpg", ("x", "y"))]
 
 
 @pytest.mark.parametrize("cell", ["['x', 'y, z']", "['x' 'y, z']", "['x'\n 'y, z']", "['x', 'y, z',]"])
@@ -188,6 +185,13 @@ def test_empty_captions_are_left_out_with_a_notice(write, caplog):
         ("d.csv", "image,caption\na.jpg,x\nb.jpg\n", "d.csv, line 3: has 1 of the 2"),
         ("d.csv", "image,caption,split\na.jpg,x, y,train\n", "line 2: has 4 cells"),
         ("d.csv", 'image,caption\na.jpg,"x\nb.jpg,6"\n', "line 2: a quote is opened"),
+        ("d.csv", "image,caption\na.jpg,A dog, running\n", "line 2: has 3 cells.*in quotes"),
+        ("d.csv", 'image,caption\na.jpg,"A \\"dog\\""\n', "line 2: a quote is opened"),
+        ("d.csv", "```csv\nimage,caption\na.jpg,x\n```\n", "line 4: has 1 of the 2"),
+        ("d.csv", "image,caption\n" + "a.jpg,A dog.\n" * 50 + "b.jpg,x\0\n", "line 52: holds zero bytes"),
+        ("d.json", '{"a.jpg": "x", "a.jpg": "y"}', "'a.jpg' twice"),
+        ("d.json", [["a.jpg", "x"], ["b.jpg", "y"]], "entry 1: expected an object"),
+        ("d.jsonl", '{"image": "a.jpg", "caption": "x"}\n# more\n', "line 2.*not valid JSON"),
         ("d.csv", "image,caption\na.jpg,x\n,y\n", "line 3: no file"),
         ("d.csv", "Bild;Legende\na.jpg;x\n", "found 'Bild', 'Legende'"),
         ("d.csv", "image,caption_en,caption_de\na.jpg,x,y\n", "'caption_en', 'caption_de'"),

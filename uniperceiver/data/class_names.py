@@ -7,17 +7,25 @@ from pathlib import Path
 
 from uniperceiver.data.formats.csv import split_rows
 from uniperceiver.data.formats.json_text import is_json, json_value
-from uniperceiver.data.rows import Row, as_text, by_plain_key, plain
+from uniperceiver.data.rows import Row, as_text, plain
+from uniperceiver.data.split_names import SPLITS, split_name
 from uniperceiver.errors import InputError
-from uniperceiver.textfiles import numbered_lines, read_text
+from uniperceiver.textfiles import read_text
 
 logger = logging.getLogger(__name__)
 
 _INDEX = re.compile(r"[0-9]{1,9}")
-_KEYED = re.compile(r"(n\d{8}|[0-9]{1,9})(?:\s*+[,;:|=]\s*+|\s++)(.+)")
 _HEADING = re.compile("(class|label|category|display)?(id|index|idx|key|name|)|folder|wnid|synset|description")
 
 _Pairs = list[tuple[str, str, str]]  # Origin, key, name.
+
+
+def find_class_file(folder: Path) -> Path | None:
+    """The `classes.txt` in a folder. One above it may be any data set's, and counts only for a split among others."""
+    folder = folder.resolve()
+    is_split = split_name(folder.name) in SPLITS
+    has_others = is_split and sum(split_name(each.name) in SPLITS for each in folder.parent.iterdir()) > 1
+    return next(filter(Path.is_file, [folder / "classes.txt", *[folder.parent / "classes.txt"] * has_others]), None)
 
 
 def read_label_names(path: Path, encoding: str | None = None) -> dict[str, str]:
@@ -71,53 +79,32 @@ def _loose(name: str) -> str:
 
 
 def _from_lines(path: Path, text: str) -> _Pairs:
-    lines = [(f"{path}, line {number}", line.strip()) for number, line in numbered_lines(path, text)]
-    lines = [(origin, line) for origin, line in lines if not line.startswith("# ")]
     is_csv = path.suffix.lower() == ".csv"
-    for separator in "\t;," if is_csv else "\t":
-        if lines and 2 * sum(separator in line for _, line in lines) > len(lines):
-            rows = [
-                (f"{path}, line {number}", [cell.strip() for cell in cells])
-                for number, cells in split_rows(path, text, separator, quoted=is_csv)
-                if not cells[0].startswith("# ")
-            ]
-            if rows and all(_HEADING.fullmatch(plain(cell)) for cell in rows[0][1][:2]):
-                rows = rows[1:]
-            if any(len(cells) > 1 for _, cells in rows):
-                return [(origin, cells[0], cells[1] if len(cells) > 1 else "") for origin, cells in rows]
-            lines = [(origin, cells[0]) for origin, cells in rows]
-    if is_csv and lines and plain(lines[0][1]) and _HEADING.fullmatch(plain(lines[0][1])):
-        lines = lines[1:]
-    keyed = [(origin, match[1], match[2]) for origin, line in lines if (match := _KEYED.fullmatch(line))]
-    trailing = [
-        (origin, match[2], match[1].strip())
-        for origin, line in lines
-        if (match := re.fullmatch(r"(.+)[ ,](\d+)", line))
-    ]
-    for pairs in (keyed, trailing):
+    separator = max("\t;," if is_csv else "\t", key=text.count)
+    rows = [(f"{path}, line {n}", cells) for n, cells in split_rows(path, text, separator, is_csv)]
+    rows = [(origin, cells) for origin, cells in rows if not cells[0].startswith("# ")]
+    is_table = any(any(cells[1:]) for _, cells in rows)
+    if rows and (is_csv or is_table) and all(_HEADING.fullmatch(plain(cell)) for cell in rows[0][1][:2]):
+        rows = rows[1:]
+    if is_table:
+        return [(origin, cells[0], "".join(cells[1:2])) for origin, cells in rows]
+    for pattern in (r"(?P<key>n\d{8}|\d{1,9})[\s,;:|=]++(?P<name>.+)", r"(?P<name>.*\S)[ ,]+(?P<key>\d{1,9})"):
+        pairs = [(origin, m["key"], m["name"]) for origin, cells in rows if (m := re.fullmatch(pattern, cells[0]))]
         # "3 wood" and "5 iron" are names. Numbers are keys only if they count the lines.
-        numbers = sorted(int(key) for _, key, _ in pairs if _INDEX.fullmatch(key))
+        numbers = sorted(int(key) for _, key, _ in pairs if key.isdecimal())
         counts = numbers in (list(range(len(pairs))), list(range(1, len(pairs) + 1)))
-        if len(pairs) == len(lines) and (not numbers or (counts and len({name for *_, name in pairs}) > 1)):
+        if len(pairs) == len(rows) and (not numbers or (counts and len({name for *_, name in pairs}) > 1)):
             return pairs
-    return [(origin, str(at), line) for at, (origin, line) in enumerate(lines)]
+    return [(origin, str(at), cells[0]) for at, (origin, cells) in enumerate(rows)]
 
 
 def _from_json(path: Path, text: str) -> _Pairs:
-    value = json_value(path, text)
-    if isinstance(value, dict):
-        keyed = by_plain_key(value)
-        wrappers = ("id2label", "categories", "classes", "labels", "names")
-        value = next((keyed[key] for key in wrappers if isinstance(keyed.get(key), list | dict)), value)
-    if not isinstance(value, list | dict):
-        raise InputError(f"{path}: expected a list of class names, or an object that maps keys to names.")
-    pairs = []
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+    value, pairs = json_value(path, text), []
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else []):
         origin = f"{path}, key {key!r}"
-        if isinstance(item, dict):
-            key = by_plain_key(item).get("id", key)
-        elif isinstance(item, list) and item:  # A WordNet id and a name, or synonyms.
-            is_synset = len(item) > 1 and isinstance(item[0], str) and re.fullmatch(r"n\d{8}", item[0])
-            key, item = item[:2] if is_synset else (key, item[0])
-        pairs.append((origin, as_text(key, origin, "key"), as_text(item, origin, "class name")))
+        if isinstance(item, list) and len(item) == 2 and re.fullmatch(r"n\d{8}", str(item[0])):  # As Keras has it.
+            key, item = item
+        if isinstance(item, list | dict):
+            raise InputError(f"{origin}: expected one name. Give a list of names, or an object of keys and names.")
+        pairs.append((origin, str(key).strip(), as_text(item, origin, "class name")))
     return pairs

@@ -157,15 +157,13 @@ def as_id(value: Any, origin: str) -> str | int | None:
     return value if type(value) is int else as_text(value, origin, "id") or None
 
 
-def file_and_text(pairs: Sequence[tuple[str, Any, Any]], need: Need | None) -> Annotations:
+def file_and_text(path: Path, pairs: Sequence[tuple[str, Any, Any]], need: Need | None) -> Annotations:
     """From an origin, a file and a caption or label for each row."""
     kind, rows = need or captions_or_labels([value for _, _, value in pairs]), []
     if kind not in ("captions", "label"):
         raise InputError(f"{pairs[0][0]}: gives a file a caption or a label, but this task needs a {kind}.")
     for origin, name, value in pairs:
-        rows.append(row := Row(origin, as_text(name, origin, "file")))
-        if not row.name:
-            raise InputError(f"{origin}: no file is named. Name the image or video, or remove the entry.")
+        rows.append(row := file_row(path, origin, name))
         if kind == "captions":
             row.captions = as_texts(value, origin, "caption")
         else:

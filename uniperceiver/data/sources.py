@@ -6,21 +6,28 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from uniperceiver.data.class_names import find_class_file
 from uniperceiver.data.columns import UnknownColumns
-from uniperceiver.data.formats import csv, folders, json, lists, parquet, webdataset, workbook
+from uniperceiver.data.formats import folders, json, parquet, text, webdataset, workbook
 from uniperceiver.data.formats.folders import contents
-from uniperceiver.data.formats.json_text import JSON_SUFFIXES, is_json
+from uniperceiver.data.formats.json_text import JSON_SUFFIXES
 from uniperceiver.data.locate import MEDIA_FOLDER, locate
 from uniperceiver.data.records import Need, Source
 from uniperceiver.data.rows import MEDIA_KINDS, Annotations, Row, Unlabelled, is_media_name
 from uniperceiver.data.shards import find_shards
 from uniperceiver.data.split_names import SPLITS, split_name, splits_in
 from uniperceiver.errors import InputError
-from uniperceiver.textfiles import read_text
 
 logger = logging.getLogger(__name__)
 
-_BINARY = {".parquet": parquet.read, ".xlsx": workbook.read, ".xlsm": workbook.read}
+FORMATS = {
+    **dict.fromkeys((".csv", ".tsv"), text.read),
+    **dict.fromkeys(JSON_SUFFIXES, json.read),
+    **dict.fromkeys((".xlsx", ".xlsm"), workbook.read),
+    ".parquet": parquet.read,
+}
+"""The reader for each suffix. A file with any other is text, known by its first lines."""
+
 _TABLES = (".csv", ".tsv", *JSON_SUFFIXES)
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _SPLIT_FOLDER = re.compile(r"(?:seg_)?([a-z]+?)[ _-]?(?:\d{4}|set|data|images)?")
@@ -39,24 +46,9 @@ def read_source(source: Source, need: Need | None) -> Annotations:
 
 
 def _read_file(source: Source, need: Need | None) -> Annotations:
-    path, suffix = source.path, source.path.suffix.lower()
-    if is_media_name(path.name):
+    if is_media_name((path := source.path).name):
         raise InputError(f"{path} is an image or a video. Give an annotation file, or a folder of class folders.")
-    if suffix in _BINARY and path.exists():
-        return _BINARY[suffix](source, need)
-    text = read_text(path, source.encoding)
-    if not text.strip():
-        raise InputError(f"{path} is empty.")
-    if need != "text" and text.startswith("```"):  # Pasted from a chat or a README. The lines keep their numbers.
-        text = re.sub(r"\A```\w*", "", text.rstrip().removesuffix("```"))
-    if is_json(path, text):
-        return json.read(source, text, need)
-    if need == "text" and suffix not in _TABLES and not source.columns:
-        return lists.read_plain_text(path, text)
-    annotations = csv.read(source, text, need) or (None if source.columns else lists.read(source, text, need))
-    if annotations is None:
-        raise csv.unrecognised(source, text, need)
-    return annotations
+    return (FORMATS.get(path.suffix.lower(), text.read) if path.exists() else text.read)(source, need)
 
 
 def _read_folder(source: Source, need: Need | None) -> Annotations:
@@ -69,7 +61,7 @@ def _read_folder(source: Source, need: Need | None) -> Annotations:
     if metadata := [file for file in tables if file.stem.lower() == "metadata"]:
         tables = metadata
     is_coco = (root / "annotations").is_dir()
-    named = [folder for folder in inner if not MEDIA_FOLDER.search(folder.name.lower())]
+    named = [folder for folder in inner if not MEDIA_FOLDER.search(folder.name)]
 
     # Subfolders say more than a stray table beside them.
     if inner and not (metadata or splits or is_coco) and (len(named) > 1 or not tables):
@@ -132,7 +124,7 @@ def _tables(files: list[Path]) -> list[Path]:
         tables = [file for file in tables if not file.name.endswith("_annotations.json")]
     if tables or folders.sidecars(files):
         return tables
-    return [file for file in files if file.suffix.lower() in _BINARY]
+    return [file for file in files if file.suffix.lower() in FORMATS]
 
 
 def _split_folders(source: Source, inner: list[Path]) -> dict[Path, str]:
@@ -143,7 +135,7 @@ def _split_folders(source: Source, inner: list[Path]) -> dict[Path, str]:
         splits = {}
     elif len(splits) == 1 < len(inner):
         within, files = contents(min(splits))
-        if not within and not any(file.suffix.lower() in (".txt", ".tar", *_TABLES, *_BINARY) for file in files):
+        if not within and not any(file.suffix.lower() in (".txt", ".tar", *FORMATS) for file in files):
             splits = {}  # Trains, among other vehicles.
     if source.split and (own := source.path / source.split) in inner and contents(own)[0]:
         splits[own] = split_name(source.split)
@@ -154,7 +146,7 @@ def _join(source: Source, parts: Mapping[Path, str | None], need: Need | None) -
     """Join files or folders, each of which may be a split. The first decides the kind, so training data leads."""
     wanted = {part: split for part, split in parts.items() if source.split and split == split_name(source.split)}
     rows: list[Row] = []
-    class_file, by_id = None, False
+    class_file, by_id = find_class_file(source.path) if source.path.is_dir() else None, False
     for part, split in sorted((wanted or parts).items(), key=lambda item: item[1] != "train"):
         try:
             found = read_source(replace(source, path=part, split=None), need)
@@ -163,10 +155,10 @@ def _join(source: Source, parts: Mapping[Path, str | None], need: Need | None) -
                 raise
             logger.warning("The %s split is unlabelled, so it is left out. %s", split, error)
             continue
-        need, class_file, by_id = found.kind, class_file or found.class_file, found.by_id
+        need, class_file, by_id = found.kind, found.class_file or class_file, found.by_id
         for row in found.rows:
             row.split = row.split or split
         if need in MEDIA_KINDS:
             locate(found.rows, part, source.media)
         rows += found.rows
-    return Annotations(need or "text", rows, by_id, class_file)
+    return Annotations(need or "text", rows, by_id, class_file if need == "label" else None)

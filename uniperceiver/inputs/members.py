@@ -60,7 +60,9 @@ class Member(_Path):
             value = _column(self.shard, os.stat(self.shard).st_mtime_ns, column, group)[row].as_py()
             value = value if item is None else value[item]
             return io.BytesIO(value["bytes"] if isinstance(value, dict) else value)
-        return io.BufferedReader(_Window(io.FileIO(self.shard), self.extent))
+        with open(self.shard, "rb") as tar:
+            tar.seek(self.extent.offset)
+            return io.BytesIO(tar.read(self.extent.size))
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.shard:
@@ -86,36 +88,3 @@ def _column(shard: str, modified: int, column: str, group: int) -> Any:
             return file.read_row_group(group, [column], use_threads=False).column(0)
     except pyarrow.ArrowException as error:
         raise OSError(errno.EIO, str(error)) from error
-
-
-class _Window(io.RawIOBase):
-    """An extent as a file of its own. It has no `fileno`, through which a decoder would see the whole tar."""
-
-    def __init__(self, file: io.FileIO, extent: Extent) -> None:
-        self._file, self._extent, self._position = file, extent, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._extent.size}[whence]
-        if position < 0:
-            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        left = self._extent.size - self._position
-        if left <= 0:
-            return 0
-        self._file.seek(self._extent.offset + self._position)
-        count = self._file.readinto(memoryview(buffer)[:left]) or 0
-        self._position += count
-        return count
-
-    def close(self) -> None:
-        self._file.close()
-        super().close()

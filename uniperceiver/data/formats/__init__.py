@@ -1,1 +1,1 @@
-"""A module for each format of annotations. Its `read` turns a path into rows; `data/sources.py` picks the module."""
+"""A module for each format of annotations. Its `read` turns a path into rows; `FORMATS` in `sources.py` picks it."""

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 
+from uniperceiver.data.class_names import find_class_file
 from uniperceiver.data.formats import objects
 from uniperceiver.data.formats.json_text import json_value
 from uniperceiver.data.locate import MEDIA_FOLDER
@@ -42,11 +43,6 @@ def files_below(folder: Path) -> list[Path]:
     return files
 
 
-def find_class_file(folder: Path) -> Path | None:
-    """The `classes.txt` in a folder or in the one above it."""
-    return next(filter(Path.is_file, (folder / "classes.txt", folder.resolve().parent / "classes.txt")), None)
-
-
 def read_classes(root: Path, below: Mapping[Path, list[Path]]) -> Annotations:
     """The media among the files `below` each subfolder, labelled with that subfolder's name."""
     start, rows = len(os.path.abspath(root)), []
@@ -55,7 +51,7 @@ def read_classes(root: Path, below: Mapping[Path, list[Path]]) -> Annotations:
         label = unicodedata.normalize("NFC", name)  # macOS stores accents apart from their letters.
         rows += [Row(str(file), str(file)[start:].lstrip(os.sep), file=file, label=label) for file in files]
     empty, full = [name for name in media if not media[name]], [name for name in media if media[name]]
-    if len(full) == 1 and MEDIA_FOLDER.search(full[0].lower()):
+    if len(full) == 1 and MEDIA_FOLDER.search(full[0]):
         raise Unlabelled(f"{root} has media only in {full[0]}, which is no class. Give an annotation file.")
     if full and empty:
         logger.warning("%s: these folders hold no media and are no classes: %s.", root, ", ".join(empty[:10]))

@@ -17,12 +17,12 @@ def read(path: Path, text: str) -> Annotations | None:
     """None unless the first rows have one of its layouts."""
     head = [cells for _, cells in islice(csv.split_rows(path, text, "\t", quoted=False), 50)]
     width = len(head[0]) if head else 0
-    if head and any(is_media_name(cell) and (width < 4 or " " not in cell.strip()) for cell in head[0]):
+    if head and any(is_media_name(cell) and (width < 4 or " " not in cell) for cell in head[0]):
         return None
     layouts = [([0], 1), ([1], 0)] if width == 2 else [_LAYOUTS[width]] if width in _LAYOUTS else []
-    if width == 4 and head[0][2].strip() in ("", "*", "?", "??", "*?", "?*"):  # CoLA, with its authors' marks.
+    if width == 4 and head[0][2] in ("", "*", "?", "??", "*?", "?*"):  # CoLA, with its authors' marks.
         layouts = [([3], 1)]
-    elif width == 3 and all(cells[0].strip().isdigit() for cells in head):
+    elif width == 3 and all(cells[0].isdigit() for cells in head):
         layouts = [([1], 2), ([1, 2], 0)]
     for texts, label in layouts:
         if all(_LABEL.fullmatch(cells[label]) for cells in head if len(cells) == width):

@@ -9,19 +9,18 @@ from typing import Any, NamedTuple
 
 from uniperceiver.data.columns import Columns, choose_columns, unknown_columns
 from uniperceiver.data.records import Need, Source
-from uniperceiver.data.rows import MEDIA_KINDS, MEDIA_SUFFIX, Annotations, captions_or_labels, is_media_name, plain
+from uniperceiver.data.rows import MEDIA_KINDS, Annotations, captions_or_labels, is_media_name
 from uniperceiver.errors import InputError
 
 MAX_TITLE_ROWS, MAX_COLUMNS = 50, 5000
 HEAD = MAX_TITLE_ROWS + 20
 """So many rows are enough to find the header."""
 
-_FILE = re.compile(MEDIA_SUFFIX + r"\b")
 _STRING = r"""(?:"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')"""
 _LIST = re.compile(rf'(?:\{{"choices": ?)?(\[\s*+(?:(?:{_STRING}|-?\d++)\s*+(?:,\s*+)?)*+\])\}}?')
 
 Grid = list[tuple[int, list[str]]]
-"""The cells of each row that is not blank, with its number."""
+"""The trimmed cells of each row that is not blank, with its number."""
 
 
 class Header(NamedTuple):
@@ -30,31 +29,27 @@ class Header(NamedTuple):
     columns: Columns
 
     @property
-    def merit(self) -> tuple[int, int, int]:
-        named = {at for positions in self.columns.positions.values() for at in positions if self.names[at]}
-        return len(named), len(self.names), self.line if self.columns.kind in MEDIA_KINDS else -self.line
+    def known(self) -> int:
+        """How many of its names stand for a field."""
+        return len({at for positions in self.columns.positions.values() for at in positions if self.names[at]})
 
 
-def find_header(source: Source, grids: Iterable[Grid], need: Need | None) -> Header | None:
-    """The row near the top that names the most fields, in any of these ways to cut the first rows into cells."""
-    best = None
-    may_be_one_column = need in (None, "text") and source.path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xlsm")
-    for rows in grids:
-        for at, (line, names) in enumerate(rows[: MAX_TITLE_ROWS + 1]):
-            files = [name for name in names if is_media_name(name)]
-            if any(name.count(" ") < 2 for name in files) and sum(map(bool, names)) > 1:
-                break  # The data has begun. A title may mention a file too, but in a phrase.
-            if files or len(names) > MAX_COLUMNS or (len(names) == 1 and not may_be_one_column):
-                continue
-            since = [cell for number, cells in rows if best and best.line < number <= line for cell in cells]
-            if best and (any(map(_FILE.search, since)) or "".join(names).count('"') % 2):
-                continue  # Data below the best header, cut with the wrong separator.
-            columns = choose_columns(names, [cells for _, cells in rows[at + 1 : at + 20]], source.columns, need)
-            if not columns or (columns.kind == "text" and any(len(c) == len(names) and all(c) for _, c in rows[:at])):
-                continue  # One word is weak evidence: this may be a row of data in which a cell reads "text".
-            if best is None or Header(line, names, columns).merit > best.merit:
-                best = Header(line, names, columns)
-    return best
+def find_header(source: Source, rows: Grid, need: Need | None) -> Header | None:
+    """The row near the top that names the most fields."""
+    headers = []
+    for at, (line, names) in enumerate(rows[: MAX_TITLE_ROWS + 1]):
+        files = [name for name in names if is_media_name(name)]
+        if any(name.count(" ") < 2 for name in files) and sum(map(bool, names)) > 1:
+            break  # The data has begun. A title may mention a file too, but in a phrase.
+        if files or len(names) > MAX_COLUMNS or (len(names) == 1 and need not in (None, "text")):
+            continue
+        columns = choose_columns(names, [cells for _, cells in rows[at + 1 : at + 20]], source.columns, need)
+        # One word is weak evidence: this may be a row of data in which a cell reads "text".
+        if columns and not (columns.kind == "text" and any(len(c) == len(names) and all(c) for _, c in rows[:at])):
+            headers.append(Header(line, names, columns))
+    # Above the first file, rows are titles. Among sentences, a later row that looks like a header is data.
+    ordered = headers[::-1] if any(header.columns.kind in MEDIA_KINDS for header in headers) else headers
+    return max(ordered, key=lambda header: header.known, default=None)
 
 
 def imply_header(rows: Grid, need: Need | None) -> Header | None:
@@ -85,18 +80,18 @@ def unrecognised(source: Source, where: str, rows: Grid, need: Need | None) -> I
 def read(path: Path, where: str, rows: Iterable[tuple[int, list[str]]], header: Header) -> Annotations:
     """The rows below a header, which must line up with it. `where` and a row's number make its origin."""
     names, columns, found = header.names, header.columns, []
-    for field in ("file", "label", "question"):
-        if len(set(keys := [plain(names[at]) for at in columns.positions.get(field, ())])) < len(keys):
-            raise InputError(f"{where} {header.line}: two columns are named {keys[0]!r}. Rename or remove one.")
-    needed, full = columns.width, max(width(names), columns.width)
+    for field in ("file", "label", "question", "fields"):
+        keys = [names[at].casefold() for at in columns.positions.get(field, ())]
+        if twice := [key for key in keys if keys.count(key) > 1]:
+            raise InputError(f"{where} {header.line}: two columns are named {twice[0]!r}. Rename or remove one.")
+    needed, full = columns.width, max(columns.width, *(at for at, name in enumerate(names, 1) if name))
     lists = [at for field in ("captions", "answers", "label") for at in columns.positions.get(field, ())]
     for line, raw in rows:
-        origin = f"{where} {line}"
-        cells: list[Any] = [cell.strip() for cell in raw]
+        origin, cells = f"{where} {line}", list[Any](raw)
         if cells == names or _is_remark(cells, columns):
             continue
         if any(cells[full:]):
-            raise InputError(f"{origin}: has {width(raw)} cells where {full} are expected. Put each text in quotes.")
+            raise InputError(f"{origin}: has {len(cells)} cells where {full} are expected. Put each text in quotes.")
         if len(cells) < needed:
             raise InputError(
                 f"{origin}: has {len(cells)} of the {full} cells expected ({', '.join(names[:full])[:200]}). "
@@ -109,20 +104,14 @@ def read(path: Path, where: str, rows: Iterable[tuple[int, list[str]]], header: 
     return Annotations(columns.kind, found)
 
 
-def width(cells: list[str]) -> int:
-    """Without the empty cells at the end."""
-    return max((at + 1 for at, cell in enumerate(cells) if cell.strip()), default=0)
-
-
 def _is_remark(cells: list[str], columns: Columns) -> bool:
     """A comment, a total, or the rule under a header. In a table of sentences, these could be data."""
     if columns.kind not in MEDIA_KINDS:
         return cells[0].startswith("#") and len(cells) < columns.width
     if cells[0].startswith("#"):
         return cells[0].startswith("# ") or (len(cells) < columns.width and not is_media_name(cells[0]))
-    if cells[0].rstrip(":").casefold() in ("total", "grand total"):
-        return not any(map(is_media_name, cells))
-    return not any(cell.strip("-=: ") for cell in cells)
+    is_total = cells[0].rstrip(":").casefold() in ("total", "grand total") and not any(map(is_media_name, cells))
+    return is_total or not any(cell.strip("-=:") for cell in cells)
 
 
 def _as_list(cell: str) -> str | list[str]:

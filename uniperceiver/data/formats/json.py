@@ -11,18 +11,28 @@ from uniperceiver.data.records import Need, Source
 from uniperceiver.data.rows import Annotations, Row, as_texts, by_plain_key, file_and_text, is_media_name, plain
 from uniperceiver.data.split_names import SPLITS, split_name
 from uniperceiver.errors import InputError
+from uniperceiver.textfiles import read_text
 
 _WRAPPERS = ("images", "videos", "annotations", "data", "items", "records", "rows", "samples", "questions", "results")
 _NOT_DATA = ("info", "licenses", "categories", "meta", "metadata")
 
 
-def read(source: Source, text: str, need: Need | None) -> Annotations:
+def read(source: Source, need: Need | None) -> Annotations:
+    return parse(source, read_text(source.path, source.encoding), need)
+
+
+def parse(source: Source, text: str, need: Need | None) -> Annotations:
     values = json_values(source.path, text)
     if len(values) == 1 and isinstance(value := values[0][1], list | dict):
-        is_row = isinstance(value, dict) and (chat.turns_of(value) or any(map(is_media_name, value.values())))
-        if not is_row or source.path.suffix.lower() == ".json":
+        is_row = isinstance(value, dict) and source.path.suffix.lower() != ".json" and _is_row(value)
+        if not is_row:
             return _read_value(source, value, str(source.path), need, depth=0)
     return _read_items(source, [(f"{source.path}, line {line}", value) for line, value in values], need)
+
+
+def _is_row(value: dict[str, Any]) -> bool:
+    cells = (cell[0] if isinstance(cell, list) and cell else cell for cell in value.values())
+    return bool(chat.turns_of(value)) or any(map(is_media_name, cells))
 
 
 def _read_value(source: Source, value: Any, where: str, need: Need | None, depth: int) -> Annotations:
@@ -37,7 +47,10 @@ def _read_value(source: Source, value: Any, where: str, need: Need | None, depth
         if annotations := format.read(source, top, need):
             return annotations
     if isinstance(top.get("columns"), list) and isinstance(top.get("data"), list):
-        return _read_value(source, [top["columns"], *top["data"]], where, need, depth + 1)
+        if not all(isinstance(row, list) and len(row) == len(top["columns"]) for row in top["data"]):
+            raise InputError(f"{where}: expected each row of the data to have a value for each of the columns.")
+        table = [dict(zip(map(str, top["columns"]), row, strict=True)) for row in top["data"]]
+        return _read_value(source, table, where, need, depth + 1)
     nested = {key: item for key, item in value.items() if isinstance(item, list | dict) and plain(key) not in _NOT_DATA}
     if splits := [key for key in nested if split_name(key) in SPLITS]:
         rows = []
@@ -46,7 +59,7 @@ def _read_value(source: Source, value: Any, where: str, need: Need | None, depth
             need = part.kind
             rows += [replace(row, split=key) for row in part.rows]
         return Annotations(need or "captions", rows)
-    if any(map(is_media_name, value.values())):
+    if chat.turns_of(value) or any(map(is_media_name, value.values())):
         return objects.read(source, [(where, value)], need)
     if items := _transposed(source, nested, where, need):
         return objects.read(source, items, need)
@@ -61,7 +74,9 @@ def _read_value(source: Source, value: Any, where: str, need: Need | None, depth
     if types <= {str, list} or len(types) == 1:
         if isinstance(first, list) and first and is_media_name(first[0]) and need in (None, "label"):
             files = [(label, name) for label, names in value.items() for name in as_texts(names, where, "file")]
-            return file_and_text([(f"{where}, key {label!r}", name, label) for label, name in files], "label")
+            return file_and_text(
+                source.path, [(f"{where}, key {label!r}", name, label) for label, name in files], "label"
+            )
         has_ids = all(any(map(str.isdigit, key)) for key in value)
         if isinstance(first, dict) or has_ids or (need and not wrappers and isinstance(first, str | list)):
             return _read_map(source, value, where, need)
@@ -98,23 +113,15 @@ def _read_map(source: Source, value: dict[str, Any], where: str, need: Need | No
             for each in (item if isinstance(item, list) else [item])
         ]
         return _read_items(source, items, need)
-    annotations = file_and_text(pairs, need)
+    annotations = file_and_text(source.path, pairs, need)
     for row in annotations.rows:
         row.id = None if is_media_name(row.name) else row.name
     return annotations
 
 
 def _read_items(source: Source, items: Sequence[tuple[str, Any]], need: Need | None) -> Annotations:
-    """Rows that are all texts, all lists or all objects."""
+    """Rows that are all texts or all objects."""
     items = [(origin, item) for origin, item in items if item not in (None, {}, [])]
     if items and need in (None, "text") and all(isinstance(item, str) and not is_media_name(item) for _, item in items):
         return Annotations("text", [Row(origin, texts=as_texts(item, origin, "text")) for origin, item in items])
-    if items and all(isinstance(item, list) for _, item in items):
-        if is_media_name(items[0][1][0]) and all(len(item) == 2 for _, item in items):
-            return file_and_text([(origin, item[0], item[1]) for origin, item in items], need)
-        header = as_texts(items[0][1], items[0][0], "header")
-        for origin, item in items:
-            if len(item) != len(header):
-                raise InputError(f"{origin}: has {len(item)} values where the first entry has {len(header)}.")
-        items = [(origin, dict(zip(header, item, strict=True))) for origin, item in items[1:]]
     return objects.read(source, items, need)

@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from uniperceiver.data.rows import is_media_name
 from uniperceiver.errors import InputError
 
 JSON_SUFFIXES = (".json", ".jsonl", ".jsonline", ".jsonlines", ".ndjson")
 
-_BETWEEN = re.compile(r"(?:[\s,\x1e]++|(?:#|//)[^\n]*+)*+")
+# In JSON a comma would stand between the end of one value and the start of the next.
+_LINES = re.compile(r'\s*+.*[]}"][ \t]*+\n\s*+[{["]')
 _START = re.compile(r'\s*+(?:\[\s*+)?\{\s*+"|\s*+\[\s*+(?:\[\s*+)?"[^"\n]*+"\s*+[,\]]')
 
 
@@ -19,23 +19,19 @@ def is_json(path: Path, text: str) -> bool:
 
 
 def json_values(path: Path | str, text: str) -> list[tuple[int, Any]]:
-    """Each top-level value with the line that it starts on. NaN is null."""
-    values, line, counted, position = [], 1, 0, 0
-    while (gap := _BETWEEN.match(text, position)) and (position := gap.end()) < len(text):
-        line, counted = line + text.count("\n", counted, position), position
+    """The one value of JSON, or each of JSON Lines, with the line that it starts on. NaN is null."""
+    values = []
+    for number, part in enumerate(text.split("\n") if _LINES.match(text) else [text], 1):
         try:
-            value, position = _DECODER.raw_decode(text, position)
+            values += [(number, _DECODER.decode(part))] if part.strip() else []
         except json.JSONDecodeError as error:
-            # A broken row of JSON Lines is often noticed only on the row after it.
-            within = f" in the value that starts on line {line}" if error.lineno != line else ""
             raise InputError(
-                f"{path}, line {error.lineno}, column {error.colno}: not valid JSON{within} "
-                f"({error.msg.removesuffix(' at')}). Look for a cut-off file, a trailing comma or single quotes."
+                f"{path}, line {number + error.lineno - 1}, column {error.colno}: not valid JSON "
+                f"({error.msg.removesuffix(' at')}). Look for a cut-off file, a comment, a stray comma or ' for \"."
             ) from error
         except (RecursionError, ValueError) as error:
             cause = "nested too deeply to be annotations" if isinstance(error, RecursionError) else error
-            raise InputError(f"{path}, from line {line}: {cause}.") from error
-        values.append((line, value))
+            raise InputError(f"{path}, from line {number}: {cause}.") from error
     return values
 
 
@@ -47,15 +43,11 @@ def json_value(path: Path | str, text: str) -> Any:
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """`json` keeps the last of a repeated key, which would lose all of a file's captions but one."""
-    if len(merged := dict(pairs)) == len(pairs):
-        return merged
-    merged = {}
-    for key, value in pairs:
-        if key in merged and is_media_name(key):
-            value = [each for part in (merged[key], value) for each in (part if isinstance(part, list) else [part])]
-        elif merged.get(key, value) != value:
-            raise ValueError(f"an object has the key {key[:80]!r} twice. Keep one")
-        merged[key] = value
+    if len(merged := dict(pairs)) < len(pairs):
+        for key in (key for key, value in pairs if merged[key] != value):
+            raise ValueError(
+                f"an object has the key {key[:80]!r} twice. Keep one, with a list if it has several values"
+            )
     return merged
 
 

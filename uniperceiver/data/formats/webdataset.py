@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from uniperceiver.data.class_names import find_class_file
 from uniperceiver.data.columns import Columns, choose_columns, field_name, unknown_columns
-from uniperceiver.data.formats.folders import find_class_file
 from uniperceiver.data.formats.json_text import json_values
 from uniperceiver.data.formats.objects import MAX_KEYS
 from uniperceiver.data.records import Need, Source

@@ -1,6 +1,7 @@
 """Excel workbooks. Sheets that are named after splits are those splits; otherwise the first with known columns."""
 
 import logging
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,7 @@ def read(source: Source, need: Need | None) -> Annotations:
     found: dict[str, Annotations] = {}
     for name, rows in sheets.items():
         head = rows[: grid.HEAD]
-        if header := grid.find_header(source, [head], need) or (not source.columns and grid.imply_header(head, need)):
+        if header := grid.find_header(source, head, need) or (not source.columns and grid.imply_header(head, need)):
             if not found or (splits_in(name) and all(map(splits_in, found))):
                 below = [row for row in rows if row[0] > header.line]
                 found[name] = grid.read(source.path, f"{source.path}, sheet {name}, row", below, header)
@@ -42,14 +43,21 @@ def _sheets(source: Source) -> dict[str, grid.Grid]:
         book = openpyxl.load_workbook(source.path, data_only=True)
     except Exception as error:  # The errors of its zip, XML and own layers have no common base.
         raise InputError(f"{source.path} is not a workbook that can be read ({error}). Save it again.") from error
-    visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    rows = {sheet.title: enumerate(([*map(_text, row)] for row in sheet.iter_rows()), 1) for sheet in visible}
-    return {name: [(number, cells) for number, cells in rows[name] if any(cells)] for name in rows}
+    sheets = {}
+    for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
+        rows = [[*map(_text, row)] for row in sheet.iter_rows()]
+        for merged in sheet.merged_cells.ranges:  # Only the first of these cells holds the value that all show.
+            for row in filter(any, rows[merged.min_row : merged.max_row]):
+                row[merged.min_col - 1] = rows[merged.min_row - 1][merged.min_col - 1]
+        sheets[sheet.title] = [(number, cells) for number, cells in enumerate(rows, 1) if any(cells)]
+    return sheets
 
 
 def _text(cell: Any) -> str:
-    """What the cell shows: 7 for 7.0, and 007 under the format 000."""
+    """What the cell shows, unless that is rounded: 7 for 7.0, 007 under the format 000, and 8.70 under 0.00."""
     value = int(cell.value) if isinstance(cell.value, float) and cell.value.is_integer() else cell.value
-    if type(value) is int and set(cell.number_format) == {"0"}:
-        return str(value).zfill(len(cell.number_format))
-    return "" if value is None else str(value).replace("_x000D_", "").replace("\r\n", "\n").strip()
+    if type(value) in (int, float) and (zeros := re.fullmatch(r"(?:#,##)?(0+(?:\.(0+))?)", cell.number_format)):
+        shown = f"{value:0{len(zeros[1])}.{len(zeros[2] or '')}f}"
+        value = shown if float(shown) == value else value
+    text = str(value).removesuffix(" 00:00:00" if cell.is_date else "")
+    return "" if value is None else text.replace("_x000D_", "").replace("\r\n", "\n").strip()
