@@ -108,6 +108,8 @@ def test_an_instruction_with_a_history(read):
     row = {"system": "S", "history": [["<image>Q", "R"]], "query": "<image>Q2", "response": "R2"}
     (record,) = read(row | {"images": ["a.jpg", "b.jpg"]})
     assert said(record) == [("system", "S"), ("user", A, "Q"), ("assistant", "R"), ("user", B, "Q2")]
+    (record,) = read({"image": "a.jpg", "question": "Q", "answer": "R", "system": "lungs", "history": "smoker"})
+    assert record.conversation is None
 
 
 def test_inline_pictures_are_checked_and_shown(read, tmp_path, capsys):

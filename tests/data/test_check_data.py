@@ -82,6 +82,15 @@ def test_a_cut_off_and_a_sound_only_video_are_both_named(tmp_path, check):
     assert places(report["problems"]) == [("unreadable", 3), ("unreadable", 4)]
 
 
+def test_every_page_is_counted_and_decoded(tmp_path, check):
+    first, *rest = (Image.new("RGB", (64, 64), colour) for colour in ("red", "green", "blue"))
+    first.save(scan := tmp_path / "scan.tiff", save_all=True, append_images=rest)
+    assert "pages: 3" in check("image,caption\nscan.tiff,x\n")[1]
+    scan.write_bytes(scan.read_bytes()[:-2000])
+    _, (report,) = check("image,caption\nscan.tiff,x\n", "--json")
+    assert places(report["problems"]) == [("unreadable", 2)]
+
+
 def test_texts_duplicates_and_leaks(photos, check):
     for name in ("leak", "copy", "clash"):
         shutil.copy(photos / "0.jpg", photos / f"{name}.jpg")

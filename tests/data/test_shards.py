@@ -163,9 +163,9 @@ def test_img2datasets_folder(tmp_path):
     assert records[0].origin == f"{tmp_path}/00000.tar, sample 0"
     assert read(tmp_path, captions="caption,alt")[0].captions == ("From JSON.", "Alt.")
     assert read(tmp_path, "text")[0].file is None
-    with pytest.raises(InputError, match="COLUMNS.captions is 'title', but the columns are 'jpg'.*'alt'"):
+    with pytest.raises(InputError, match="COLUMNS.captions is 'title', but the columns are .*'alt'"):
         read(tmp_path, captions="title")
-    with pytest.raises(InputError, match="00000.tar: expected columns for file and label"):
+    with pytest.raises(InputError, match="00000.tar, sample 0: expected columns for file and label"):
         read(tmp_path, "label")
 
 
@@ -243,7 +243,7 @@ def test_a_bad_shard_never_loses_samples_silently(tmp_path):
         (whole[:third] + b"x" + whole[third + 1 :], f"damaged at byte {third:,}"),
         (whole[:third] + bytes(512) + whole[third + 512 :], "data after its end mark"),
         (whole[:third] + bytes(len(whole) - third) + whole, "data after its end mark"),
-        (gzip.compress(whole), "compressed.*gzip -d"),
+        (gzip.compress(whole), "compressed.*unpack it"),
         (b"<html>Not found</html>", "not a tar file"),
         (b"", "is empty"),
         (bytes(10240), "has no records"),
@@ -268,10 +268,11 @@ def test_samples_with_a_missing_part(data, tmp_path, caplog, capsys):
     write_tar(tmp_path / "s/1.tar", {"5.jpg": picture(5)})
     report = check_data(Source(tmp_path / "s"))
     assert sorted((each.origin[-1], each.kind) for each in report.problems) == list(
-        zip("12345", ["missing", "empty", "unreadable", "unreadable", "empty"], strict=True)
+        zip("1234", ["missing", "empty", "unreadable", "unreadable"], strict=True)
     )
     records = read(tmp_path / "s")
-    assert "0.tar, sample 2: the caption is empty and is left out (2 in all" in caplog.text
+    assert "0.tar, sample 2: the caption is empty and is left out (1 in all" in caplog.text
+    assert "1.tar is unlabelled, so it is left out" in caplog.text
     assert [each.file.is_file() for each in records] == [True, False, True, True]
     with pytest.raises(InputError, match="0.tar/1.jpg is not in its shard"):
         load_image(records[1].file)
@@ -320,5 +321,7 @@ def test_a_clip_in_a_shard_gives_its_files_frames(tmp_path, suffix):
 
     assert frames(records[0].file) == frames(records[1].file) == frames(plain)
     if suffix == "mp4":
-        with pytest.raises(InputError, match="a.mp4 is cut off"):
-            scan_video(read(write_tar(tmp_path / "cut.tar", files | {"a.mp4": clip[:-100]}))[0].file)
+        plain.write_bytes(clip[:-100])
+        for file in (plain, read(write_tar(tmp_path / "cut.tar", files | {"a.mp4": clip[:-100]}))[0].file):
+            with pytest.raises(InputError, match="a.mp4 .*copy or download it again"):
+                scan_video(file)

@@ -81,10 +81,10 @@ def _summary(report: "Report") -> list[str]:
                 lines.append(f"{prefix}{finding.kind}: {finding.origin}: {finding.message}")
     lines += [f"{kind}: {count - _SHOWN} more; --json lists all." for kind, count in seen.items() if count > _SHOWN]
     lines.append(f"kind: {report.kind}")
-    for name, value in report.counts().items():
+    for name, value in (counts := report.counts()).items():
         if isinstance(value, dict) and value:
             shown = ", ".join(f"{key} {count}" for key, count in list(value.items())[:_SHOWN])
             lines.append(f"{name} ({len(value)}): {shown}{', ...' if len(value) > _SHOWN else ''}")
-        elif value:
+        elif value and (name != "pages" or value != counts["files"]):
             lines.append(f"{name.replace('_', ' ')}: {value}")
     return [*lines, f"problems: {len(report.problems)}"]

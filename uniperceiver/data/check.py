@@ -14,6 +14,7 @@ from uniperceiver.data.records import Need, Record, Source, dominant_class
 from uniperceiver.data.rows import Annotations, plain
 from uniperceiver.errors import InputError
 from uniperceiver.inputs.members import Member
+from uniperceiver.inputs.pages import pages_of
 from uniperceiver.inputs.stills import check_media
 from uniperceiver.progress import ProgressBar
 
@@ -41,12 +42,15 @@ class Report:
     records: list[Record]
     problems: list[Finding]
     warnings: list[Finding]
+    pages: int
+    """Of the readable files together. A plain picture or a clip counts as one."""
 
     def counts(self) -> dict[str, int | dict[str, int]]:
-        """The numbers of records, files and captions, and of records in each split and class."""
+        """The numbers of records, files, pages and captions, and of records in each split and class."""
         return {
             "records": len(self.records),
             "files": len({file for record in self.records for file in record.files}),
+            "pages": self.pages,
             "caption_count": sum(len(record.captions) for record in self.records),
             "splits": dict(Counter(record.split for record in self.records if record.split)),
             "classes": dict(sorted(Counter(record.label for record in self.records if record.label).items())),
@@ -63,7 +67,7 @@ def check_data(source: Source) -> Report:
             origins.setdefault(row.file, row.origin)
     files = list(origins)
     findings = list(_text_findings(annotations))
-    digests = {}
+    digests, pages = {}, 0
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool, ProgressBar("Checking", len(files)) as progress:
         for start in range(0, len(files), 256):  # In parts, so that Ctrl-C does not wait for every file.
             part = files[start : start + 256]
@@ -71,17 +75,16 @@ def check_data(source: Source) -> Report:
                 if isinstance(result, Finding):
                     findings.append(result)
                 else:
-                    digests[file] = result
+                    digests[file], pages = result[0], pages + result[1]
             progress.update(len(part))
     findings += [*_repeats(records, annotations.kind, digests), *_repeated_ids(records), *_class_findings(records)]
     problems = [finding for finding in findings if finding.kind not in ("copy", "class")]
-    return Report(
-        annotations.kind, records, problems, [finding for finding in findings if finding.kind in ("copy", "class")]
-    )
+    warnings = [finding for finding in findings if finding.kind in ("copy", "class")]
+    return Report(annotations.kind, records, problems, warnings, pages)
 
 
-def _inspect(file: Path, origin: str) -> bytes | Finding:
-    """A digest of the file's content, or what is wrong with it."""
+def _inspect(file: Path, origin: str) -> tuple[bytes, int] | Finding:
+    """A digest of the file's content and its number of pages, or what is wrong with it."""
     if isinstance(file, Member):
         if file.extent is None:
             return Finding("missing", origin, f"the shard has no {file.name}. Add it, or remove the sample.")
@@ -90,7 +93,7 @@ def _inspect(file: Path, origin: str) -> bytes | Finding:
     try:
         check_media(file)
         with file.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").digest()
+            return hashlib.file_digest(stream, "sha256").digest(), len(pages_of(file))
     except (InputError, OSError) as error:
         return Finding("unreadable", origin, str(error))
 
@@ -113,7 +116,7 @@ def _repeats(records: list[Record], kind: Need, digests: dict[Path, bytes]) -> I
         return
     firsts: dict[object, dict[str | None, Record]] = {}
     listed: dict[tuple[Path | None, str | None], Record] = {}
-    for record, file in ((each, shown) for each in records for shown in each.files or [None]):
+    for record, file in ((each, shown) for each in records for shown in each.files or [each.file]):
         by_split = firsts.setdefault(digests.get(file, file) if file else record.conversation or record.texts, {})
         is_new_split = record.split not in by_split
         first, same = by_split.setdefault(record.split, record), listed.setdefault((file, record.split), record)

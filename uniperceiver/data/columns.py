@@ -99,8 +99,13 @@ class Columns:
 
     def row(self, path: Path, cells: Sequence[Any], origin: str) -> Row:
         """None stands for a cell or key that is absent, and a `Path` for a file that is already found."""
-        found = {name: [cells[at] for at in each if at < len(cells)] for name, each in self.positions.items()}
-        first = {name: next((each for each in found[name] if each not in (None, "")), None) for name in found}
+        found: dict[str, list[Any]] = {}
+        first: dict[str, Any] = {}
+        for name, positions in self.positions.items():
+            values = [cells[at] for at in positions if at < len(cells)]
+            if len(values) > 1 and name in ("file", "captions", "answers"):  # Spare columns may be empty.
+                values = [value for value in values if value not in (None, "")]
+            found[name], first[name] = values, values[0] if values else None
         files = first["file"] if isinstance(first.get("file"), list) else [first.get("file")]
         if self.kind == "question":
             question = "\n".join(filter(None, (as_text(each, origin, "question") for each in found["question"])))
@@ -108,18 +113,14 @@ class Columns:
         else:
             row = file_row(path, origin, files[0] if len(files) == 1 else files) if "file" in found else Row(origin)
         for name in found.keys() & {"captions", "answers", "texts"}:
-            is_pair = name == "texts" or len(found[name]) == 1
-            values = [value for value in found[name] if is_pair or value not in (None, "")]
-            setattr(row, name, tuple(text for value in values for text in as_texts(value, origin, name[:-1])))
+            setattr(row, name, tuple(text for value in found[name] for text in as_texts(value, origin, name[:-1])))
         label = self._ticked(found["label"], origin) if self.classes else first.get("label")
         if "label" in _REQUIRED[self.kind] or not isinstance(label, list | dict):
             row.label = as_text(label, origin, "label") or None
         if "times" in found:  # Kinetics' clips are saved as the video's id, start and end.
             row.alias = "_".join([row.name, *(str(second).removesuffix(".0").zfill(6) for second in found["times"])])
         if self.keys:
-            row.fields = {
-                key: None if cell == "" else cell for key, cell in zip(self.keys, found["fields"], strict=True)
-            }
+            row.fields = dict(zip(self.keys, (cell or None for cell in found["fields"]), strict=True))
         elif fields := first.get("fields"):
             row.fields = json_value(f"{origin}, fields", fields) if isinstance(fields, str) else fields
             if not isinstance(row.fields, dict):
@@ -157,19 +158,18 @@ def choose_columns(
     for name in ("captions", "label", "question", "answers", "split"):
         found[name] = _named(name, free) or _by_keyword(name, names, free)
     found["folder"] = [at for at in _named("folder", free) if at not in media]
-    found |= {name: _named(name, keys) for name in ("id", "system", "history", "fields")}
+    found |= {name: _named(name, keys) for name in ("id", "fields")}
+    # Only in rows of instructions: in a doctor's table, "system" and "history" are about the patient.
+    is_prompt = not {"query", "instruction", "prompt"}.isdisjoint(keys)
+    found |= {name: _named(name, keys) if is_prompt else [] for name in ("system", "history")}
     for answer, asked in _INSTRUCTIONS.items():
         if {answer, asked[0]} <= set(keys) and not found["question"] and (need or not found["captions"]):
             found["question"] = [keys.index(key) for key in asked if key in keys]
             found["answers"] = [keys.index(answer)]
     found |= given
     found["times"] = [keys.index(key) for key in ("timestart", "timeend") if key in keys]
-    # "fold", "set" and the like also name things that are not splits.
-    if "split" not in given and (at := found["split"]) and "split" not in keys[at[0]]:
-        words = " ".join(cell for cell in cells[at[0]] if isinstance(cell, str))
-        if keys[at[0]] in ("dataset", "usage"):  # More often a source, such as "coco_train2017", or free text.
-            words = words if all(split_name(word) in SPLITS for word in words.split()) else ""
-        found["split"] = at if re.search("train|val|dev|test", words, re.IGNORECASE) else []
+    if "split" not in given and (at := found["split"]) and not _holds_splits(keys[at[0]], cells[at[0]]):
+        found["split"] = []
     others = [at for at, key in enumerate(free) if key and at not in (*found["id"], *found["split"])]
     ticks = [at for at in others if cells[at] and all(str(cell).lower() in _TICKS for cell in cells[at])]
     # Beside other columns, these may be unrelated flags, unless each row has exactly one.
@@ -178,21 +178,17 @@ def choose_columns(
         and all(sum(_TICKS[str(row[at]).lower()] for at in ticks if at < len(row)) == 1 for row in sample)
     )
     if is_one_hot and files and len(ticks) > 1 and not found["label"] and need in (None, "label"):
-        positions = {"file": files, "label": ticks, "id": found["id"], "split": found["split"]}
-        return Columns("label", {name: at for name, at in positions.items() if at}, [names[at] for at in ticks])
+        return _columns("label", found | {"label": ticks}, classes=[names[at] for at in ticks])
 
     # With no task to ask for them, columns are fields only if they are several and none looks like anything else.
     is_form = len(others) > 1 and not any(word in keys[at] for at in others for word in _KEYWORDS["any"])
-    is_form = is_form and files and not any(found[name] for name in ("captions", "label", "question", "texts"))
+    is_form = is_form and bool(files) and not any(found[name] for name in ("captions", "label", "question", "texts"))
     if need in (None, "fields") and ("fields" in given or (not found["fields"] and (need or is_form))):
         rest = [at for at, name in enumerate(names) if name and at not in (*found["file"], *found["split"])]
         chosen = given.get("fields", rest)
         is_object = "fields" in given and len(chosen) == 1 and any(str(each)[:1] == "{" for each in cells[chosen[0]])
         if found["file"] and chosen and not is_object:
-            positions = {"file": found["file"], "fields": chosen, "split": found["split"]}
-            return Columns(
-                "fields", {name: at for name, at in positions.items() if at}, keys=[names[at] for at in chosen]
-            )
+            return _columns("fields", found | {"fields": chosen, "captions": []}, keys=[names[at] for at in chosen])
 
     def complete() -> Need | None:
         kinds = [need] if need else list(_REQUIRED)
@@ -210,8 +206,20 @@ def choose_columns(
         found["id"] = [keys.index(key) for key in ("questionid", "qid", "id") if key in keys][:1]
     elif kind not in MEDIA_KINDS and not found["id"]:
         found["id"] = [keys.index(key) for key in ("idx", "index") if key in keys][:1]
+    return _columns(kind, found)
+
+
+def _columns(kind: Need, found: dict[str, list[int]], classes: Sequence[str] = (), keys: Sequence[str] = ()) -> Columns:
     extras = ["id", "split", *(["folder", "times"] if kind in MEDIA_KINDS else []), *_EXTRAS.get(kind, [])]
-    return Columns(kind, {name: found[name] for name in (*_REQUIRED[kind], *extras) if found[name]})
+    return Columns(kind, {name: found[name] for name in (*_REQUIRED[kind], *extras) if found[name]}, classes, keys)
+
+
+def _holds_splits(key: str, cells: list[Any]) -> bool:
+    """Columns such as "fold" also hold other things, and "dataset" more often a source, such as "coco_train2017"."""
+    words = [cell for cell in cells if isinstance(cell, str) and cell]
+    if key in ("dataset", "usage"):
+        return bool(words) and all(split_name(word) in SPLITS for word in words)
+    return "split" in key or any(re.search("(?i)train|val|dev|test", word) for word in words)
 
 
 def unknown_columns(where: str, names: Sequence[str], mapping: Mapping[str, str], need: Need | None) -> UnknownColumns:
@@ -221,11 +229,7 @@ def unknown_columns(where: str, names: Sequence[str], mapping: Mapping[str, str]
     for field, column in mapping.items():
         if _mapped(names, keys, {field: column}) is None:
             return UnknownColumns(f"{where}: COLUMNS.{field} is {column!r}, but the columns are {listed}.")
-    wanted = (
-        " and ".join(_REQUIRED[need])
-        if need
-        else "file with captions, label, fields, or question and answers; or texts"
-    )
+    wanted = " and ".join(_REQUIRED[need]) if need else "file with captions, label, fields or questions; or texts"
     return UnknownColumns(
         f"{where}: expected columns for {wanted}, but found {listed}. Rename them, or say which is which in COLUMNS."
     )

@@ -54,7 +54,7 @@ class _Finder:
         self.annotations, self.media, self.here = annotations, media, os.path.abspath(media or annotations.parent)
         self.names, self.subfolders, self.roots = cache(_names), cache(_subfolders), cache(self._roots)
         # Leading folders can be dropped, as from another machine's paths, only while the names stay distinct.
-        names = {_parts(row.name) for row in rows}
+        names = set(map(_parts, {row.name for row in rows}))
         keeps = range(min(max(map(len, names), default=0) - 1, 3), 0, -1)
         self.keeps = [0, *(keep for keep in keeps if len({name[-keep:] for name in names}) == len(names))]
         aliases = [alias for alias, _ in {(row.alias, row.name) for row in rows if row.alias}]

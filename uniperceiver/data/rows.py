@@ -105,6 +105,8 @@ def as_json(value: Any) -> str:
 
 def as_text(value: Any, origin: str, what: str, *, trim: bool = True) -> str:
     """A cell or JSON value as the one text that was typed; null is empty."""
+    if value is None:
+        return ""
     if isinstance(value, list) and len(value) <= 1:
         value = value[0] if value else None
     if isinstance(value, dict):

@@ -13,7 +13,7 @@ from uniperceiver.data.split_names import splits_in
 from uniperceiver.errors import InputError
 
 # Compressed ones count, so that they are refused by name rather than passed over.
-_TAR = re.compile(r"\.(?:tar(?:\.(?:gz|bz2|xz|zst))?|tgz)\Z", re.IGNORECASE)
+TAR = re.compile(r"\.(?:tar(?:\.(?:gz|bz2|xz|zst))?|tgz)\Z", re.IGNORECASE)
 _RANGE, _WILDCARD = re.compile(r"\{(\d+)\.\.(\d+)\}"), re.compile(r"[*?]|\[.+\]")
 # `Path` has made one slash of the two, and DATA_ROOT may stand in front.
 _ADDRESS = re.compile(r"(?:\A|/)((?:https?|s3|gs|hf|ftp|az|hdfs|ais):/|pipe:)")
@@ -38,9 +38,9 @@ def find_shards(path: Path) -> dict[Path, str | None]:
 
 def _tars(path: Path) -> list[Path]:
     if not path.is_dir():
-        return [path] if _TAR.search(path.name) else []
+        return [path] if TAR.search(path.name) else []
     folders, files = contents(path)
-    tars = [file for file in files if _TAR.search(file.name)]
+    tars = [file for file in files if TAR.search(file.name)]
     # An archive that lies beside what was unpacked from it is no shard. img2dataset works in `_tmp`.
     if any(folder.name[0] != "_" for folder in folders) or any(is_media_name(file.name) for file in files):
         return []

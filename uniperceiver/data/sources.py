@@ -1,6 +1,7 @@
 """Which format a path has, and how the files of a folder make up one data set."""
 
 import logging
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,9 +15,10 @@ from uniperceiver.data.formats.json_text import JSON_SUFFIXES
 from uniperceiver.data.locate import MEDIA_FOLDER, locate
 from uniperceiver.data.records import Need, Source
 from uniperceiver.data.rows import MEDIA_KINDS, Annotations, Row, Unlabelled, is_media_name
-from uniperceiver.data.shards import find_shards
+from uniperceiver.data.shards import TAR, find_shards
 from uniperceiver.data.split_names import SPLITS, split_name, splits_in
 from uniperceiver.errors import InputError
+from uniperceiver.progress import track
 
 logger = logging.getLogger(__name__)
 
@@ -37,10 +39,13 @@ _NOT_ANNOTATIONS = re.compile(r"(readme|licen[cs]e|classes|notes).*\.txt|(datase
 def read_source(source: Source, need: Need | None) -> Annotations:
     """The rows of a file, a folder or a set of shards."""
     if shards := find_shards(source.path):
-        is_parquet = all(shard.suffix.lower() == ".parquet" for shard in shards)
-        return _join(source, shards, need) if is_parquet else webdataset.read(source, shards, need)
+        return _join(source, shards, need)
+    return _read_part(source, need)
+
+
+def _read_part(source: Source, need: Need | None) -> Annotations:
     annotations = _read_folder(source, need) if source.path.is_dir() else _read_file(source, need)
-    if need not in (None, annotations.kind):
+    if need not in (None, annotations.kind) and annotations.rows:
         raise InputError(f"{source.path} has records of the kind {annotations.kind!r}, but this task needs {need!r}.")
     return annotations
 
@@ -48,7 +53,10 @@ def read_source(source: Source, need: Need | None) -> Annotations:
 def _read_file(source: Source, need: Need | None) -> Annotations:
     if is_media_name((path := source.path).name):
         raise InputError(f"{path} is an image or a video. Give an annotation file, or a folder of class folders.")
-    return (FORMATS.get(path.suffix.lower(), text.read) if path.exists() else text.read)(source, need)
+    if not os.path.exists(path):
+        raise InputError(f"{path} does not exist. Check the path.")
+    read = webdataset.read if TAR.search(path.name) else FORMATS.get(path.suffix.lower(), text.read)
+    return read(source, need)
 
 
 def _read_folder(source: Source, need: Need | None) -> Annotations:
@@ -147,15 +155,15 @@ def _join(source: Source, parts: Mapping[Path, str | None], need: Need | None) -
     wanted = {part: split for part, split in parts.items() if source.split and split == split_name(source.split)}
     rows: list[Row] = []
     class_file, by_id = find_class_file(source.path) if source.path.is_dir() else None, False
-    for part, split in sorted((wanted or parts).items(), key=lambda item: item[1] != "train"):
+    for part, split in track(sorted((wanted or parts).items(), key=lambda item: item[1] != "train"), "Reading"):
         try:
-            found = read_source(replace(source, path=part, split=None), need)
+            found = (read_source if part.is_dir() else _read_part)(replace(source, path=part, split=None), need)
         except Unlabelled as error:
             if not rows or (isinstance(error, UnknownColumns) and not str(split).startswith("test")):
                 raise
-            logger.warning("The %s split is unlabelled, so it is left out. %s", split, error)
+            logger.warning("%s is unlabelled, so it is left out. %s", f"The {split} split" if split else part, error)
             continue
-        need, class_file, by_id = found.kind, found.class_file or class_file, found.by_id
+        need, class_file, by_id = found.kind if found.rows else need, found.class_file or class_file, found.by_id
         for row in found.rows:
             row.split = row.split or split
         if need in MEDIA_KINDS:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Literal
 
 from uniperceiver.data.formats import grid
 from uniperceiver.data.rows import MEDIA_KINDS, MEDIA_SUFFIX, Annotations
@@ -40,7 +41,7 @@ def split_rows(
 ) -> Iterator[tuple[int, list[str]]]:
     """The trimmed cells of each row that is not blank, after `skip` lines, with the line on which it starts."""
     lines = islice((match[0] for match in re.finditer(".*\n?", text)), skip, None)
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader, line = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict), 1
     try:
         for cells in reader:

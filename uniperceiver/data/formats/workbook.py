@@ -3,6 +3,7 @@
 import logging
 import re
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from uniperceiver.data.formats import grid
@@ -59,5 +60,5 @@ def _text(cell: Any) -> str:
     if type(value) in (int, float) and (zeros := re.fullmatch(r"(?:#,##)?(0+(?:\.(0+))?)", cell.number_format)):
         shown = f"{value:0{len(zeros[1])}.{len(zeros[2] or '')}f}"
         value = shown if float(shown) == value else value
-    text = str(value).removesuffix(" 00:00:00" if cell.is_date else "")
+    text = str(value).removesuffix(" 00:00:00" if isinstance(value, datetime) else "")
     return "" if value is None else text.replace("_x000D_", "").replace("\r\n", "\n").strip()
