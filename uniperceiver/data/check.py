@@ -116,7 +116,8 @@ def _repeats(records: list[Record], kind: Need, digests: dict[Path, bytes]) -> I
         return
     firsts: dict[object, dict[str | None, Record]] = {}
     listed: dict[tuple[Path | None, str | None], Record] = {}
-    for record, file in ((each, shown) for each in records for shown in each.files or [each.file]):
+    shown = ((each, path) for each in records for path in list[Path | None](each.files) or [None])
+    for record, file in shown:
         by_split = firsts.setdefault(digests.get(file, file) if file else record.conversation or record.texts, {})
         is_new_split = record.split not in by_split
         first, same = by_split.setdefault(record.split, record), listed.setdefault((file, record.split), record)
