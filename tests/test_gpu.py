@@ -108,7 +108,7 @@ def test_the_commands_print_what_they_do_on_a_cpu(trained, data, capsys, dtype):
 
 def test_grouped_experts_equal_those_run_in_turn_and_an_idle_one_has_no_gradient():
     needs_grouped_product()
-    layer, results = TokenMoE(64, 128, 4).cuda(), []
+    layer, results = TokenMoE(64, 128, 4, seed=0).cuda(), []
     rows, counts = torch.randn(96, 64, device="cuda").bfloat16(), torch.tensor([40, 0, 23, 33], device="cuda")
     for run in (dispatch.run_grouped, dispatch.run_in_turn):
         with torch.autocast("cuda", torch.bfloat16):

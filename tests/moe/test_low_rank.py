@@ -1,9 +1,14 @@
 """Experts as differences from a base weight, alone and attached to other people's models."""
 
 import copy
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import timm
+import tiny
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -11,8 +16,10 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from uniperceiver import InputError
+from uniperceiver import InputError, UniPerceiver
+from uniperceiver.model.folding import fold_routes
 from uniperceiver.moe import Decision, FusedExperts, attach_experts, load_experts
+from uniperceiver.segments import Route, Segment
 
 X = torch.randn(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 
@@ -149,15 +156,96 @@ def test_a_compiled_model_follows_the_task():
         assert_close(compiled(X), model(X))
 
 
-def test_a_layer_that_would_be_passed_over_is_used_or_refused():
+class ReadsTheWeight(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(16, 8)
+
+    def forward(self, x):
+        return F.linear(x, self.fc.weight, self.fc.bias).tanh()
+
+
+def test_code_that_reads_the_weight_gets_the_experts_and_trains_them():
+    model = ReadsTheWeight()
+    weight, before = model.fc.weight, model(X)
+    experts = shake(attach_experts(model, ["fc"], tasks=["a", "b"]))
+    expected = gradients(model, experts, lambda x: model.fc(x).tanh())
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for run in (model, compiled, lambda x: checkpoint(model, x, use_reentrant=False)):
+        assert model.fc.weight is weight and model(X.detach()).shape == before.shape
+        assert_close(gradients(model, experts, run), expected, atol=1e-4, rtol=1e-4)
+    with experts.use("a"):
+        assert model.state_dict()["fc.weight"].equal(weight) and not model(X).allclose(before)
+    assert model(X).equal(before) and copy.deepcopy(model)(X).equal(before)
+
+
+@pytest.mark.parametrize("target", ["linear1", "out_proj"])
+def test_pytorchs_own_layers_use_the_experts_on_their_fast_path(target):
     model = nn.TransformerEncoderLayer(16, 2, 8, batch_first=True).eval()
-    with pytest.raises(InputError, match="never calls its out_proj"):
-        attach_experts(model, ["out_proj"], tasks=["a"])
     with pytest.raises(InputError, match="Did you mean linear"):
         attach_experts(model, ["linear"], tasks=["a"])
-    experts = shake(attach_experts(model, ["linear1"], tasks=["a"]))
-    with torch.no_grad(), experts.use("a"):
-        assert_close(model(X[0]), experts.fold("a")(X[0]))
+    experts = shake(attach_experts(model, [target], tasks=["a"]))
+    with torch.no_grad():
+        before = model(X[0])
+        with experts.use("a"):
+            assert_close(model(X[0]), experts.fold("a")(X[0]))
+            assert not model(X[0]).allclose(before)
+
+
+@pytest.mark.parametrize("how", ["plain", "compiled", "checkpointed"])
+def test_each_thread_runs_its_own_task(how):
+    model, together, lock = nn.Sequential(nn.Linear(16, 8), nn.Tanh()), threading.Barrier(2), threading.Lock()
+    experts = shake(attach_experts(model, ["0"], tasks=["a", "b"]))
+    run = {
+        "plain": model,
+        "compiled": torch.compile(model, backend="eager", fullgraph=True),
+        "checkpointed": lambda x: checkpoint(model, x, use_reentrant=False),
+    }[how]
+
+    def gradient(task, network=run, meet=lambda: together.wait(30)):
+        x = X.clone().requires_grad_()
+        with experts.use(task):
+            meet()
+            with lock:
+                loss = network(x).sum()
+            meet()
+        return torch.autograd.grad(loss, x)[0]
+
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(gradient, "ab"))
+    assert_close(found, [gradient(task, experts.fold(task), lambda: None) for task in "ab"])
+
+
+@pytest.mark.parametrize("folded", [False, True])
+def test_bfloat16_keeps_an_update_that_is_below_the_rounding_of_the_weights(folded):
+    experts = replace(tiny.CONFIG.experts, layers=(0,), rank=2)
+    model = UniPerceiver(replace(tiny.CONFIG, depth=1, experts=experts)).eval().requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        if name.endswith(".b"):
+            parameter.normal_(0, 2e-4)
+        elif name.endswith("qkv.weight"):  # As a hub model's, which bf16 holds exactly.
+            parameter.copy_(torch.randn_like(parameter).sign() / 8)
+    route, base = Route.of("retrieval", "image", reads=("image",)), model.encoder.blocks[0].branch("image").qkv.weight
+    x, base = torch.randn(4000, base.shape[1]).bfloat16(), base.clone()
+
+    def update(model):
+        with torch.no_grad():
+            layer, choices = model.encoder.blocks[0].branch("image").qkv, model.encoder.routing([route]).choices
+            return layer(x.to(model.dtype), choices[route][0].qkv).float() - x.float() @ base.T
+
+    exact = update(model)
+    half = (fold_routes(model, [route], []) if folded else model).bfloat16()
+    assert (update(half) * exact).sum() / exact.square().sum() == pytest.approx(1, abs=0.15)
+    assert half.encode([Segment(tiny.pixels(2), route)]).isfinite().all()
+
+
+def test_saved_experts_may_be_read_by_others(tmp_path):
+    umask = os.umask(0o022)
+    try:
+        attach_experts(nn.Sequential(nn.Linear(2, 2)), ["0"], tasks=["a"]).save(tmp_path / "experts.safetensors")
+    finally:
+        os.umask(umask)
+    assert (tmp_path / "experts.safetensors").stat().st_mode & 0o777 == 0o644
 
 
 def test_saved_experts_return_to_layers_whose_names_end_alike(tmp_path):

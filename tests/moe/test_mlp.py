@@ -57,7 +57,7 @@ def test_an_unknown_activation_is_refused():
 def build(kind):
     """A module, and how to call it."""
     if kind in ("experts", "grouped"):
-        layer = TokenMoE(8, 16, 3, gated=True, sub_norm=True, activation_dropout=0.2, shared_experts=1)
+        layer = TokenMoE(8, 16, 3, seed=0, gated=True, sub_norm=True, activation_dropout=0.2, shared_experts=1)
         if kind == "grouped":
             layer.experts.forward = lambda rows, counts: run_grouped(list(layer.experts.values()), rows, counts)
         return layer, lambda x: layer(x)[0]

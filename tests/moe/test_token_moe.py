@@ -34,7 +34,7 @@ def routed(probabilities, top_k, **options):
     """The weights [S, E] and the load of a router that gives these probabilities."""
     logits = torch.as_tensor(probabilities).log()
     experts = logits.shape[1]
-    layer = TokenMoE(experts, 4, experts, top_k, **options)
+    layer = TokenMoE(experts, 4, experts, top_k, seed=0, **options)
     layer.router.weight.data = torch.eye(experts)
     ids, weights, load = layer.route(logits)
     return torch.zeros_like(logits).scatter_add(1, ids.clamp(min=0), weights.detach()), load
@@ -172,7 +172,7 @@ MODES = {
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("run", [run_in_turn, run_grouped])
 def test_outputs_and_gradients_equal_the_one_hot_form(run, mode, top_k):
-    layer = TokenMoE(WIDTH, INNER, 4, top_k, **MODES[mode])
+    layer = TokenMoE(WIDTH, INNER, 4, top_k, seed=0, **MODES[mode])
     layer.experts.forward = partial(run, list(layer.experts.values()))
     for index, parameter in enumerate(each for name, each in layer.named_parameters() if ".norm." in name):
         parameter.data += 0.1 * index
@@ -196,7 +196,7 @@ def test_outputs_and_gradients_equal_the_one_hot_form(run, mode, top_k):
 @pytest.mark.parametrize("top_k", [1, 2])
 def test_random_choices_are_dispatched_and_replayed_under_recompute(top_k):
     options = {"noise": 1.0, "random_routing": top_k > 1, "capacity": Capacity(0.5, priority="random")}
-    layer, x, found = TokenMoE(WIDTH, INNER, 4, top_k, **options), tokens(30).requires_grad_(), []
+    layer, x, found = TokenMoE(WIDTH, INNER, 4, top_k, seed=0, **options), tokens(30).requires_grad_(), []
     torch.manual_seed(0)
     ids, _, load = layer.route(x)
     pairs = [(token, expert) for token, row in enumerate(ids.tolist()) for expert in row if expert >= 0]
@@ -233,7 +233,7 @@ def test_dynamic_padding_changes_at_the_end_of_a_period_and_resumes():
 
 
 def test_a_call_that_needs_more_is_padded_to_its_need_and_changes_nothing():
-    layer, rows = TokenMoE(WIDTH, INNER, 4, capacity=DynamicPadding(start=10)), []
+    layer, rows = TokenMoE(WIDTH, INNER, 4, seed=0, capacity=DynamicPadding(start=10)), []
     layer.experts.register_forward_pre_hook(lambda _, given: rows.append(len(given[0])))
     before, (_, load) = layer.capacity.state_dict(), layer(tokens(40))
     layer(tokens(5))
@@ -244,7 +244,7 @@ def test_a_call_that_needs_more_is_padded_to_its_need_and_changes_nothing():
 
 @pytest.mark.parametrize("capacity", [None, Capacity(0.5, 1), Capacity(0.5, 1, across_ranks=True), DynamicPadding()])
 def test_padding_takes_no_slot_and_no_part_in_the_losses(capacity):
-    layer, x, real = TokenMoE(WIDTH, INNER, 4, capacity=capacity), tokens(30), torch.arange(30) % 3 == 2
+    layer, x, real = TokenMoE(WIDTH, INNER, 4, seed=0, capacity=capacity), tokens(30), torch.arange(30) % 3 == 2
     (alone, load), (padded, padded_load) = layer(x[real]), layer(x, real)
     assert_close((padded[real], padded_load), (alone, load))
     assert load.first.sum() == 10 and load.chosen.sum() == 20 and not padded[~real].any()
@@ -253,7 +253,7 @@ def test_padding_takes_no_slot_and_no_part_in_the_losses(capacity):
 @pytest.mark.parametrize("capacity", [None, Capacity(), Capacity(across_ranks=True), DynamicPadding()])
 @pytest.mark.parametrize("count", [0, 5])
 def test_no_real_tokens_give_zero_losses_and_gradients(count, capacity):
-    layer = TokenMoE(WIDTH, INNER, 4, capacity=capacity)
+    layer = TokenMoE(WIDTH, INNER, 4, seed=0, capacity=capacity)
     y, load = layer(tokens(2, count), torch.zeros(2, count, dtype=torch.bool))
     loss = y.sum() + load.balance_loss() + load.z_loss()
     assert y.shape == (2, count, WIDTH) and loss == 0
@@ -262,17 +262,17 @@ def test_no_real_tokens_give_zero_losses_and_gradients(count, capacity):
 
 def test_evaluation_drops_nothing_draws_nothing_and_ignores_the_batch():
     options = {"noise": 1.0, "random_routing": True, "capacity": Capacity(0.1, 1, "random")}
-    layer, x = TokenMoE(WIDTH, INNER, 4, dropout=0.5, activation_dropout=0.5, **options).eval(), tokens(30)
+    layer, x = TokenMoE(WIDTH, INNER, 4, seed=0, dropout=0.5, activation_dropout=0.5, **options).eval(), tokens(30)
     state = torch.get_rng_state()
     with torch.no_grad():
         y, load = layer(x)
-        assert_close(y, one_hot(TokenMoE(WIDTH, INNER, 4), x)[0])
+        assert_close(y, one_hot(TokenMoE(WIDTH, INNER, 4, seed=0), x)[0])
         assert_close(y[7], layer(x[7])[0])
     assert load.dropped == 0 and torch.get_rng_state().equal(state)
 
 
 def test_the_loads_of_parts_add_up_to_that_of_the_whole():
-    layer, x = TokenMoE(WIDTH, INNER, 4), tokens(10)
+    layer, x = TokenMoE(WIDTH, INNER, 4, seed=0), tokens(10)
     whole, parts = layer(x)[1], [layer(part)[1] for part in x.split([3, 7, 0])]
     assert_close(Load.total(parts), whole)
     assert_close(Load.total([whole.scaled(0.25), whole.scaled(0.75)]), whole)
@@ -282,7 +282,7 @@ def test_the_loads_of_parts_add_up_to_that_of_the_whole():
 
 @pytest.mark.parametrize("top_k", [1, 2])
 def test_the_router_learns_from_the_task_alone_and_from_each_loss_alone(top_k):
-    layer = TokenMoE(WIDTH, INNER, 4, top_k)
+    layer = TokenMoE(WIDTH, INNER, 4, top_k, seed=0)
     y, load = layer(tokens(20))
     for loss in (y.square().sum(), load.balance_loss(), load.z_loss()):
         assert torch.autograd.grad(loss, layer.router.weight, retain_graph=True)[0].abs().max() > 1e-3
@@ -290,7 +290,7 @@ def test_the_router_learns_from_the_task_alone_and_from_each_loss_alone(top_k):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_the_router_stays_in_fp32_with_logits_that_half_precision_cannot_hold(dtype):
-    layer, x = TokenMoE(WIDTH, INNER, 4, capacity=Capacity(0.5)), tokens(20)
+    layer, x = TokenMoE(WIDTH, INNER, 4, seed=0, capacity=Capacity(0.5)), tokens(20)
     layer.router.weight.data *= 1e5
     with torch.autocast("cpu", dtype):
         y, load = layer(x)
@@ -299,7 +299,7 @@ def test_the_router_stays_in_fp32_with_logits_that_half_precision_cannot_hold(dt
     assert_close(y, expected.to(dtype), atol=0.03, rtol=0)
     loss = y.float().sum() + load.balance_loss() + load.z_loss()
     assert all(each.isfinite().all() for each in gradients(loss, layer).values())
-    y, load = TokenMoE(WIDTH, INNER, 4).to(dtype)(x.to(dtype))
+    y, load = TokenMoE(WIDTH, INNER, 4, seed=0).to(dtype)(x.to(dtype))
     assert y.dtype == dtype and load.probabilities.dtype == torch.float32
 
 
@@ -314,7 +314,7 @@ class Allocations(TorchDispatchMode):
 
 @pytest.mark.parametrize("capacity", [None, Capacity(), Capacity(across_ranks=True), DynamicPadding(start=1)])
 def test_memory_is_linear_in_the_tokens(capacity):
-    layer, totals = TokenMoE(WIDTH, INNER, 4, capacity=capacity), []
+    layer, totals = TokenMoE(WIDTH, INNER, 4, seed=0, capacity=capacity), []
     for count in (256, 2048):
         with Allocations() as allocations:
             layer(tokens(count).requires_grad_())[0].sum().backward()
@@ -323,8 +323,8 @@ def test_memory_is_linear_in_the_tokens(capacity):
 
 
 def test_weights_follow_from_the_seed_the_name_and_the_index_alone():
-    def build(experts=4, **options):
-        return TokenMoE(WIDTH, INNER, experts, **options).state_dict()
+    def build(experts=4, seed=0, **options):
+        return TokenMoE(WIDTH, INNER, experts, seed=seed, **options).state_dict()
 
     state, first = torch.get_rng_state(), build(shared_experts=1, shared_gate=True)
     assert torch.get_rng_state().equal(state)
@@ -333,6 +333,15 @@ def test_weights_follow_from_the_seed_the_name_and_the_index_alone():
     layers = [first, build(seed=1), build(name="1"), build(name="2")]
     drawn = torch.stack([value for each in layers for name, value in each.items() if name.endswith("up.weight")])
     assert len(drawn.unique(dim=0)) == 17
+
+
+def test_layers_with_no_seed_or_name_differ_and_follow_pytorchs_seed():
+    torch.manual_seed(0)
+    first, second = (TokenMoE(WIDTH, INNER, 2).state_dict() for _ in range(2))
+    assert not any(value.equal(second[name]) for name, value in first.items())
+    torch.manual_seed(0)
+    assert_close(TokenMoE(WIDTH, INNER, 2).state_dict(), first, atol=0, rtol=0)
+    assert_close(*(TokenMoE(WIDTH, INNER, 2, name="a", **seed).state_dict() for seed in ({}, {"seed": 0})))
 
 
 def test_a_reset_gives_the_initial_weights_again():

@@ -39,7 +39,7 @@ def test_mixtral(top_k):
 
     sizes = {"hidden_size": WIDTH, "intermediate_size": INNER, "num_local_experts": 4, "num_experts_per_tok": top_k}
     block = MixtralSparseMoeBlock(MixtralConfig(**sizes, num_attention_heads=1, experts_implementation="eager"))
-    layer = TokenMoE(WIDTH, INNER, 4, top_k, activation="silu", gated=True, bias=False)
+    layer = TokenMoE(WIDTH, INNER, 4, top_k, seed=0, activation="silu", gated=True, bias=False)
     compare(lambda x: (layer(x)[0], 0), lambda x: (block(x), 0), tokens(3, 10), stacked_experts(layer, block))
 
 
@@ -49,7 +49,9 @@ def test_qwen2_with_its_gated_shared_expert():
     sizes = {"hidden_size": WIDTH, "moe_intermediate_size": INNER, "shared_expert_intermediate_size": 2 * INNER}
     choices = {"num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": True, "experts_implementation": "eager"}
     block = Qwen2MoeSparseMoeBlock(Qwen2MoeConfig(**sizes, **choices))
-    layer = TokenMoE(WIDTH, INNER, 4, activation="silu", gated=True, bias=False, shared_experts=2, shared_gate=True)
+    layer = TokenMoE(
+        WIDTH, INNER, 4, seed=0, activation="silu", gated=True, bias=False, shared_experts=2, shared_gate=True
+    )
     shared = block.shared_expert
     shared.gate_proj.weight.data, shared.up_proj.weight.data = layer.shared.up.weight.detach().chunk(2)
     weights = [
@@ -68,7 +70,7 @@ def test_deepspeed_top2_with_drops(factor, monkeypatch):
     peer = pytest.importorskip("deepspeed.moe.layer")
     expert = nn.Sequential(nn.Linear(WIDTH, INNER), nn.GELU(), nn.Linear(INNER, WIDTH))
     block = peer.MoE(WIDTH, expert, num_experts=4, k=2, capacity_factor=factor, top2_2nd_expert_sampling=False)
-    layer, x = TokenMoE(WIDTH, INNER, 4, capacity=Capacity(factor)), tokens(3, 13)
+    layer, x = TokenMoE(WIDTH, INNER, 4, seed=0, capacity=Capacity(factor)), tokens(3, 13)
     inside = block.deepspeed_moe
     theirs = [inside.gate.wg.weight, *inside.experts.parameters()]
 

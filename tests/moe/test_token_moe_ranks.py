@@ -18,7 +18,7 @@ LOCAL, GLOBAL = Capacity(0.75, 2, "order"), Capacity(0.75, 2, "order", across_ra
 def pair(experts, group, top_k=2, **options):
     torch.manual_seed(comm.rank(comm.world()))  # Ranks need not agree on the ambient generator.
     state = torch.get_rng_state()
-    whole, own = (TokenMoE(WIDTH, INNER, experts, top_k, group=each, **options) for each in (None, group))
+    whole, own = (TokenMoE(WIDTH, INNER, experts, top_k, seed=0, group=each, **options) for each in (None, group))
     assert torch.get_rng_state().equal(state)
     assert all(value.equal(whole.state_dict()[name]) for name, value in own.state_dict().items())
     return whole, own
@@ -102,8 +102,10 @@ def two_ranks():
     whole.shard(world)
     own.reset_parameters()
     assert_close(whole.state_dict(), own.state_dict(), atol=0, rtol=0)
+    unnamed = TokenMoE(WIDTH, INNER, 4, group=world).router.weight.detach()
+    assert_close(*comm.gather_results(unnamed, world))
     with pytest.raises(InputError, match="3 experts cannot be dealt out to 2 ranks"):
-        TokenMoE(WIDTH, INNER, 3, group=world)
+        TokenMoE(WIDTH, INNER, 3, seed=0, group=world)
     return list(own.experts), paddles_example(), manual()
 
 

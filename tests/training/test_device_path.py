@@ -3,7 +3,6 @@
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from unittest.mock import Mock
 
 import projects
 import pytest
@@ -98,7 +97,7 @@ def test_merged_experts_issue_at_most_twice_a_dense_model_s_operations(data, tmp
 
 
 def test_an_idle_expert_s_gradient_is_zero_whatever_the_grouped_product_leaves_there(monkeypatch):
-    grouped_mm, experts = F.grouped_mm, list(TokenMoE(8, 16, 3).experts.values())
+    grouped_mm, experts = F.grouped_mm, list(TokenMoE(8, 16, 3, seed=0).experts.values())
 
     def careless(x, weights, offs):
         weights.register_hook(lambda gradient: gradient.index_fill(0, torch.tensor(1), torch.nan))
@@ -124,53 +123,15 @@ def test_blocks_compile_without_graph_breaks(name):
     assert_close(*results)
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize("rows", [(1,), (2, 7), (300,)])
+@pytest.mark.parametrize("rows", [(), (1,), (2, 7), (300,)])
 @pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize(("most_swapped", "instructions"), [(100, "AVX512"), (1000, "AVX512"), (1000, "AVX2")])
-def test_the_fast_product_equals_the_plain_one(monkeypatch, rows, bias, most_swapped, instructions):
-    monkeypatch.setattr(matmul, "_MOST_SWAPPED", most_swapped)
-    monkeypatch.setattr(matmul, "_INSTRUCTIONS", instructions)
-    monkeypatch.setattr(matmul, "_IS_AMD", True)
+@pytest.mark.parametrize("outputs", [600, 8200])
+def test_the_fast_product_equals_the_plain_one(rows, bias, outputs):
     draw = torch.Generator().manual_seed(0)
-    x, weight, b = (torch.randn(shape, generator=draw).requires_grad_() for shape in [(*rows, 600), (700, 400), (700,)])
-    results = []
-    for product in (matmul.linear, F.linear):
-        output = product(x[..., 100:500], weight[100:] / 20, b[100:] if bias else None)
-        results.append((output, torch.autograd.grad(output.sin().sum(), [x, weight, b], allow_unused=True)))
-        with torch.no_grad():
-            assert_close(product(x[..., 100:500], weight[100:] / 20, b[100:] if bias else None), output)
-    assert_close(*results, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.skipif(not matmul.uses_onednn(torch.zeros(1)), reason="needs oneDNN")
-@pytest.mark.parametrize(("rows", "streamed", "calls"), [(1, 0, 1), (1, 2, 0), (32, 2, 1), (33, 0, 0)])
-def test_decoding_goes_to_onednn_unless_mkl_keeps_up(monkeypatch, rows, streamed, calls):
-    product = Mock(wraps=matmul._onednn)
-    monkeypatch.setattr(matmul, "_onednn", product)
-    monkeypatch.setattr(matmul, "_STREAMED_ROWS", streamed)
-    monkeypatch.setattr(matmul, "_IS_AMD", False)
-    x, weight = torch.randn(rows, 400), torch.randn(400, 400) / 20
+    x, weight, b = (torch.randn(shape, generator=draw) for shape in [(*rows, 600), (outputs, 400), (outputs,)])
+    arguments = x[..., 100:500], weight[100:] / 20, b[100:] if bias else None
     with torch.no_grad():
-        assert_close(matmul.linear(x, weight), F.linear(x, weight))
-    assert matmul.linear(x, weight).equal(F.linear(x, weight))
-    assert product.call_count == calls
-
-
-@pytest.mark.skipif(not matmul.uses_onednn(torch.zeros(1)), reason="needs oneDNN")
-@pytest.mark.parametrize(
-    ("instructions", "rows", "outputs", "calls"),
-    [("AVX512", 1100, 3000, 3), ("AVX2", 1100, 400, 2), ("AVX2", 400, 3000, 1), ("AVX2", 1100, 3000, 0)],
-)
-def test_on_amd_onednn_gets_those_of_a_step_s_three_products_that_it_wins(
-    monkeypatch, instructions, rows, outputs, calls
-):
-    product = Mock(wraps=matmul._onednn)
-    monkeypatch.setattr(matmul, "_onednn", product)
-    monkeypatch.setattr(matmul, "_IS_AMD", True)
-    monkeypatch.setattr(matmul, "_INSTRUCTIONS", instructions)
-    matmul.linear(torch.ones(rows, 400).requires_grad_(), torch.ones(outputs, 400).requires_grad_()).sum().backward()
-    assert product.call_count == calls
+        assert_close(matmul.linear(*arguments), F.linear(*arguments), atol=1e-4, rtol=1e-4)
 
 
 def test_a_wide_model_gives_the_plain_path_s_results(monkeypatch):

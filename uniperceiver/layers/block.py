@@ -19,8 +19,7 @@ from uniperceiver.layers.attention import (
     split_heads,
 )
 from uniperceiver.moe import MLP, Decision, FusedExperts, Load, TokenMoE
-from uniperceiver.moe.fused import Choice, Merged, Projection
-from uniperceiver.moe.matmul import Packed, is_large
+from uniperceiver.moe.fused import Choice, Projection
 from uniperceiver.segments import Modality, Route
 
 ALL = slice(None)
@@ -33,10 +32,6 @@ class Choices(NamedTuple):
     out: Choice = None
     up: Choice = None
     down: Choice = None
-
-    def packed(self) -> "Choices":
-        """With merged weights laid out for decoding. A dense weight is left alone, as it would be held twice."""
-        return Choices(*(Packed(*x) if isinstance(x, Merged) and is_large(x.weight) else x for x in self))
 
 
 class Span(NamedTuple):
@@ -123,8 +118,16 @@ class Block(nn.Module):
         return branch
 
     def merge(self, tower: str, choices: Choices) -> Choices:
-        """Turn decisions into dense weights, to use them many times."""
+        """The dense weights that decisions amount to."""
         return Choices(*map(_merged, self.branch(tower).projections(), choices))
+
+    def prepare(self, tower: str, choices: Choices, decodes: bool) -> Choices:
+        """Let each layer ready its decision for many calls without gradients."""
+        prepared = [
+            layer.prepare(choice, decodes) if isinstance(layer, FusedExperts) and isinstance(choice, Decision) else None
+            for layer, choice in zip(self.branch(tower).projections(), choices, strict=False)
+        ]
+        return Choices(*prepared)
 
     def _for_text(self, span: Span, keys_values: KeysValues) -> KeysValues:
         """A span's keys and values as text reads them. Those of an encoded image are stored in that form."""

@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uniperceiver.errors import InputError
-from uniperceiver.moe.gradient_memory import GradientMemory
 
 
 def sincos_positions(grid: int, width: int, scale: float = 1.0) -> Tensor:
@@ -77,12 +76,10 @@ class WordEmbedding(nn.Module):
         self.lead = nn.Parameter(torch.zeros(class_tokens, width)) if class_tokens else None
         """The class tokens, under the name that they are stored with."""
         self.norm = norm
-        self.memory = GradientMemory(2)
-        """Each look-up has a gradient of the whole table's size, which is added to the sum of the others."""
 
     def look_up(self, ids: Tensor) -> Tensor:
         """[...] to [..., D], with no position or norm."""
-        vectors = self.memory.embedding(ids, self.words)
+        vectors = F.embedding(ids, self.words)
         if self.marker_prompt is None:
             return vectors
         return vectors + (ids == self.marker_id)[..., None] * self.marker_prompt

@@ -53,7 +53,7 @@ def _build_branch(config: ModelConfig, modality: Modality, routed: bool) -> Bran
         if not (routed and wanted) or experts.by_token:
             built = Dense(inputs, outputs, tower.bias)
         elif experts.folded:
-            built = FusedExperts(inputs, outputs, folded, bias=tower.bias)
+            built = FusedExperts(inputs, outputs, folded, bias=tower.bias, keep_fp32=experts.rank > 0)
         else:
             half = torch.float16 if experts.merge_in_half else None
             built = FusedExperts(
@@ -110,6 +110,7 @@ def _build_token_experts(config: ModelConfig) -> TokenMoE:
         noise=token.noise,
         random_routing=token.random_routing,
         capacity=capacity,
+        seed=0,  # The model draws all its weights afterwards, and must leave the ambient generator alone.
     )
 
 

@@ -220,10 +220,7 @@ class Encoder(nn.Module):
         return self.embeddings.text.words if self.output_words is None else self.output_words
 
     def routing(self, routes: Iterable[Route]) -> Routing:
-        """The weights of these routes. In evaluation without gradients they are merged once, until a weight changes.
-
-        Those that write words are kept packed, where oneDNN will multiply them.
-        """
+        """What these routes chose. Evaluation without gradients prepares it once, until a weight changes."""
         if self.training or torch.is_grad_enabled() or not len(self.gates):
             return self.gates(routes)
         config, table, routes = self.config, self.word_table, list(routes)
@@ -233,13 +230,12 @@ class Encoder(nn.Module):
         for route in routes:
             towers = [config.expert_tower(route, layer) for layer in range(config.depth)]
             name = config.experts.route_key(route)
-            packed = [name in writing and tower != "image" for tower in towers]
-            keys = [(at, tower, name, packed[at], table.device, table.dtype) for at, tower in enumerate(towers)]
+            decodes = [name in writing and tower != "image" for tower in towers]
+            keys = [(at, tower, name, decodes[at], table.device, table.dtype) for at, tower in enumerate(towers)]
             if any(key not in known for key in keys):
                 for key, block, chosen in zip(keys, self.blocks, self.gates([route]).choices[route], strict=True):
                     if key not in known:
-                        merged = block.merge(key[1], chosen) if any(chosen) else chosen  # type: ignore[operator]
-                        known[key] = merged.packed() if key[3] else merged
+                        known[key] = block.prepare(key[1], chosen, key[3]) if any(chosen) else chosen  # type: ignore[operator]
             choices[route] = [known[key] for key in keys]
         return Routing(choices, torch.zeros(()))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,8 @@ from uniperceiver.errors import InputError
 from uniperceiver.layers.block import Choices
 from uniperceiver.model.config import ModelConfig
 from uniperceiver.moe import Decision, SegmentGate, TableGate
-from uniperceiver.moe.gates import balance_losses, decide
-from uniperceiver.moe.stages import Reuse
+from uniperceiver.moe.gates import balance_losses
+from uniperceiver.moe.stages import Question, Reuse, decide_in_stages
 from uniperceiver.seeding import generator
 from uniperceiver.segments import Route
 
@@ -76,18 +76,17 @@ class Gates(nn.ModuleDict):
         self, asked: Mapping[tuple[int, str], list[Route]], noise_seed: int | None
     ) -> dict[tuple[int, Route], dict[str, Decision]]:
         """All gates decide together, so that a GPU is read once, and only the chosen experts are then computed."""
-        experts, scores = self.config.experts, {}
+        experts, questions = self.config.experts, {}
         for (layer, name), routes in asked.items():
             for route in routes:
-                for stage in experts.stages_of(route.task):
-                    noise = None if noise_seed is None else generator(noise_seed, str(layer), name, route)
-                    gate: Any = self[str(layer)].get_submodule(_key(name, stage))
-                    scores[layer, name, route, stage] = gate.noisy_logits(route, noise)
+                gates, keys = self[str(layer)], [_key(name, stage) for stage in experts.stages_of(route.task)]
+                stages = [(getattr(gates, key), getattr(gates, f"reuse_{key}", None)) for key in keys]
+                noise = None if noise_seed is None else generator(noise_seed, str(layer), name, route)
+                questions[layer, route, name] = Question(route, stages, noise)
         decided: dict[tuple[int, Route], dict[str, Decision]] = {}
-        for (layer, name, route, stage), own in zip(scores, decide(list(scores.values()), experts.top_k), strict=True):
-            so_far = decided.setdefault((layer, route), {})
-            reuse = self[str(layer)].get_submodule(f"reuse_{_key(name, stage)}") if stage else None
-            so_far[name] = own if reuse is None else reuse(route, so_far.get(name), own)
+        decisions = decide_in_stages(list(questions.values()), experts.top_k)
+        for (layer, route, name), decision in zip(questions, decisions, strict=True):
+            decided.setdefault((layer, route), {})[name] = decision
         return decided
 
     def _folded(self, route: Route) -> list[Choices]:

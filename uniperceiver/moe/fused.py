@@ -1,6 +1,7 @@
 """Experts that merge into one linear map. E experts, k choices, r the rank of a low-rank expert."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.moe.gates import Decision
-from uniperceiver.moe.matmul import Matmul, Packed, full_precision, linear
+from uniperceiver.moe.matmul import Matmul, Packed, full_precision, linear, suits_onednn
 
 
 class FusedExperts(nn.Module):
@@ -26,6 +27,7 @@ class FusedExperts(nn.Module):
 
     Args:
         merge_dtype: mix in this precision. The result returns to that of the parameters.
+        keep_fp32: stay in fp32 when the model is cast to half precision, for weights that hold a small update.
     """
 
     def __init__(
@@ -38,9 +40,10 @@ class FusedExperts(nn.Module):
         rank: int = 0,
         bias: bool = True,
         merge_dtype: torch.dtype | None = None,
+        keep_fp32: bool = False,
     ) -> None:
         super().__init__()
-        self.num_experts, self.rank, self.merge_dtype = num_experts, rank, merge_dtype
+        self.num_experts, self.rank, self.merge_dtype, self.keep_fp32 = num_experts, rank, merge_dtype, keep_fp32
         self.group: comm.Group = None
         self.matmul: Matmul = linear
         shared = nn.Linear(in_features, out_features, bias) if base or rank else None
@@ -61,25 +64,49 @@ class FusedExperts(nn.Module):
         """
         if isinstance(choice, Packed):
             return choice(x, rows)
-        if self.rank and isinstance(choice, Decision):
-            # Merging here would make a gradient of the size of the base weight.
-            a, b = (each.to(x.dtype) for each in self.factors(choice))
-            update = F.linear(F.linear(x, a), b if rows is None else b[rows])
-            return _on_rows(self.matmul, x, *self.merge(None), rows) + update
-        weight, bias = choice if isinstance(choice, Merged) else self.merge(choice)
-        return _on_rows(self.matmul, x, weight, bias, rows)
+        if isinstance(choice, Decision) and self.rank:  # Merging would make a gradient of the base weight's size.
+            choice = self.factors(choice)
+        if isinstance(choice, Factors):
+            return self._beside_base(x, choice, rows)
+        weight, bias = _own_rows(*(choice if isinstance(choice, Merged) else self.merge(choice)), rows)
+        if self.keep_fp32 and x.element_size() < 4:
+            return self.matmul(x.float(), weight, bias).to(x.dtype)
+        return self.matmul(x, weight, bias)
+
+    def _beside_base(self, x: Tensor, factors: "Factors", rows: slice | None) -> Tensor:
+        a, b = (each.to(x.dtype) for each in factors)
+        update = F.linear(F.linear(x, a), b if rows is None else b[rows])
+        weight, bias = _own_rows(*self.base(), rows)
+        if weight.element_size() >= 4:
+            return self.matmul(x, weight, bias) + update
+        # A small update would vanish if it were added to a rounded product, so it joins the sum before the rounding.
+        start = (update if bias is None else update + bias).reshape(-1, len(weight))
+        return torch.addmm(start, x.reshape(-1, x.shape[-1]), weight.T).view(update.shape)
+
+    def base(self) -> "Merged":
+        """The weight and bias that all routes share."""
+        if self.weight is None:
+            raise InputError("These experts have no base weight, so they need a gate's decision.")
+        return Merged(self.weight, self.bias)
+
+    def prepare(self, decision: Decision, decodes: bool) -> "Choice":
+        """What stands for a decision in many calls without gradients, in the fastest form that loses nothing of it.
+
+        `decodes` says that most of those calls will have few rows.
+        """
+        if self.rank and self.base().weight.element_size() < 4:
+            return self.factors(decision)
+        merged = self.merge(decision)
+        return Packed(*merged) if decodes and suits_onednn(merged.weight) else merged
 
     def merge(self, decision: Decision | None) -> "Merged":
-        """Mix once, for use in many calls. The result is out of date as soon as a parameter changes."""
+        """The dense layer that a decision amounts to. It is out of date as soon as a parameter changes."""
         if decision is None:
-            if self.weight is None:
-                raise InputError("These experts have no base weight, so they need a gate's decision.")
-            return Merged(self.weight, self.bias)
+            return self.base()
         if self.rank:
-            assert self.weight is not None
-            a, b = self.factors(decision)
+            (base, bias), (a, b) = self.base(), self.factors(decision)
             with full_precision(a.device):
-                return Merged(torch.addmm(self.weight.to(a.dtype), b, a).to(self.weight.dtype), self.bias)
+                return Merged(torch.addmm(base.to(a.dtype), b, a).to(base.dtype), bias)
         weight, bias = self.experts(decision, self.merge_dtype)
         return Merged(self._total(weight, self.weight), None if bias is None else self._total(bias, self.bias))
 
@@ -88,17 +115,24 @@ class FusedExperts(nn.Module):
         total = comm.all_reduce(own, self.group)
         return total if base is None else base + total
 
-    def factors(self, decision: Decision) -> tuple[Tensor, Tensor]:
-        """A [k * r, in] and B [out, k * r], whose product is what low-rank experts add to the base weight."""
+    def factors(self, decision: Decision) -> "Factors":
+        """What low-rank experts add to the base weight."""
         a, b = self.experts(decision, self.merge_dtype)
-        return comm.all_reduce(a, self.group), comm.all_reduce(b, self.group)
+        return Factors(comm.all_reduce(a, self.group), comm.all_reduce(b, self.group))
 
     def shard(self, group: comm.Group) -> None:
         """Keep only this rank's experts. The ranks of `group` must then merge together, on equal decisions."""
         self.group = group
         self.experts = type(self.experts)({str(i): self.experts[str(i)] for i in own_experts(self.num_experts, group)})
 
-    spread = shard  # Its old name.
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Behind `to`, `half` and the like."""
+
+        def unrounded(old: Tensor) -> Tensor:
+            new = fn(old)
+            return old.to(new.device) if new.element_size() < min(old.element_size(), 4) else new
+
+        return super()._apply(unrounded if self.keep_fp32 else fn, recurse)
 
 
 class Merged(NamedTuple):
@@ -108,7 +142,14 @@ class Merged(NamedTuple):
     bias: Tensor | None
 
 
-Choice = Decision | Merged | Packed | None
+class Factors(NamedTuple):
+    """The update B A, as A [k * r, in] and B [out, k * r]."""
+
+    a: Tensor
+    b: Tensor
+
+
+Choice = Decision | Merged | Factors | Packed | None
 
 
 class Dense(nn.Linear):
@@ -119,16 +160,14 @@ class Dense(nn.Linear):
         self.matmul: Matmul = linear
 
     def forward(self, x: Tensor, choice: Choice = None, rows: slice | None = None) -> Tensor:
-        return _on_rows(self.matmul, x, self.weight, self.bias, rows)
+        return self.matmul(x, *_own_rows(self.weight, self.bias, rows))
 
 
 Projection = Dense | FusedExperts
 
 
-def _on_rows(matmul: Matmul, x: Tensor, weight: Tensor, bias: Tensor | None, rows: slice | None) -> Tensor:
-    if rows is None:
-        return matmul(x, weight, bias)
-    return matmul(x, weight[rows], None if bias is None else bias[rows])
+def _own_rows(weight: Tensor, bias: Tensor | None, rows: slice | None) -> tuple[Tensor, Tensor | None]:
+    return (weight, bias) if rows is None else (weight[rows], None if bias is None else bias[rows])
 
 
 def own_experts(num_experts: int, group: comm.Group) -> range:

@@ -65,11 +65,7 @@ class Gate(nn.Module, ABC):
 
     def forward(self, route: Route, generator: torch.Generator | None = None) -> Decision:
         """Decide for one route. Training noise comes from `generator`, a CPU one, or else the ambient generator."""
-        scores = self.noisy_logits(route, generator)
-        if not (torch.compiler.is_compiling() or (self.training and not scores.is_cpu)):
-            return decide([scores], self.top_k)[0]
-        chosen, weights, probabilities = _top_k(scores, self.top_k)
-        return Decision(tuple(range(len(scores))), torch.zeros_like(scores).scatter(0, chosen, weights), probabilities)
+        return decide([self.noisy_logits(route, generator)], self.top_k, alone=self.training)[0]
 
     def noisy_logits(self, route: Route, generator: torch.Generator | None = None) -> Tensor:
         """[E], for `decide`. Evaluation has no noise."""
@@ -85,15 +81,23 @@ class Gate(nn.Module, ABC):
         return scores
 
 
-def decide(scores: Sequence[Tensor], top_k: int) -> list[Decision]:
-    """A decision for each of the `scores` [E], with one read from the device for them all."""
+def decide(scores: Sequence[Tensor], top_k: int, alone: bool = False) -> list[Decision]:
+    """A decision for each of the `scores` [E], with one read from the device for them all.
+
+    `alone` is for training in which each layer decides for itself, and must not read a GPU at all.
+    """
     if not scores:
         return []
     chosen, weights, probabilities = _top_k(torch.stack(list(scores)), top_k)
+    if torch.compiler.is_compiling() or (alone and not chosen.is_cpu):
+        weights = torch.zeros_like(probabilities).scatter(1, chosen, weights)
+        named = [tuple(range(len(row))) for row in scores]
+    else:
+        named = [tuple(experts) for experts in chosen.tolist()]
     # A frozen gate's weights must not draw a backward pass through layers that have nothing to learn.
     return [
-        Decision(tuple(experts), own if row.requires_grad else own.detach(), shares)
-        for row, experts, own, shares in zip(scores, chosen.tolist(), weights, probabilities, strict=True)
+        Decision(experts, own if row.requires_grad else own.detach(), shares)
+        for row, experts, own, shares in zip(scores, named, weights, probabilities, strict=True)
     ]
 
 

@@ -1,7 +1,6 @@
 """Experts that are whole MLPs, chosen for each token. S tokens of width D, k choices, E experts."""
 
-from collections.abc import Callable
-from typing import Literal, TypeVar
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -13,13 +12,10 @@ from uniperceiver.moe import dispatch
 from uniperceiver.moe.capacity import Capacity, DynamicPadding
 from uniperceiver.moe.counting import count_tokens
 from uniperceiver.moe.fused import Dense, own_experts
-from uniperceiver.moe.gradient_memory import GradientMemory
 from uniperceiver.moe.load import Load
 from uniperceiver.moe.matmul import full_precision, matmul_dtype
 from uniperceiver.moe.mlp import MLP, Activation
 from uniperceiver.seeding import seeded
-
-Built = TypeVar("Built")
 
 
 class TokenExperts(nn.ModuleDict):
@@ -47,7 +43,8 @@ class TokenMoE(nn.Module):
         random_routing: drop any choice after the first if twice its share is below a uniform draw.
         capacity: by default every token is served, and nothing is padded.
         group: the ranks that hold the experts between them. They must all call the layer, even with no tokens.
-        seed, name: with the global index of an expert, these alone fix its initial weights. Give each layer a name.
+        seed, name: with the global index of an expert, these alone fix its initial weights. Given neither, the seed is
+            drawn from PyTorch's generator, so that layers differ.
     """
 
     def __init__(
@@ -71,7 +68,7 @@ class TokenMoE(nn.Module):
         random_routing: bool = False,
         capacity: Capacity | DynamicPadding | None = None,
         group: comm.Group = None,
-        seed: int = 0,
+        seed: int | None = None,
         name: str = "",
     ) -> None:
         super().__init__()
@@ -83,19 +80,16 @@ class TokenMoE(nn.Module):
             raise InputError("A shared gate needs shared experts, and random routing needs a top-k of at least 2.")
         if min(width, inner_width) < 1 or min(shared_experts, noise) < 0:
             raise InputError("Token experts need widths of at least 1, and no negative shared_experts or noise.")
-        self.seed, self.name = seed, name
+        if seed is None and not name:
+            (seed,) = comm.all_reduce_max([int(torch.randint(2**62, (), device="cpu"))], group)
+        self.seed, self.name = seed or 0, name
         self.num_experts, self.top_k, self.reads_context = num_experts, top_k, router == "context"
         self.noise, self.random_routing, self.capacity, self.group = noise, random_routing, capacity, group
 
-        def projection(inputs: int, outputs: int) -> Dense:
-            built = Dense(inputs, outputs, bias)
-            built.matmul = GradientMemory().linear
-            return built
-
         def mlp(inner: int) -> MLP:
             return MLP(
-                projection(width, inner * (1 + gated)),
-                projection(inner, width),
+                Dense(width, inner * (1 + gated), bias),
+                Dense(inner, width, bias),
                 activation,
                 gated=gated,
                 norm=nn.LayerNorm(inner, norm_eps) if sub_norm else None,
@@ -103,16 +97,13 @@ class TokenMoE(nn.Module):
                 dropout=dropout,
             )
 
-        def draw(part: object, build: Callable[[], Built]) -> Built:
-            with seeded(seed, name, part, device=torch.get_default_device()):
-                return build()
-
-        self.router = draw("router", lambda: nn.Linear(width * (1 + self.reads_context), num_experts, bias=False))
-        self.experts = TokenExperts(
-            {str(i): draw(i, lambda: mlp(inner_width)) for i in own_experts(num_experts, group)}
-        )
-        self.shared = draw("shared", lambda: mlp(shared_experts * inner_width)) if shared_experts else None
-        self.shared_gate = draw("shared_gate", lambda: nn.Linear(width, 1, bias=False)) if shared_gate else None
+        with torch.device("meta"):
+            self.router = nn.Linear(width * (1 + self.reads_context), num_experts, bias=False)
+            self.experts = TokenExperts({str(i): mlp(inner_width) for i in own_experts(num_experts, group)})
+            self.shared = mlp(shared_experts * inner_width) if shared_experts else None
+            self.shared_gate = nn.Linear(width, 1, bias=False) if shared_gate else None
+        if (device := torch.get_default_device()).type != "meta":
+            self.to_empty(device=device).reset_parameters()
 
     def reset_parameters(self) -> None:
         """Draw the initial weights again, as a layer that was built on the meta device needs."""
@@ -127,8 +118,6 @@ class TokenMoE(nn.Module):
         """Keep only this rank's experts, as if the layer had been built with `group`."""
         self.group = group
         self.experts = TokenExperts({str(i): self.experts[str(i)] for i in own_experts(self.num_experts, group)})
-
-    spread = shard  # Its old name.
 
     def forward(self, x: Tensor, real: Tensor | None = None, context: Tensor | None = None) -> tuple[Tensor, Load]:
         """x [..., D] to the same shape. `real` [...] is false on padding. It and `context` [..., D] broadcast."""
