@@ -157,9 +157,8 @@ def test_a_finished_recipe_scores_its_own_model_again(stages, data, caplog):
     assert f"Starting from {folder / 'model'}" in caplog.text and not (folder / "eval_only").exists()
 
 
-def test_a_task_that_is_taught_again_goes_on_from_where_it_was(stages, data, tmp_path, caplog):
-    again = adapt("captions", stages["vqa"], data, tmp_path, "SOLVER.MAX_ITER 0")
-    assert "and replaces it" in caplog.text
+def test_a_task_that_is_taught_again_goes_on_from_where_it_was(stages, data, tmp_path):
+    again = adapt("captions", stages["vqa"], data, tmp_path, "SOLVER.MAX_ITER 0 NAME caption")
     assert_close(outputs(again, data, "caption"), outputs(stages["caption"], data, "caption"))
 
 
@@ -245,7 +244,7 @@ def test_what_cannot_be_exported_or_added_is_refused(stages, outside, data, tmp_
     borrower = "TASKS.other.TYPE retrieval TASKS.other.ROUTE retrieval TASKS.other.MAX_LENGTH 20 SOLVER.MAX_ITER 0"
     shared = adapt("search", outside["siglip"], data, tmp_path / "d", borrower)
     with pytest.raises(InputError, match="would change other, which shares its route"):
-        adapt("search", shared, data, tmp_path / "e")
+        adapt("search", shared, data, tmp_path / "e", "NAME retrieval")
     projects.run(data, tmp_path / "f", ["retrieval"], "MOE.ROUTER none SOLVER.MAX_ITER 0")
     with pytest.raises(InputError, match="has never learned to write"):
         adapt("captions", tmp_path / "f/run", data, tmp_path / "g")
@@ -263,7 +262,11 @@ def test_what_cannot_be_exported_or_added_is_refused(stages, outside, data, tmp_
 def test_the_model_with_the_lowest_validation_loss_is_kept(outside, data, tmp_path, rate, helps):
     start = adapt("captions", outside["idefics3"], data, tmp_path / "first", "SOLVER.MAX_ITER 12")
     model = adapt(
-        "captions", start, data, tmp_path / "run", f"SOLVER.PATIENCE 9 SOLVER.MAX_ITER 3 SOLVER.BASE_LR {rate}"
+        "captions",
+        start,
+        data,
+        tmp_path / "run",
+        f"NAME caption SOLVER.PATIENCE 9 SOLVER.MAX_ITER 3 SOLVER.BASE_LR {rate}",
     )
     is_unchanged = outputs(model, data, "caption").allclose(outputs(start, data, "caption"))
     assert is_unchanged != helps

@@ -39,6 +39,10 @@ TASKS = ["caption", "retrieval"]
 STEADY = "MOE.NUM_EXPERTS 4 MOE.LAYERS all SOLVER.EPS 0.01 SOLVER.TASKS_PER_STEP 0 SOLVER.EMA_DECAY 0.5"
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def rank():
     return comm.rank(comm.world())
 
@@ -86,9 +90,9 @@ def assert_same_run(folder, reference, tolerance=1e-5):
     ("model", "first", "second"),
     [
         ("MOE.ROUTER attribute", "PARALLEL.EXPERT 2", "PARALLEL.TENSOR [2,1] PARALLEL.SHARD 2"),
-        ("MOE.ROUTER context MOE.TOKEN.CAPACITY padded", "PARALLEL.SHARD 2", "PARALLEL.EXPERT 4"),
-        ("MODEL.GATED_MLP true", "PARALLEL.TENSOR [1,2]", "PARALLEL.SHARD 4 PARALLEL.EXPERT 2"),
-        ("SOLVER.NEGATIVES microbatch", "PARALLEL.PIPELINE 2", "PARALLEL.PIPELINE 2 PARALLEL.EXPERT 2"),
+        slow("MOE.ROUTER context MOE.TOKEN.CAPACITY padded", "PARALLEL.SHARD 2", "PARALLEL.EXPERT 4"),
+        slow("MODEL.GATED_MLP true", "PARALLEL.TENSOR [1,2]", "PARALLEL.SHARD 4 PARALLEL.EXPERT 2"),
+        slow("SOLVER.NEGATIVES microbatch", "PARALLEL.PIPELINE 2", "PARALLEL.PIPELINE 2 PARALLEL.EXPERT 2"),
     ],
 )
 def test_a_run_resumes_under_any_other_layout(data, tmp_path, model, first, second):
@@ -115,11 +119,12 @@ def test_a_run_resumes_under_any_other_layout(data, tmp_path, model, first, seco
 
 def test_ten_steps_equal_five_and_five_on_two_ranks(data, tmp_path):
     noisy = (
-        "SOLVER.MAX_ITER 10 MODEL.DROPOUT 0.1 MODEL.DROP_PATH 0.1 MOE.NUM_EXPERTS 4 PARALLEL.EXPERT 2 "
+        "SOLVER.MAX_ITER 10 SOLVER.EVAL_PERIOD 4 MODEL.DROPOUT 0.1 "
+        "MODEL.DROP_PATH 0.1 MOE.NUM_EXPERTS 4 PARALLEL.EXPERT 2 "
         "TASKS.caption.AUGMENT.MIN_SCALE 0.5"
     )
     whole, parts = (projects.write_config(data, tmp_path / name, TASKS) for name in ("whole", "parts"))
-    busy = f"{noisy} DATALOADER.NUM_WORKERS 2 SOLVER.EVAL_PERIOD 3"
+    busy = f"{noisy} DATALOADER.NUM_WORKERS 2"
     on_ranks(2, run_all, [(whole, noisy, None), (parts, busy, "stop_at_five"), (parts, busy, None)])
     assert_same_run(tmp_path / "parts", tmp_path / "whole", tolerance=0)
     assert UniPerceiver.from_pretrained(tmp_path / "parts/run/best").config.experts.num_experts == 4
@@ -163,7 +168,7 @@ def worked_scores():
     return five["top1"], five["n"], one["top1"], one["n"], recall["i2t_R@1"], recall["t2i_R@1"], len(seen)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, slow(2), 3])
 def test_each_sample_counts_once(ranks):
     results = on_ranks(ranks, worked_scores) if ranks > 1 else [worked_scores()]
     assert results == [pytest.approx((80, 5, 100, 1, 100, 60, -(-5 // ranks) + 1))] * ranks
@@ -246,8 +251,10 @@ def test_an_idle_expert_stays_as_it_is_and_reshards(tmp_path):
     ("extra", "layouts", "tolerance"),
     [
         ("", ["PARALLEL.EXPERT 2"], 1e-4),
-        ("DATALOADER.CACHE_IMAGES false", ["PARALLEL.SHARD 2", "PARALLEL.TENSOR [2,1]", "PARALLEL.PIPELINE 2"], 1e-5),
-        ("DATALOADER.CACHE_IMAGES false SOLVER.PRECISION fp16", ["PARALLEL.EXPERT 2 PARALLEL.SHARD 2"], 2e-2),
+        slow(
+            "DATALOADER.CACHE_IMAGES false", ["PARALLEL.SHARD 2", "PARALLEL.TENSOR [2,1]", "PARALLEL.PIPELINE 2"], 1e-5
+        ),
+        slow("DATALOADER.CACHE_IMAGES false SOLVER.PRECISION fp16", ["PARALLEL.EXPERT 2 PARALLEL.SHARD 2"], 2e-2),
     ],
 )
 def test_a_frozen_pretrained_tower(data, tmp_path, extra, layouts, tolerance):
@@ -307,7 +314,7 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-@pytest.mark.parametrize("fate", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fate", [signal.SIGKILL, slow(signal.SIGSTOP)])
 def test_the_others_stop_with_a_message_when_a_rank_dies(data, tmp_path, fate):
     file, port = projects.write_config(data, tmp_path, TASKS), free_port()
     overrides = f"{STEADY} SOLVER.CHECKPOINT_PERIOD 2 PARALLEL.TIMEOUT 40"

@@ -24,7 +24,8 @@ from uniperceiver.training.trainer import Trainer
 TASKS = ["caption", "retrieval"]
 NOISY = (
     "SOLVER.MAX_ITER 10 SOLVER.CHECKPOINT_PERIOD 5 MODEL.DROPOUT 0.1 MODEL.DROP_PATH 0.1 SOLVER.EMA_DECAY 0.9 "
-    "TASKS.caption.AUGMENT.MIN_SCALE 0.5 TASKS.retrieval.AUGMENT.AUTO_AUGMENT rand-m9 TASKS.retrieval.VAL_SPLIT val"
+    "TASKS.caption.AUGMENT.MIN_SCALE 0.5 TASKS.retrieval.AUGMENT.AUTO_AUGMENT rand-m9 TASKS.retrieval.VAL_SPLIT val "
+    "TASKS.caption.DECODE.MAX_TOKENS 2"
 )
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")
 
@@ -60,7 +61,7 @@ def run_until_crash(data, folder, monkeypatch, step, overrides=NOISY):
         run(data, folder, TASKS, overrides)
 
 
-@pytest.mark.parametrize("extra", ["", "DATALOADER.NUM_WORKERS 2", "SOLVER.EVAL_PERIOD 3"])
+@pytest.mark.parametrize("extra", ["", "DATALOADER.NUM_WORKERS 2"])
 def test_ten_steps_equal_five_and_five(data, tmp_path, reference, monkeypatch, extra):
     run_until_crash(data, tmp_path, monkeypatch, 8, f"{NOISY} {extra}")
     first_lines = logged(tmp_path)[:5]
@@ -69,12 +70,19 @@ def test_ten_steps_equal_five_and_five(data, tmp_path, reference, monkeypatch, e
     assert logged(tmp_path)[:5] == first_lines
 
 
-@pytest.mark.parametrize("extra", ["SOLVER.OPTIMIZER lamb", "SOLVER.PRECISION fp16", "MODEL.FREEZE blocks.0"])
+@pytest.mark.parametrize(
+    "extra", ["SOLVER.OPTIMIZER lamb", "SOLVER.PRECISION fp16", "MODEL.FREEZE blocks.0 SOLVER.EVAL_PERIOD 3"]
+)
 def test_other_solvers_resume_exactly(data, tmp_path, monkeypatch, extra):
     run(data, tmp_path / "whole", TASKS, f"{NOISY} {extra}")
     run_until_crash(data, tmp_path, monkeypatch, 8, f"{NOISY} {extra}")
     run(data, tmp_path, TASKS, f"{NOISY} {extra}", resume=True)
     assert_same_run(tmp_path, tmp_path / "whole")
+
+
+def test_validation_changes_no_step(data, tmp_path, reference):
+    run(data, tmp_path, TASKS, f"{NOISY} SOLVER.EVAL_PERIOD 3")
+    assert [line["loss"] for line in logged(tmp_path)] == [line["loss"] for line in logged(reference)]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -171,7 +179,7 @@ def newest_step(folder):
 
 
 def test_a_second_run_is_locked_out_until_the_first_is_killed(data, tmp_path):
-    overrides = f"{NOISY} SOLVER.MAX_ITER 60"
+    overrides = f"{NOISY} SOLVER.MAX_ITER 30"
     run(data, tmp_path / "whole", TASKS, overrides)
     with start(data, tmp_path, overrides) as process:
         try:
@@ -181,7 +189,7 @@ def test_a_second_run_is_locked_out_until_the_first_is_killed(data, tmp_path):
                 run(data, tmp_path, TASKS, overrides, resume=True)
         finally:
             process.kill()
-    assert newest_step(tmp_path) < 60
+    assert newest_step(tmp_path) < 30
     run(data, tmp_path, TASKS, overrides, resume=True)
     assert_same_run(tmp_path, tmp_path / "whole")
 

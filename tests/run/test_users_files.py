@@ -59,7 +59,7 @@ def test_a_users_file_in_the_way_is_named_before_any_work(data, tmp_path, name, 
     assert (tmp_path / "run" / name).read_text() == "mine" and not (tmp_path / "run/config.yaml").exists()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
 def test_files_scattered_through_a_run_survive_it(data, tmp_path, monkeypatch, seed):
     draw, folder, mine = random.Random(seed), tmp_path / "run", {}
     places = [
@@ -181,12 +181,13 @@ def test_edited_data_resume_with_a_notice_and_the_same_held_out_files(data, tmp_
     assert held_out(tmp_path) == held_out(tmp_path / "first")
 
 
-def test_a_trained_file_that_is_moved_into_the_test_split_is_noticed(data, tmp_path, monkeypatch, caplog):
+def test_a_trained_file_that_is_moved_into_the_test_split_is_not_scored(data, tmp_path, monkeypatch, caplog):
     data = shutil.copytree(data, tmp_path / "data")
     stop(data, tmp_path, monkeypatch)
     (data / "captions.jsonl").write_text((data / "captions.jsonl").read_text().replace('"train"', '"test"', 2))
     run(data, tmp_path, TASKS, BASE, resume=True)
-    assert "2 of the samples that caption is now scored on were trained on" in caplog.text
+    assert "2 of the scored records of caption are left out" in caplog.text
+    assert json.loads((tmp_path / "run/eval.json").read_text())["caption"]["n"] == 3
 
 
 def test_a_checkpoint_serves_as_a_starting_model(data, tmp_path):

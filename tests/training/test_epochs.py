@@ -1,12 +1,14 @@
 """Runs whose length follows the data: `EPOCHS`, `PATIENCE` and `EVAL.BEFORE`."""
 
 import json
+import shutil
 from collections import Counter
 from types import SimpleNamespace
 
 import projects
 import pytest
 from projects import logged, run
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from uniperceiver import InputError, UniPerceiver
@@ -84,15 +86,17 @@ def test_a_result_is_never_worse_than_its_start(data, tmp_path, scripted, caplog
     assert json.loads((tmp_path / "run/before/eval.json").read_text())["classification"]["top1"] == 50
 
 
-def test_a_run_that_got_worse_names_both_models(data, tmp_path, scripted, caplog):
-    scripted({2: 50.0, 4: 24.0})
-    run(data, tmp_path, ["classification"], "SOLVER.EVAL_PERIOD 2")
-    (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
-    assert "run/model: classification top1 24.0" in warning and "run/best: classification top1 50.0" in warning
-    assert "50.0" in (tmp_path / "run/best/README.md").read_text()
-    caplog.set_level("INFO")
-    UniPerceiver.from_pretrained(tmp_path / "run")
-    assert f"final model, {tmp_path}/run/model. The one that validated best is {tmp_path}/run/best" in caplog.text
+@pytest.mark.parametrize(("scores", "kept"), [({2: 50.0, 4: 24.0}, 2), ({2: 50.0, 4: 50.0}, 4)])
+def test_without_patience_the_best_model_is_used_too(data, tmp_path, scripted, scores, kept):
+    scripted(scores)
+    overrides = "SOLVER.EVAL_PERIOD 2 SOLVER.CHECKPOINT_PERIOD 2"
+    for resume in (False, True):
+        if resume:  # As if it had been killed after step 2.
+            for name in ("model", "checkpoints/step_0000004"):
+                shutil.rmtree(tmp_path / "run" / name)
+        run(data, tmp_path, ["classification"], overrides, resume=resume)
+        expected = load_file(tmp_path / f"run/checkpoints/step_000000{kept}/weights.safetensors")
+        assert_close(weights(tmp_path / "run"), expected, atol=0, rtol=0)
 
 
 def test_patience_needs_validation(data, tmp_path):

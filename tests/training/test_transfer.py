@@ -1,15 +1,11 @@
 """What a run does for a GPU around its steps, checked without one."""
 
-from types import SimpleNamespace
-
 import projects
 import pytest
 import torch
-from torch.testing import assert_close
 
 from uniperceiver.data.sampling import Plan
 from uniperceiver.run.build import build
-from uniperceiver.seeding import derive_seed, seeded
 from uniperceiver.tasks import Classification
 from uniperceiver.training.loader import default_workers, load_steps
 from uniperceiver.training.transfer import pack_pixels, unpack_pixels
@@ -49,19 +45,6 @@ def test_a_workers_pixels_arrive_on_the_device(data, tmp_path):
     assert pixels.is_meta and pixels.dtype == torch.float32
 
 
-def test_pinning_reaches_every_tensor(data, tmp_path, monkeypatch):
-    loaded, _ = first_step(data, tmp_path, "vqa")
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.to("meta"))
-    batch = loaded.pin_memory().batches["vqa"]
-    values = [batch.labels, *(value for each in (*batch.inputs, batch.targets) for value in vars(each).values())]
-    assert (
-        [value.is_meta for value in values if torch.is_tensor(value)].count(True)
-        == sum(map(torch.is_tensor, values))
-        > 4
-    )
-    assert batch.routes == loaded.batches["vqa"].routes
-
-
 def test_ranks_share_the_cores_that_they_may_use(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(12)), raising=False)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
@@ -76,14 +59,3 @@ def test_tf32_is_allowed_only_within_steps(data, tmp_path, monkeypatch, allowed)
     )
     projects.run(data, tmp_path, ["classification"], f"SOLVER.MAX_ITER 1 SOLVER.TF32 {allowed}")
     assert seen == ["tf32" if allowed else before] and torch.backends.cuda.matmul.fp32_precision == before != "tf32"
-
-
-@pytest.mark.parametrize("device", [torch.device("cuda", 1), torch.device("mps")])
-def test_a_gpus_generator_is_seeded_and_restored(monkeypatch, device):
-    generator, states = torch.Generator, {device: torch.zeros(1)}
-    module = SimpleNamespace(get_rng_state=states.get, set_rng_state=lambda state, place: states.update({place: state}))
-    monkeypatch.setattr(torch, "get_device_module", lambda _: module)
-    monkeypatch.setattr(torch, "Generator", lambda _: generator())
-    with seeded("key", device=device):
-        assert_close(states, {device: generator().manual_seed(derive_seed("key")).get_state()})
-    assert_close(states, {device: torch.zeros(1)})

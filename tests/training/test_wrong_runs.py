@@ -9,7 +9,7 @@ import pytest
 from projects import run
 from test_image_cache import tower
 
-from uniperceiver import InputError
+from uniperceiver import InputError, UniPerceiver
 from uniperceiver.cli.output import emit
 from uniperceiver.files import write_json
 from uniperceiver.run.build import build
@@ -21,14 +21,19 @@ def test_a_number_in_a_pattern_is_whole(data, tmp_path):
     assert {name.split(".")[2] for name, each in model.named_parameters() if not each.requires_grad} == {"1"}
 
 
-def test_a_tower_that_is_no_longer_frozen_is_mentioned(data, tmp_path, caplog):
-    run(data, tmp_path, ["classification"], f"{tower(tmp_path / 'tower')} SOLVER.MAX_ITER 1")
-    again = f"MODEL.WEIGHTS {tmp_path}/run MOE.LAYERS all SOLVER.MAX_ITER 1"
-    run(data, tmp_path / "a", ["classification"], f"{again} MODEL.FREEZE image")
-    run(data, tmp_path / "b", ["classification"], f"{again} SOLVER.LR_FACTORS.image 0.01")
-    assert "may wreck" not in caplog.text
-    run(data, tmp_path / "c", ["classification"], again)
-    assert "image tower will train at a rate of 0.005" in caplog.text and "MODEL.FREEZE [image]" in caplog.text
+def test_a_tower_that_is_not_frozen_trains_slowly_unless_its_rate_is_given(data, tmp_path):
+    def first_move(name, overrides, **options):
+        """Adam's first step moves a weight by its rate."""
+        overrides = f"MODEL.WEIGHTS {tmp_path}/run MOE.LAYERS all SOLVER.MAX_ITER 1 SOLVER.WARMUP_ITERS 0 {overrides}"
+        run(data, tmp_path / name, ["caption"], f"{overrides} SOLVER.WEIGHT_DECAY 0", **options)
+        old, new = (UniPerceiver.from_pretrained(each / "run").encoder for each in (tmp_path, tmp_path / name))
+        return (new.embeddings.image.patches.weight - old.embeddings.image.patches.weight).abs().max().item()
+
+    run(data, tmp_path, ["caption"], f"{tower(tmp_path / 'tower')} SOLVER.MAX_ITER 1")
+    assert first_move("a", "") == pytest.approx(1e-5, rel=0.05)
+    assert first_move("a", "SOLVER.MAX_ITER 2", resume=True) < 2e-5
+    assert first_move("b", "SOLVER.LR_FACTORS.image 1") == pytest.approx(5e-3, rel=0.05)
+    assert first_move("c", "SOLVER.BASE_LR 5e-5") == pytest.approx(5e-5, rel=0.05)
 
 
 def test_weights_that_no_task_reaches_are_mentioned(data, tmp_path, caplog):
@@ -54,10 +59,10 @@ def test_json_never_holds_a_bare_nan(tmp_path, capsys):
         assert json.loads(text) == {"scores": {"a": None, "NaN": None}}
 
 
-def test_one_class_is_mentioned(data, tmp_path, caplog):
+def test_one_class_is_refused(data, tmp_path):
     shutil.copytree(data / "classes/red", tmp_path / "data/classes/red")
-    build(projects.configure(tmp_path / "data", tmp_path, ["classification"]))
-    assert "only one label to choose, 'red'" in caplog.text
+    with pytest.raises(InputError, match="only one label to choose, 'red'"):
+        build(projects.configure(tmp_path / "data", tmp_path, ["classification"]))
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def _classify_tab(predictor: Predictor, upload: Upload) -> gr.HTML:
         return markup.scores(predictor.classify(file, labels or None, task=task or None)[0])
 
     with gr.Tab("Classify"):
-        task, trained = _task_choice(predictor, "classification"), config.card("classification").labels
+        task, trained = _task_choice(predictor, "classification"), config.cards("classification")[0].labels
         hint = "Leave empty for the classes that the model was trained on" if trained else "a dog\na cat, asleep"
         labels = gr.Textbox(label="Labels, one on each line", placeholder=hint, lines=3, max_lines=8)
         button, result = gr.Button("Score the labels", variant="primary"), _result("scores")

@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
         add_visual_type=options.add_visual_type,
     )
     with atomic_folder(out) as temporary:
-        model.to(device).vocabularies.get(model.config.card("caption").route_name)
+        model.to(device).vocabularies.get(model.config.cards("caption")[0].route_name)
         model.save_pretrained(temporary)
         processor.save_pretrained(temporary)
     logger.info("Saved the model in %s.", options.out)

@@ -78,6 +78,7 @@ def _held_out(
     run: Path, model: Path, data_root: str | None, task_types: Mapping[str, type["Task"]]
 ) -> list["TaskData"]:
     from uniperceiver.config.load import load_config, with_keys
+    from uniperceiver.data.contents import read_digests
     from uniperceiver.report.history import RUN_CONFIG
     from uniperceiver.run.build_model import load_start
     from uniperceiver.run.build_tasks import build_tasks
@@ -85,5 +86,5 @@ def _held_out(
 
     config = load_config(run / RUN_CONFIG, ["OUTPUT_DIR", str(run), *(["DATA_ROOT", data_root] if data_root else [])])
     config = with_keys(config, {"MODEL.WEIGHTS": str(model)})
-    splits = read_splits(config, task_types, training=False)
+    splits = read_splits(config, task_types, training=False, earlier=read_digests(run))
     return build_tasks(config, load_start(config), splits, task_types, training=False)[2]

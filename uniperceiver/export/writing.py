@@ -107,7 +107,7 @@ def _routes(config: ModelConfig, card: TaskCard) -> list[Route]:
 def _servable(model: UniPerceiver) -> list[TaskCard]:
     """The trained tasks and the default of each kind, less those whose routes were folded away or never learned."""
     config = model.config
-    defaults = [config.card(kind, media) for kind in kinds_of(config) for media in ("image", "video")]
+    defaults = [config.cards(kind, media)[0] for kind in kinds_of(config) for media in ("image", "video")]
     cards = []
     for card in dict.fromkeys([*(card for card in config.tasks if card.name != BASE), *defaults]):
         if card.kind not in KINDS:

@@ -69,7 +69,7 @@ class UniPerceiverModel(PreTrainedModel):
 
     @property
     def _usual_limit(self) -> int:
-        return self.model.config.card("caption").decoding.max_tokens
+        return self.model.config.cards("caption")[0].decoding.max_tokens
 
     @classmethod
     def from_pretrained(

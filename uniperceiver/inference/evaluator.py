@@ -6,12 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from uniperceiver.data.contents import Contents, read_digests
 from uniperceiver.data.records import Record
 from uniperceiver.errors import InputError
 from uniperceiver.files import write_json
 from uniperceiver.inference.contact_sheet import draw_captions
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.metrics.report import format_scores
+from uniperceiver.model import TaskCard
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.parallel.mesh import on_first
@@ -40,16 +42,43 @@ def evaluate_sharded(
         return sharded.call(task.evaluate, sharded.model, records)
 
 
+def unseen_records(
+    records: Sequence[Record], card: TaskCard, model: Path | None, *, asked_for: bool
+) -> Sequence[Record]:
+    """Those that the task was not trained on, unless its training split was `asked_for`.
+
+    A `model` outside its run's folder knows only whole data sets.
+    """
+    if not card.trained_on:
+        return records
+    contents = Contents(records)
+    trained = read_digests(model.resolve().parent).get(f"trained/{card.name}") if model else None
+    if trained is None:
+        trained = contents.of(records) if contents.of_whole(records) in card.trained_on else set()
+    if len(kept := contents.without(trained, records)) == len(records):
+        return records
+    if asked_for:
+        logger.warning("This is the training split of %s, so the scores say nothing of new data.", card.name)
+        return records
+    if not kept:
+        raise InputError(
+            f"The task {card.name} was trained on these data, so a score on them would mean nothing. Give other data, "
+            "or the model in its run's folder, which knows the records that were held out."
+        )
+    logger.warning(
+        "%d of the %d records are left out: %s was trained on them.", len(records) - len(kept), len(records), card.name
+    )
+    return kept
+
+
 def check_files(tasks: Sequence[TaskData]) -> None:
     """Fail before a long run, rather than after it, if a file that will be scored is not there."""
     for data in tasks:
-        missing = [
-            record for record in (*data.val, *data.test) if record.file is not None and not record.file.is_file()
-        ]
+        missing = [(each, file) for each in (*data.val, *data.test) for file in each.files if not file.is_file()]
         if missing:
             raise InputError(
-                f"{missing[0].origin}: {missing[0].file} does not exist ({len(missing)} held-out records of the task "
-                f"{data.name} have no file). Fix or remove them, or set TASKS.{data.name}.MEDIA."
+                f"{missing[0][0].origin}: {missing[0][1]} does not exist ({len(missing)} held-out files of the task "
+                f"{data.name} are missing). Fix or remove them, or set TASKS.{data.name}.MEDIA."
             )
 
 

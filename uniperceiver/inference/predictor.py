@@ -4,18 +4,20 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from uniperceiver.data.records import Source
+from uniperceiver.data.split_names import split_name
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.export import ExportedModel
 from uniperceiver.export.folder import is_exported
 from uniperceiver.inference.abilities import caveat, warn_if_media_differ, with_prompt
 from uniperceiver.inference.devices import pick_device, pick_dtype
-from uniperceiver.inference.evaluator import evaluate
+from uniperceiver.inference.evaluator import evaluate, unseen_records
 from uniperceiver.inference.inputs import Inputs, MediaInputs, distinct, in_batches, listed_texts, records_to_score
 from uniperceiver.loading.locating import at_revision, find_folder
 from uniperceiver.loading.model import UniPerceiver
@@ -57,6 +59,8 @@ class Predictor:
         if len(processor.tokenizer) > config.text.vocab_size or processor.image_format.size != config.image.size:
             raise InputError("The tokenizer.json or preprocessor_config.json is not the one saved with these weights.")
         self.model, self.processor, self.batch_size = model, processor, batch_size
+        self.folder: Path | None = None
+        """Where the model was loaded from."""
         self._announced: set[str] = set()
 
     @classmethod
@@ -76,7 +80,9 @@ class Predictor:
         folder = find_folder(at_revision(model, revision))
         kind, device = (ExportedModel, device or "cpu") if is_exported(folder) else (UniPerceiver, device)
         loaded = kind.from_pretrained(folder, device=pick_device(device), dtype=pick_dtype(dtype))
-        return cls(loaded, UniPerceiverProcessor.from_pretrained(folder), batch_size=batch_size)
+        predictor = cls(loaded, UniPerceiverProcessor.from_pretrained(folder), batch_size=batch_size)
+        predictor.folder = folder
+        return predictor
 
     def caption(
         self,
@@ -125,7 +131,7 @@ class Predictor:
         files = MediaInputs(inputs)
         with evaluating(self.model):
             for media in files.places:
-                card = self._card("classification", media, task)
+                card = self._card("classification", media, task, labels)
                 classifier = self._task(Classification, replace(card, template=template or card.template))
                 names, encoded = self._labels(classifier, labels)
                 for places, pixels in files.read(media, classifier.visuals, self.batch_size):
@@ -161,7 +167,7 @@ class Predictor:
             raise InputError(f"There are {len(questions)} questions for {len(files.sources)} inputs.")
         with evaluating(self.model):
             for media in files.places:
-                asked = self._task(VQA, self._card("vqa", media, task))
+                asked = self._task(VQA, self._card("vqa", media, task, answers))
                 chooses = answers is not None or asked.card.labels
                 names, encoded = self._labels(asked, answers) if chooses else ([], None)
                 for places, pixels in files.read(media, asked.visuals, self.batch_size):
@@ -204,7 +210,7 @@ class Predictor:
         task: str | None = None,
     ) -> list[dict[str, float]]:
         """The probability of each label for sentences or pairs. `template` holds `{a}`, `{mask}` and perhaps `{b}`."""
-        card = self._card("text_classification", "text", task)
+        card = self._card("text_classification", "text", task, labels)
         classifier = self._task(TextClassification, replace(card, template=template or card.template))
         inputs = [(each,) if isinstance(each, str) else each for each in ([texts] if isinstance(texts, str) else texts)]
         with evaluating(self.model):
@@ -237,21 +243,27 @@ class Predictor:
         """Score the model as a `kind` of task on data. Of data with marked splits, the default is `test`, else `val`.
 
         Classes that the model was not trained on are taken from the data, which makes the score a zero-shot one.
+        Records that it was trained on are left out.
         """
         if kind not in task_types:
             raise InputError(f"Unknown kind of task {kind!r}. {suggest(kind, task_types)}")
         records = records_to_score(task_types[kind], data)
         options = TaskOptions(eval_batch_size=self.batch_size, extra_metrics=tuple(extra_metrics))
-        card = self._card(kind, media_of(records), task)
-        found = () if kind == "vqa" and self.model.config.chat else task_types[kind].find_labels(records, options)
-        if found and not (card.labels and (kind == "vqa" or set(found) <= set(card.labels))):
+        # Classes are names, which give nothing away. The answers of the scored questions would.
+        found = () if task_types[kind].need == "question" else task_types[kind].find_labels(records, options)
+        card = self._card(kind, media_of(records), task, found)
+        is_training_split = isinstance(data, Source) and split_name(data.split or "") == "train"
+        records = unseen_records(records, card, self.folder, asked_for=is_training_split)
+        if not set(found) <= set(card.labels):
+            if len(found) == 1:
+                raise InputError(f"The data have only one label, {found[0]!r}, so there is nothing to choose among.")
             logger.info("Choosing among the %d labels of the data, which are not the model's own.", len(found))
             card = replace(card, labels=found, label_texts=(), class_prompts=card.class_prompts and not card.labels)
         return evaluate(self.model, task_types[kind](card, self.model.config, self.processor, options), records)
 
-    def _card(self, kind: str, media: Media, name: str | None) -> TaskCard:
+    def _card(self, kind: str, media: Media, name: str | None, labels: Sequence[str] | None = None) -> TaskCard:
         config = self.model.config
-        card = config.card(kind, media, name)
+        card = config.card(kind, media, name, listed_texts(labels))
         if (warning := caveat(config, kind, name)) and kind not in self._announced:
             self._announced.add(kind)
             logger.warning("%s", warning)

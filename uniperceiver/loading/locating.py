@@ -59,8 +59,7 @@ def find_folder(model: str | os.PathLike[str]) -> Path:
     if (path / CONFIG).is_file():
         return _converted(str(path)) if _is_outside(path) else path
     if (path / "model" / CONFIG).is_file():
-        other = f" The one that validated best is {path / 'best'}." * (path / "best" / CONFIG).is_file()
-        logger.info("Using the run's final model, %s.%s", path / "model", other)
+        logger.info("Using the run's final model, %s.", path / "model")
         return find_folder(path / "model")
     if path.is_file():
         raise InputError(f"{path} is a file, not a model folder. `uniperceiver convert` reads the original's files.")

@@ -97,6 +97,8 @@ class TaskCard:
     """The instruction that follows the image, or the question."""
     prompt_ids: tuple[int, ...] = ()
     """Its tokens, so that the model can follow it without a tokenizer."""
+    trained_on: tuple[str, ...] = ()
+    """A digest of each whole data set that it was trained on, which says nothing of any one picture."""
 
     @property
     def route_name(self) -> str:

@@ -1,5 +1,6 @@
 """The architecture, as plain frozen values. Our own models, the original's and pretrained ones all fit it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -338,8 +339,27 @@ class ModelConfig:
         """The classes that the label and FC prompts belong to, where their names are known."""
         return next((card.labels for card in self.tasks if card.class_prompts), ())
 
-    def card(self, kind: str, media: Media = "image", name: str | None = None) -> TaskCard:
+    def card(
+        self, kind: str, media: Media = "image", name: str | None = None, labels: Collection[str] | None = None
+    ) -> TaskCard:
         """The best way that this model has to do a `kind` of task on `media`, or to do it as the task `name` would.
+
+        Of several tasks that would answer differently, the `labels` that are asked about must single one out.
+        """
+        cards, by_task = self.cards(kind, media, name), self.experts.router == "task" or bool(self.experts.stages)
+        if labels:
+            knowing = [card for card in cards if set(labels) <= set(card.labels)]
+            cards = [card for card in knowing if set(labels) == set(card.labels)] or knowing or cards
+        ways = {(by_task and card.route_name, card.prompt, None if labels else card.labels) for card in cards}
+        if len(ways) > 1 and cards[0].name != BASE:
+            raise InputError(
+                f"The model has several tasks for {kind}: {', '.join(card.name for card in cards)}. "
+                "Choose one with --as, or with task= in Python."
+            )
+        return cards[0]
+
+    def cards(self, kind: str, media: Media = "image", name: str | None = None) -> list[TaskCard]:
+        """The tasks that suit best, the newest first.
 
         Images and clips stand in for one another, and a related task lends its route and temperature. A model that
         was trained on none of these still gets a card, so that it can be tried zero-shot.
@@ -349,19 +369,16 @@ class ModelConfig:
         elif not (candidates := [card for card in self.tasks if card.name == name]):
             raise InputError(f"The model has no task called {name!r}. {suggest(name, (c.name for c in self.tasks))}")
         if not candidates:
-            return TaskCard(kind, kind, media, max_length=self.text.max_length)
-        best = min(
-            candidates,
-            key=lambda card: (
-                card.kind != kind,
-                card.kind != _RELATED.get(kind),
-                card.name == BASE,
-                card.media != media,
-            ),
-        )
-        if best.kind == kind:
-            return best
-        unlabelled = replace(
-            best, labels=(), label_texts=(), template="{}", class_prompts=False, prompt="", prompt_ids=()
-        )
-        return replace(unlabelled, kind=kind, temperature=best.temperature_name)
+            return [TaskCard(kind, kind, media, max_length=self.text.max_length)]
+
+        def distance(card: TaskCard) -> tuple[bool, ...]:
+            return card.kind != kind, card.kind != _RELATED.get(kind), card.name == BASE, card.media != media
+
+        def lent(card: TaskCard) -> TaskCard:
+            unlabelled = replace(
+                card, labels=(), label_texts=(), template="{}", class_prompts=False, prompt="", prompt_ids=()
+            )
+            return replace(unlabelled, kind=kind, temperature=card.temperature_name)
+
+        least = min(map(distance, candidates))
+        return [card if card.kind == kind else lent(card) for card in candidates if distance(card) == least]

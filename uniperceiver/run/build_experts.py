@@ -29,11 +29,10 @@ def describe_experts(
     was_trained_whole = start.experts.rank and not start.experts.stages
     if experts.rank and adapts and not was_trained_whole:  # `build_model` then freezes all that `start` came with.
         return _with_stage(experts, start, trained) if training else start.experts
-    if was_trained_whole and training:
-        logger.warning(
-            "The low-rank experts of %s were trained from scratch and serve all its tasks, so no stage is added. All "
-            "its weights train, and it may forget.",
-            config.MODEL.WEIGHTS,
+    if was_trained_whole and training and config.MOE.RANK:
+        raise InputError(
+            f"The low-rank experts of {config.MODEL.WEIGHTS} were trained from scratch and serve all its tasks, so no "
+            "stage can be added. To train all its weights, which may make it forget, set MOE.RANK null."
         )
     if not experts.rank and model.image.tower and model.text.tower and experts.router not in ("none", "modality"):
         raise InputError(
@@ -98,11 +97,7 @@ def _with_stage(experts: ExpertConfig, start: ModelConfig, trained: Sequence[Tas
                 f"Training {card.route} would change {card.name}, which shares its route. Rename the task."
             )
         if card.name in names:
-            logger.warning(
-                "The task %s goes on from the one of that name in MODEL.WEIGHTS, and replaces it. To keep both, give "
-                "the new one another name.",
-                card.name,
-            )
+            logger.info("Continuing the task %s of the starting model.", card.name)
     return replace(experts, tasks=(), stages=(*start.experts.stages, names))
 
 

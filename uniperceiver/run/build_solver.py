@@ -9,14 +9,17 @@ from typing import Any
 
 import torch
 
-from uniperceiver.config.load import Config
+from uniperceiver.config.load import Config, with_keys
 from uniperceiver.errors import InputError
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import ModelConfig
 from uniperceiver.parallel import Mesh, Parallelism, Recompute
 from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.training.parameters import parameter_groups, select
 from uniperceiver.training.solver import SolverConfig, steps_per_epoch
 
 _LONGEST_EVAL_PERIOD = 500
+_HIGHEST_TOWER_RATE, _TOWER_RATE = 1e-4, 1e-5
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +44,26 @@ def build_mesh(config: Config, model: ModelConfig, device: torch.device) -> Mesh
 
 def build_recompute(config: Config) -> Recompute:
     return Recompute(config.RECOMPUTE.BLOCKS, config.RECOMPUTE.ACTIVATIONS, config.RECOMPUTE.PER_RANK)
+
+
+def with_tower_rates(config: Config, model: UniPerceiver) -> Config:
+    """A rate that suits new weights wrecks a pretrained tower, so one that trains is slowed unless it has a factor."""
+    solver, factors = config.SOLVER, dict(config.SOLVER.LR_FACTORS)
+    scales = parameter_groups(model, solver.WEIGHT_DECAY, solver.LAYER_DECAY, factors)
+    for side in ("image", "text"):
+        if model.config.side(side).tower is None or model.config.experts.stages or side in factors:
+            continue
+        tower = {name: model.get_parameter(name) for name in select(model, side, "")}
+        rates = {name: solver.BASE_LR * scales[name][0] for name in tower if tower[name].requires_grad}
+        fast = sum(tower[name].numel() for name in rates if rates[name] > _HIGHEST_TOWER_RATE)
+        if 2 * fast > sum(each.numel() for each in tower.values()):
+            factors[side] = _TOWER_RATE / max(rates.values())
+            logger.info(
+                "The pretrained %s tower is not frozen, so it trains at %g. MODEL.FREEZE [%s] keeps it as it is, and "
+                "SOLVER.LR_FACTORS.%s sets its share of BASE_LR.",
+                *(side, _TOWER_RATE, side, side),
+            )
+    return with_keys(config, {"SOLVER.LR_FACTORS": Config(factors)})
 
 
 def build_solver_config(config: Config, model: ModelConfig, tasks: Sequence[TaskData]) -> SolverConfig:

@@ -48,11 +48,13 @@ def build_tasks(
     cards, splits = [], dict(splits)
     for name, keys in config.TASKS.items():
         media = media_of([*splits[name].train, *splits[name].test])
-        stored = start.config.card(keys.TYPE, media, name if any(name == c.name for c in start.config.tasks) else None)
+        earlier = next((card for card in start.config.tasks if card.name == name), None)
+        stored = start.config.cards(keys.TYPE, media, earlier and name)[0]
         labels = tuple(keys.LABELS)
         if not labels and not (start.config.chat and keys.TYPE == "vqa"):  # A chat model writes its answers.
             labels = _find_labels(name, kinds[name], splits[name], options[name], stored)
         cards.append(build_card(name, keys, media, labels, start.config, start.image_format.crop))
+        cards[-1] = replace(cards[-1], trained_on=_trained_on(name, splits[name], earlier))
         if keys.LABEL_SET:
             labels, wording, splits[name] = apply_label_set(config, name, splits[name], start.tokenizer)
             cards[-1] = replace(cards[-1], labels=labels, label_texts=wording)
@@ -82,10 +84,7 @@ def build_tasks(
                 *(dominant[0], 100 * dominant[1], name, name),
             )
         if len(task.card.labels) == 1:
-            logger.warning(
-                "%s has only one label to choose, %r, so it learns nothing and its score of 100 means nothing.",
-                name, task.card.labels[0],
-            )  # fmt: skip
+            raise InputError(f"TASKS.{name} has only one label to choose, {task.card.labels[0]!r}. It needs two.")
         val = evenly_spaced(data.val, keys.VAL_LIMIT) if config.SOLVER.EVAL_PERIOD != 0 else ()
         tasks.append(
             TaskData(task, samples, val, data.test, keys.WEIGHT, keys.BATCH_SIZE, keys.LOSS_WEIGHT, keys.BALANCE)
@@ -99,7 +98,7 @@ def build_card(
     """Keys that are not given follow the nearest task of the `start` model, where that has any."""
     video, where = keys.VIDEO, f"TASKS.{name}"
     stored = next((card for card in start.tasks if card.name == name and card.kind == keys.TYPE), None)
-    nearest = stored or start.card(keys.TYPE, media)
+    nearest = stored or start.cards(keys.TYPE, media)[0]
     worded = stored or next((card for card in start.tasks if card.name == BASE and card.kind == keys.TYPE), None)
     if nearest.name not in (card.name for card in start.tasks):
         nearest = replace(nearest, crop=crop)
@@ -170,15 +169,18 @@ def build_options(name: str, keys: Config) -> TaskOptions:
     )
 
 
+def _trained_on(name: str, splits: Splits, earlier: TaskCard | None) -> tuple[str, ...]:
+    known = earlier.trained_on if earlier else ()
+    if splits.unsplit and splits.contents.of_whole(splits.test) in known:
+        raise InputError(f"TASKS.{name}: the model is trained on all that it would be scored on. Give other TEST_DATA.")
+    return (*known, splits.contents.of_whole(splits.pool)) if splits.train else known
+
+
 def _find_labels(
     name: str, kind: type[Task], splits: Splits, options: TaskOptions, stored: TaskCard
 ) -> tuple[str, ...]:
     """Classes are names, which give nothing away. The answers of the scored questions would."""
-    is_vqa, scored = kind.need == "question", [*splits.val, *splits.test]
+    is_vqa = kind.need == "question"
     if not splits.train and stored.labels and (is_vqa or stored.name == name):
         return stored.labels
-    if is_vqa and splits.pool:
-        return kind.find_labels(splits.train or splits.pool, options)
-    if is_vqa:
-        logger.warning("%s chooses among the answers of the questions that it is scored on; LABELS sets others.", name)
-    return kind.find_labels([*splits.pool, *scored], options)
+    return kind.find_labels(splits.train if is_vqa else [*splits.pool, *splits.val, *splits.test], options)

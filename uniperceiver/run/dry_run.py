@@ -17,11 +17,10 @@ from uniperceiver.inference.devices import pick_device
 from uniperceiver.inference.evaluator import check_files
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.parallel.estimate import Estimate, Setup, Workload, estimate
-from uniperceiver.run.build_model import build_model, load_start
+from uniperceiver.run.build import plan_run
 from uniperceiver.run.build_solver import build_parallelism, build_recompute, build_solver_config
-from uniperceiver.run.build_tasks import build_tasks
-from uniperceiver.run.folder import check_folder
 from uniperceiver.run.placeholder_data import ASSUMED, with_placeholders
+from uniperceiver.run.resuming import begin, check_resumable
 from uniperceiver.run.splits import read_splits
 from uniperceiver.seeding import seeded
 from uniperceiver.tasks import TASK_TYPES, Task
@@ -57,21 +56,21 @@ def dry_run(
     if world < 1:
         raise InputError(f"The world size must be at least 1, not {world}.")
     plan.check_ranks(world)
-    check_folder(config, Path(config.OUTPUT_DIR).expanduser(), resume)
+    folder = Path(config.OUTPUT_DIR).expanduser()
+    config, start = begin(config, folder)
     with TemporaryDirectory() as scratch:  # For built-in data.
-        config = with_keys(config, {"OUTPUT_DIR": scratch})
+        asked, config = config, with_keys(config, {"OUTPUT_DIR": scratch})
         try:
             splits, from_data = read_splits(config, task_types, training=True), True
         except (InputError, OSError) as error:
             config, task_types = with_placeholders(config, task_types)
             splits, from_data = read_splits(config, task_types, training=True), False
             logger.warning("A real start would stop here: %s\nPlanning from the keys instead: %s.", error, ASSUMED)
-        start = load_start(config)
-        architecture, processor, tasks = build_tasks(config, start, splits, task_types, training=True)
-        model, _ = build_model(config, start, architecture, training=True)
+        model, _, processor, tasks = plan_run(config, start, splits, task_types, training=True)
         check_trainable(model, tasks)
         if from_data:
             check_files(tasks)
+        check_resumable(asked, folder, splits if from_data else None, model.config, resume=resume)
         workloads = _workloads(model, [data for data in tasks if data.train], config.SOLVER.TASKS_PER_STEP, config.SEED)
     solver, plan = build_solver_config(config, model.config, tasks), plan.for_model(model.config)
     plan.check_model(model.config)

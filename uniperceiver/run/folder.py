@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from uniperceiver.config.load import RESOLVED_HEADING, Config, changes_between, dump_config, is_resolved, load_config
+from uniperceiver.config.load import RESOLVED_HEADING, Config, dump_config, is_resolved, load_config, with_keys
 from uniperceiver.errors import InputError
 from uniperceiver.files import atomic_file, recover_folder
 from uniperceiver.loading import storage
@@ -19,27 +19,21 @@ from uniperceiver.training.guards import exclusive
 from uniperceiver.training.resume import is_checkpoint, list_checkpoints
 from uniperceiver.training.saving import SCRATCH
 
-# What a checkpoint's tensors mean depends on these, except for the few after them.
-_FIXED_ON_RESUME = ("MODEL.", "MOE.", "PROMPT.", "TOKENIZER.", "SOLVER.OPTIMIZER", "SOLVER.BEST_BY", "SEED")
-_FREE_ON_RESUME = (
-    "MODEL.DEVICE",
-    "MODEL.DROP",
-    "MODEL.WEIGHTS",
-    "MOE.BALANCE_LOSS",
-    "MOE.NOISE",
-    "MOE.TOKEN.Z_LOSS",
-    "MOE.TOKEN.NOISE",
-    "TOKENIZER.BPE",
-)
-
 MODELS = ("model", "best")
 
 logger = logging.getLogger(__name__)
 
 
 def has_run(folder: Path) -> bool:
-    has_best = (folder / "best" / storage.WEIGHTS).exists() and is_resolved(folder / "config.yaml")
+    """Whether it holds anything that was learned. A run that failed before it saved any has left nothing to lose."""
+    log = folder / "metrics.jsonl"  # Until a step is validated, `best/` is the starting model.
+    has_best = (folder / "best" / storage.WEIGHTS).exists() and log.is_file() and b'"val/' in log.read_bytes()
     return has_best or (folder / "model" / storage.WEIGHTS).exists() or bool(list_checkpoints(folder / "checkpoints"))
+
+
+def config_as_begun(folder: Path) -> Config | None:
+    """That of the run in the folder, if there is one."""
+    return load_config(folder / "config.yaml") if has_run(folder) and is_resolved(folder / "config.yaml") else None
 
 
 def _is_of_an_earlier_release(folder: Path) -> bool:
@@ -88,56 +82,28 @@ def writing(config: Config, folder: Path, names: Sequence[str], given: DataFiles
         yield
 
 
-def keys_as_begun(config: Config, folder: Path) -> dict[str, object]:
-    """Where `config` leaves the kind of experts open, a run that is resumed keeps the kind that it has."""
-    if not (has_run(folder) and is_resolved(folder / "config.yaml")):
-        return {}
-    stored = load_config(folder / "config.yaml").MOE
-    return {f"MOE.{name}": stored[name] for name in ("BASE", "NOISE") if config.MOE[name] is None}
+def with_keys_as_begun(config: Config, begun: Config) -> Config:
+    """Where `config` leaves the kind of experts or a tower's rate open, a run that is resumed keeps what it has."""
+    kept = {f"MOE.{name}": begun.MOE[name] for name in ("BASE", "NOISE") if config.MOE[name] is None}
+    factors = {side: factor for side, factor in begun.SOLVER.LR_FACTORS.items() if side in ("image", "text")}
+    return with_keys(config, kept | {"SOLVER.LR_FACTORS": Config(factors | config.SOLVER.LR_FACTORS)})
 
 
-def check_folder(config: Config, folder: Path, resume: bool) -> None:
+def check_folder(config: Config, folder: Path) -> None:
     """Refuse to train into a folder where that would lose something."""
     if (folder / storage.CONFIG).exists():
         raise InputError(f"{folder} is a model folder. Set another OUTPUT_DIR.")
-    _check_start_is_safe(config, folder)
+    if config.MODEL.WEIGHTS is not None:
+        start, run = Path(config.MODEL.WEIGHTS).expanduser().resolve(), folder.resolve()
+        is_own_checkpoint = start.parent == run / "checkpoints" and is_checkpoint(start)
+        if is_own_checkpoint or start in (run, *(run / name for name in MODELS)):
+            raise InputError(
+                f"MODEL.WEIGHTS is {config.MODEL.WEIGHTS}, which this run would replace. Set another OUTPUT_DIR."
+            )
     if not _is_of_an_earlier_release(folder):
         check_ours(folder, training_files(config))
-    if not has_run(folder):
-        return
-    if not resume:
-        raise InputError(f"{folder} already holds a run. Add --resume to go on with it, or set another OUTPUT_DIR.")
-    if (folder / "model").exists() and not list_checkpoints(folder / "checkpoints"):
+    if has_run(folder) and (folder / "model").exists() and not list_checkpoints(folder / "checkpoints"):
         raise InputError(f"{folder} holds a finished model and no checkpoint to resume from. Set another OUTPUT_DIR.")
-    if not (folder / "config.yaml").exists():
-        return
-    changes = changes_between(load_config(folder / "config.yaml"), config)
-    lines = {name: f"{name}: {old} -> {new}" for name, (old, new) in changes.items()}
-    fixed = [
-        line
-        for name, line in lines.items()
-        if name.startswith(_FIXED_ON_RESUME) and not name.startswith(_FREE_ON_RESUME)
-    ]
-    if fixed:
-        raise InputError(
-            f"The run in {folder} cannot be resumed with these changes: {'; '.join(fixed)}. "
-            "Undo them, or set another OUTPUT_DIR."
-        )
-    if lines:
-        logger.warning("The config has changed since the run was last started: %s.", "; ".join(lines.values()))
-
-
-def _check_start_is_safe(config: Config, folder: Path) -> None:
-    if config.MODEL.WEIGHTS is None:
-        return
-    start, folder = Path(config.MODEL.WEIGHTS).expanduser().resolve(), folder.resolve()
-    if start in (folder, *(folder / name for name in MODELS)) or (
-        start.parent == folder / "checkpoints" and is_checkpoint(start)
-    ):
-        raise InputError(
-            f"MODEL.WEIGHTS is {config.MODEL.WEIGHTS}, which this run would replace. Set another OUTPUT_DIR or, to go "
-            "on with the run that is there, add --resume and give it the MODEL.WEIGHTS that it had."
-        )
 
 
 def keep_finished_models(folder: Path) -> None:

@@ -55,7 +55,9 @@ def apply_label_set(config: Config, name: str, splits: Splits, tokenizer: TextTo
             if index in by_index
         }
     train, val, test = (_relabel(each, known, path, len(labels)) for each in (splits.train, splits.val, splits.test))
-    return LabelSet(tuple(labels), tuple(texts) if labels != texts else (), Splits(train, val, test))
+    return LabelSet(
+        tuple(labels), tuple(texts) if labels != texts else (), replace(splits, train=train, val=val, test=test)
+    )
 
 
 def _relabel(records: Sequence[Record], known: Mapping[str, str], path: Path, count: int) -> list[Record]:

@@ -3,42 +3,35 @@
 That is the architecture, the tokenizer, and digests of the records that each task trains on and holds out.
 """
 
+import json
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
+from uniperceiver.data.contents import DIGESTS, Digests, by_name, write_digests
 from uniperceiver.data.records import Record
 from uniperceiver.errors import InputError
 from uniperceiver.files import atomic_folder
 from uniperceiver.loading import storage
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.model import ModelConfig
-from uniperceiver.run.splits import Splits, content_digest
+from uniperceiver.run.splits import Splits, is_by_name
 from uniperceiver.seeding import derive_seed
 
-SETUP, _RECORDS = "setup", "records.safetensors"
+SETUP = Path(DIGESTS).parent.name
 
 logger = logging.getLogger(__name__)
 
 
-def has_setup(run: Path) -> bool:
-    return (run / SETUP / _RECORDS).is_file()
-
-
-def write_setup(
-    run: Path, architecture: ModelConfig, processor: UniPerceiverProcessor, digests: Mapping[str, Tensor]
-) -> None:
+def write_setup(run: Path, architecture: ModelConfig, processor: UniPerceiverProcessor, digests: Digests) -> None:
     with atomic_folder(run / SETUP) as temporary:
         storage.write_config(temporary, architecture)
         processor.save_pretrained(temporary)
-        storage.write_tensors(temporary / _RECORDS, digests)
+        write_digests(temporary / Path(DIGESTS).name, digests)
 
 
 def read_setup(run: Path) -> tuple[ModelConfig, UniPerceiverProcessor]:
-    if not has_setup(run):
+    if not (run / DIGESTS).is_file():
         raise InputError(
             f"A checkpoint needs its run's {SETUP}/ for the architecture and tokenizer, and {run} has none. Resume the "
             "run with its own data and SOLVER.MAX_ITER set to the checkpoint's step, which writes model/."
@@ -47,39 +40,61 @@ def read_setup(run: Path) -> tuple[ModelConfig, UniPerceiverProcessor]:
     return processor.config, processor
 
 
-def read_digests(run: Path) -> dict[str, Tensor]:
-    return storage.read_tensors(run / SETUP / _RECORDS)[0]
-
-
-def held_out(digests: Mapping[str, Tensor]) -> dict[str, set[int]]:
-    """By task, the files or texts that the run held out of the training data."""
-    return {name.removeprefix("held/"): set(digests[name].tolist()) for name in digests if name.startswith("held/")}
-
-
-def digest_splits(splits: Mapping[str, Splits], earlier: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The digests to store. Says how the records differ from the `earlier` ones of a run that is being resumed."""
-    before = earlier.get("trained", _tensor([]))
-    digests = {"trained": _tensor(content_digest(record) for each in splits.values() for record in each.train)}
+def digest_splits(splits: Mapping[str, Splits], earlier: Digests) -> Digests:
+    """The digests to store. What was trained on, by this run or by the one that it starts from, is never dropped."""
+    digests = {key: each for key, each in earlier.items() if key.startswith("trained/")}
+    learned = {digest for each in splits.values() for digest in each.contents.of(each.train)}
     for name, each in splits.items():
-        if each.picked:
-            digests[f"held/{name}"] = _tensor(map(content_digest, each.val))
-        for part, records in (("training", each.train), ("held-out", [*each.val, *each.test])):
-            new = digests[f"{part}/{name}"] = _tensor(map(_record_digest, records))
-            if (old := earlier.get(f"{part}/{name}")) is not None and not new.equal(old):
-                added, gone = (int(torch.isin(a, b, invert=True).sum()) for a, b in ((new, old), (old, new)))
+        digests[f"trained/{name}"] = learned | digests.get(f"trained/{name}", set())
+        digests[f"shown/{name}"] = each.contents.of(each.train)
+        digests[f"held/{name}"] = each.contents.of(each.val if each.picked else ())
+        for part, records in _parts(each).items():
+            digests[f"{part}/{name}"] = {_record_digest(record, each.contents) for record in records}
+    return digests
+
+
+def other_data(splits: Mapping[str, Splits], earlier: Digests, renamed: Set[str]) -> str | None:
+    """Why these are not the data that a run began with, if they are not.
+
+    A task may have the annotations of its files edited, unless it is one of those whose `DATA` was `renamed`.
+    """
+    known = {name: each for name, each in splits.items() if each.train and earlier.get(f"training/{name}")}
+    if not known:
+        return "it trained other tasks"
+    for name, each in known.items():
+        identify = by_name if is_by_name(earlier) else each.contents
+        if name in renamed:
+            old, new = earlier[f"training/{name}"], {_record_digest(record, identify) for record in each.train}
+        else:
+            old = earlier["trained" if is_by_name(earlier) else f"shown/{name}"]
+            new = {digest for record in each.train for digest in identify(record)}
+        if 2 * len(old & new) < min(len(old), len(new)):
+            return f"{name} was trained on other data"
+    return None
+
+
+def note_edits(splits: Mapping[str, Splits], earlier: Digests) -> bool:
+    """Say how the records differ from those of the run's last start. Returns whether any to train on do."""
+    edited = set()
+    for name, each in splits.items():
+        identify = by_name if is_by_name(earlier) else each.contents
+        for part, records in _parts(each).items():
+            old, new = earlier.get(f"{part}/{name}", set()), {_record_digest(record, identify) for record in records}
+            if old != new:
+                edited.add(part)
                 logger.warning(
                     "The %s data of %s have changed since the run was last started: %d records are new or edited, "
-                    "and %d are gone or edited.", part, name, added, gone
-                )  # fmt: skip
-        scored = _tensor(map(content_digest, [*each.val, *each.test]))
-        if seen := int((torch.isin(scored, before) & ~torch.isin(scored, digests["trained"])).sum()):
-            logger.warning("%d of the samples that %s is now scored on were trained on, which flatters it.", seen, name)
-    return digests | {"trained": torch.cat([before, digests["trained"]]).unique()}
+                    "and %d are gone or edited.",
+                    *(part, name, len(new - old), len(old - new)),
+                )
+    return "training" in edited
 
 
-def _record_digest(record: Record) -> int:
-    return derive_seed(content_digest(record), record.captions, record.label, record.question, record.answers)
+def _parts(splits: Splits) -> dict[str, Sequence[Record]]:
+    return {"training": splits.train, "held-out": [*splits.val, *splits.test]}
 
 
-def _tensor(digests: Iterable[int]) -> Tensor:
-    return torch.tensor(list(digests), dtype=torch.int64).unique()
+def _record_digest(record: Record, identify: Callable[[Record], tuple[int, ...]]) -> int:
+    more = [(each.role, each.text) for each in record.conversation.messages[:-1]] if record.conversation else []
+    more += [("fields", json.dumps(record.fields))] if record.fields else []
+    return derive_seed(*identify(record), record.captions, record.label, record.question, record.answers, *more)

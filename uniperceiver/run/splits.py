@@ -2,18 +2,21 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
+from uniperceiver import comm
 from uniperceiver.config.load import Config, data_path
+from uniperceiver.data.contents import Contents, Digests, by_name, read_digests
 from uniperceiver.data.digits import write_digit_scenes, write_warped_digits
 from uniperceiver.data.records import Record, Source
-from uniperceiver.data.splits import content, hold_out, share_of
+from uniperceiver.data.splits import hold_out, share_of
 from uniperceiver.errors import InputError, suggest
+from uniperceiver.families.pretrained import Pretrained
 from uniperceiver.inputs.stills import check_media
-from uniperceiver.seeding import derive_seed
 from uniperceiver.tasks import Task
+from uniperceiver.training.resume import is_checkpoint
 
 BUILTIN = {"builtin:scenes": "scenes.jsonl", "builtin:digits": "digits.jsonl", "builtin:warped": "warped/digits.jsonl"}
 
@@ -29,56 +32,107 @@ class Splits:
     pool: Sequence[Record] = ()
     """The training records before any were held out or left out. Evaluation reads them only to hold some out."""
     picked: bool = False
-    """Whether `val` was picked from the pool here, rather than given by the data."""
+    """Whether `val` is picked from the pool here, rather than given by the data."""
+    unsplit: bool = False
+    """Whether `test` is all the data of a task that is only scored."""
+    contents: Contents = field(default_factory=lambda: Contents(()))
 
 
-def content_digest(record: Record) -> int:
-    """Stands for a record's file or text, wherever the data lie."""
-    return derive_seed(*(record.texts if record.file is None else record.file.parts[-2:]))
+def is_by_name(digests: Digests) -> bool:
+    """Whether they are those of an earlier release's run."""
+    return "trained" in digests
 
 
-def read_splits(
-    config: Config, task_types: Mapping[str, type[Task]], *, training: bool, held: Mapping[str, Set[int]] | None = None
-) -> dict[str, Splits]:
-    """Only what the run will use is read, so evaluating on a given split needs no training files.
+def inherited_digests(config: Config, start: Pretrained) -> Digests:
+    """What the starting model's tasks were trained on, if it still lies in its run's folder."""
+    weights = config.MODEL.WEIGHTS
+    place = Path(weights).expanduser().resolve().parent if is_checkpoint(weights) else start.folder
+    digests = read_digests(place.resolve().parent) if place else {}
+    return {key: each for key, each in digests.items() if key.startswith("trained/")}
 
-    `held` has, by task, the `content_digest` of what an earlier start of the run held out. That choice stands.
-    """
+
+def check_tasks(config: Config, task_types: Mapping[str, type[Task]]) -> None:
     for name, keys in config.TASKS.items():
         if keys.TYPE not in task_types:
             raise InputError(
                 f"TASKS.{name}.TYPE cannot be {keys.TYPE!r}. {suggest(keys.TYPE, task_types)} "
                 "A task of your own needs --plugin."
             )
-    splits = {
-        name: _read_task(config, name, task_types[keys.TYPE], training, (held or {}).get(name))
+        if not (config.DATA or keys.DATA or keys.VAL_DATA or keys.TEST_DATA):
+            raise _no_data(name)
+
+
+def read_splits(
+    config: Config,
+    task_types: Mapping[str, type[Task]],
+    *,
+    training: bool,
+    earlier: Digests | None = None,
+    group: comm.Group = None,
+) -> dict[str, Splits]:
+    """No file or text is both trained on and scored, under any name or in any task.
+
+    Only what the run will use is read, so evaluating on a given split needs no training files. `earlier` says what the
+    model has been trained on already, and what an earlier start of the run held out. That choice stands.
+    """
+    check_tasks(config, task_types)
+    earlier = earlier or {}
+    read = {
+        name: _read_task(config, name, task_types[keys.TYPE], training, f"trained/{name}" in earlier)
         for name, keys in config.TASKS.items()
     }
-    # What is held out for one task must not be learned through another.
-    picked = {content(record) for each in splits.values() if each.picked for record in each.val}
+    contents = Contents((record for each in read.values() for record in (*each.pool, *each.val, *each.test)), group)
+    splits = {
+        name: _choose_scored(name, replace(each, contents=contents), config.TASKS[name].VAL_FRACTION, earlier)
+        for name, each in read.items()
+    }
+    scored = contents.of(record for each in splits.values() if not each.unsplit for record in (*each.val, *each.test))
     for name, each in splits.items():
-        keys = config.TASKS[name]
-        if training and keys.WEIGHT > 0:
-            kept = [record for record in each.pool if content(record) not in picked]
-            if not kept:
-                raise InputError(
-                    f"TASKS.{name} has no records to train on. Check TRAIN_SPLIT, or set WEIGHT 0 to only score it."
-                )
-            splits[name] = replace(each, train=share_of(kept, keys.TRAIN_FRACTION))
-    learned = {content(record) for each in splits.values() for record in each.train}
-    for name, each in splits.items():
-        scored = {content(record) for record in (*each.val, *each.test)}
-        if seen := len(scored & learned):
-            logger.warning(
-                "%d of the %d samples that %s is scored on are trained on too, which flatters it.",
-                seen,
-                len(scored),
-                name,
+        if not training or not config.TASKS[name].WEIGHT:
+            continue
+        if not (kept := contents.without(scored, each.pool)):
+            cause = "All of them show files or texts that are scored too" if each.pool else "Check TRAIN_SPLIT"
+            raise InputError(
+                f"TASKS.{name} has no records to train on. {cause}. Give it other data, or WEIGHT 0 to only score it."
             )
-    return splits
+        if overlap := len(each.pool) - len(kept) - len(each.val) * each.picked:
+            logger.warning(
+                "%d of the %d training records of %s are left out, since their files or texts are scored too.",
+                *(overlap, len(each.pool), name),
+            )
+        splits[name] = replace(each, train=share_of(kept, config.TASKS[name].TRAIN_FRACTION))
+    learned = contents.of(record for each in splits.values() for record in each.train)
+    return {name: _unseen(name, each, learned) if each.unsplit else each for name, each in splits.items()}
 
 
-def _read_task(config: Config, name: str, kind: type[Task], training: bool, held: Set[int] | None) -> Splits:
+def _choose_scored(name: str, splits: Splits, fraction: float, earlier: Digests) -> Splits:
+    contents, pool, trained = splits.contents, splits.pool, earlier.get(f"trained/{name}", set())
+    if splits.picked:
+        held = earlier.get(f"held/{name}", set())
+        identify = by_name if is_by_name(earlier) else contents
+        picks = [record for record in pool if all(digest in held for digest in identify(record))]
+        # Copies count as one, and go where the first of them goes.
+        firsts = list({contents(record): record for record in reversed(pool)}.values())
+        usual = hold_out(firsts, fraction)
+        picks = picks or contents.without(trained, usual) or hold_out(contents.without(trained, firsts), fraction)
+        shown = contents.of(filter(_is_readable, picks or usual))
+        val = [record for record in pool if shown.issuperset(contents(record))]
+        logger.info("%s has no validation split, so %d of its records are held out as one.", name, len(val))
+        splits = replace(splits, val=val, test=splits.test or val)
+    return _unseen(name, splits, trained)
+
+
+def _unseen(name: str, splits: Splits, trained: Set[int]) -> Splits:
+    val, test = (splits.contents.without(trained, each) for each in (splits.val, splits.test))
+    if splits.test and not test:
+        raise InputError(f"TASKS.{name}: the model is trained on all that it would be scored on. Give other TEST_DATA.")
+    for part, before, after in (("validation", splits.val, val), ("scored", splits.test, test)):
+        if seen := len(before) - len(after):
+            logger.warning("%d of the %s records of %s are left out: the model is trained on them.", seen, part, name)
+    return replace(splits, val=val, test=test)
+
+
+def _read_task(config: Config, name: str, kind: type[Task], training: bool, knows_trained: bool) -> Splits:
     keys, read = config.TASKS[name], _reader(config, name, kind)
     data, media = (keys.DATA, keys.MEDIA) if keys.DATA else (config.DATA, keys.MEDIA or config.MEDIA)
 
@@ -99,8 +153,7 @@ def _read_task(config: Config, name: str, kind: type[Task], training: bool, held
             if stray := [record for record in unmarked if not str(record.split).endswith("_mismatched")]:
                 logger.warning("%s leaves out %d records in no split, such as %s.", name, len(stray), stray[0].origin)
             return marked
-        taken = {content(record) for part in ("val", "test") for record in given(part)}
-        return [record for record in unmarked if content(record) not in taken] or unmarked
+        return unmarked
 
     trained, validates = keys.WEIGHT > 0, config.SOLVER.EVAL_PERIOD != 0
     test = given("test") if config.EVAL.SPLIT == "test" else []
@@ -109,18 +162,18 @@ def _read_task(config: Config, name: str, kind: type[Task], training: bool, held
     if training and trained and kind.need == "question" and val and not any(record.answers for record in val):
         raise InputError(f"{val[0].origin}: these questions have no answers, so they cannot validate. Use TEST_DATA.")
     if not trained:
-        return Splits((), val, test or val or read(data, media, None))
+        return Splits((), val, test or val or read(data, media, None), unsplit=not (test or val))
     if val or not needs_val or not keys.VAL_FRACTION:
         return Splits((), val, test or val, training_pool() if training else ())
-    if not training and not validates and given("test"):
+    if not training and not validates and not knows_trained and given("test"):
         logger.warning(
             "%s has no validation split. Unless it was trained with EVAL.SPLIT val, it has seen these.", name
         )
-    pool = training_pool()
-    val = [record for record in pool if content_digest(record) in held] if held else []
-    val = list(filter(_is_readable, val or hold_out(pool, keys.VAL_FRACTION)))
-    logger.info("%s has no validation split, so %d of its records are held out as one.", name, len(val))
-    return Splits((), val, test or val, pool, picked=True)
+    return Splits((), (), test, training_pool(), picked=True)
+
+
+def _no_data(name: str) -> InputError:
+    return InputError(f"Set DATA, or TASKS.{name}.DATA, to an annotation file, a folder of class folders or shards.")
 
 
 def _reader(
@@ -131,9 +184,7 @@ def _reader(
     @cache
     def read(data: str | None, media: str | None, split: str | None) -> list[Record]:
         if data is None:
-            raise InputError(
-                f"Set DATA, or TASKS.{name}.DATA, to an annotation file, a folder of class folders or shards."
-            )
+            raise _no_data(name)
         path, names = _locate(config, data), data_path(config, keys.LABEL_NAMES)
         try:
             return kind.read(Source(path, data_path(config, media), split, dict(keys.COLUMNS), names, keys.ENCODING))
@@ -172,8 +223,8 @@ def _locate(config: Config, data: str) -> Path:
 def _is_readable(record: Record) -> bool:
     """An unreadable file is left to training, which skips and counts it. In evaluation it would end the run."""
     try:
-        if record.file is not None:
-            check_media(record.file)
+        for file in record.files:
+            check_media(file)
     except InputError:
         return False
     return True

@@ -1,4 +1,4 @@
-"""What a run says of itself: before it trains, when it is done, and in its models' cards."""
+"""What a run says of itself: before it trains, when it is done, and in its model's card."""
 
 import logging
 from collections.abc import Sequence
@@ -41,8 +41,8 @@ def describe_run(sharded: ShardedModel, tasks: Sequence[TaskData], dtype: torch.
 
 
 def report_best(trainer: Trainer) -> None:
-    """Which step `model/` holds, and how it compares with the best that validation saw."""
-    progress, model, best = trainer.progress, trainer.folder / "model", trainer.folder / "best"
+    """Which step `model/` holds, and how it compares with the last."""
+    progress, model = trainer.progress, trainer.folder / "model"
 
     def main_scores(scores: Scores) -> str:
         metrics = {name: data.task.main_metric for name, data in trainer.tasks.items() if data.train and name in scores}
@@ -50,19 +50,12 @@ def report_best(trainer: Trainer) -> None:
             return ", ".join(f"{name} loss {scores[name]['loss']:.3f}" for name in metrics)
         return ", ".join(f"{name} {metric} {scores[name].get(metric) or 0:.1f}" for name, metric in metrics.items())
 
-    last, top = main_scores(progress.last_scores), main_scores(progress.best_scores)
-    if not trainer.validates or progress.best_step in (None, trainer.step):
+    if trainer.model_step == trainer.step:
         logger.info("Saved the model in %s.", model)
-    elif trainer.model_step != trainer.step:
-        kept = f"the model of step {progress.best_step}" if progress.best_step else "the starting model"
-        logger.info("Saved %s in %s, since it validated best: %s. The last step had %s.", kept, model, top, last)
-    else:
-        logger.log(
-            logging.INFO if last == top else logging.WARNING,
-            "Two models are saved, and the scores below are the last one's. In validation:\n"
-            "  the last, of step %d, in %s: %s\n  the best, of step %d, in %s: %s",
-            trainer.step, model, last, progress.best_step, best, top,
-        )  # fmt: skip
+        return
+    kept = f"the model of step {progress.best_step}" if progress.best_step else "the starting model"
+    last, top = main_scores(progress.last_scores), main_scores(progress.best_scores)
+    logger.info("Saved %s in %s, since it validated best: %s. The last step had %s.", kept, model, top, last)
 
 
 def report_changes(tasks: Sequence[TaskData], before: Scores, after: Scores) -> None:
@@ -82,26 +75,22 @@ def report_changes(tasks: Sequence[TaskData], before: Scores, after: Scores) -> 
             )
 
 
-def write_cards(config: Config, trainer: Trainer, scores: Scores) -> None:
-    """The README of `model/`, with the final scores, and of `best/`, with its validation scores."""
-    folder, sharded = trainer.folder, trainer.sharded
+def write_card(config: Config, trainer: Trainer, scores: Scores) -> None:
+    """The README of `model/`, with the final scores."""
+    folder, readme = trainer.folder, "model/README.md"
+    if is_edited(folder, readme):
+        logger.warning("%s may have been edited, so it is left as it is. Check its scores.", folder / readme)
+        return
     sources = {name: keys.DATA or config.DATA or keys.TEST_DATA or keys.VAL_DATA for name, keys in config.TASKS.items()}
-    for model, results in (("model", scores), ("best", trainer.progress.best_scores)):
-        if model == "best" and not (trainer.validates and results and (folder / model).exists()):
-            continue
-        if is_edited(folder, readme := f"{model}/README.md"):
-            logger.warning("%s may have been edited, so it is left as it is. Check its scores.", folder / readme)
-            continue
-        counts = {name: len(data.test if model == "model" else data.val) for name, data in trainer.tasks.items()}
-        model_card.write_model_card(
-            folder / model,
-            sharded.model.config,
-            parameters=sum(shape.numel() for shape in sharded.shapes.values()),
-            run_config=dump_config(config),
-            data={
-                name: model_card.TaskData(sources[name], len(data.train), counts[name])
-                for name, data in trainer.tasks.items()
-            },
-            scores={name: headline(each) for name, each in results.items()},
-        )
-        remember(folder, readme)
+    model_card.write_model_card(
+        folder / "model",
+        trainer.model.config,
+        parameters=sum(shape.numel() for shape in trainer.sharded.shapes.values()),
+        run_config=dump_config(config),
+        data={
+            name: model_card.TaskData(sources[name], len(data.train), len(data.test))
+            for name, data in trainer.tasks.items()
+        },
+        scores={name: headline(each) for name, each in scores.items()},
+    )
+    remember(folder, readme)

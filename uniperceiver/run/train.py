@@ -7,14 +7,16 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from uniperceiver import comm
-from uniperceiver.config.load import Config, load_config, with_keys
+from uniperceiver.config.load import Config, with_keys
+from uniperceiver.data.contents import Digests, read_digests
 from uniperceiver.errors import InputError
+from uniperceiver.families.pretrained import Pretrained
 from uniperceiver.inference.devices import pick_device
 from uniperceiver.inference.evaluator import Evaluator, Scores, check_files
 from uniperceiver.loading import storage
@@ -23,21 +25,13 @@ from uniperceiver.model.encoder import evaluating
 from uniperceiver.parallel import ShardedModel, joining_ranks
 from uniperceiver.parallel.mesh import on_first
 from uniperceiver.run.architecture import changed_keys
-from uniperceiver.run.build import build
-from uniperceiver.run.build_model import (
-    StartingWeights,
-    base_folder,
-    build_model,
-    load_start,
-    load_weights,
-)
-from uniperceiver.run.build_solver import build_mesh, build_parallelism, build_solver_config
-from uniperceiver.run.build_tasks import build_tasks
+from uniperceiver.run.build import build, plan_run
+from uniperceiver.run.build_model import StartingWeights, base_folder, load_weights
+from uniperceiver.run.build_solver import build_mesh, build_parallelism, build_solver_config, with_tower_rates
 from uniperceiver.run.folder import (
-    check_folder,
+    config_as_begun,
     has_run,
     keep_finished_models,
-    keys_as_begun,
     open_folder,
     score_files,
     training_files,
@@ -45,13 +39,14 @@ from uniperceiver.run.folder import (
     writing,
 )
 from uniperceiver.run.given_data import DataFiles, GivenData, place_data
-from uniperceiver.run.setup import digest_splits, has_setup, held_out, read_digests, read_setup, write_setup
-from uniperceiver.run.splits import read_splits
-from uniperceiver.run.summary import describe_run, report_best, report_changes, write_cards
+from uniperceiver.run.names import with_task_names
+from uniperceiver.run.resuming import begin, cannot_resume, check_resumable, holds_a_run
+from uniperceiver.run.setup import digest_splits, note_edits, read_setup, write_setup
+from uniperceiver.run.splits import check_tasks, inherited_digests, read_splits
+from uniperceiver.run.summary import describe_run, report_best, report_changes, write_card
 from uniperceiver.tasks import TASK_TYPES, Caption, MaskedWords, Task
 from uniperceiver.tasks.cache import Cache
 from uniperceiver.tasks.task_data import TaskData
-from uniperceiver.training.checks import warn_of_unfrozen_towers
 from uniperceiver.training.image_cache import cache_images, can_cache_images
 from uniperceiver.training.loader import default_workers
 from uniperceiver.training.parameters import check_trainable
@@ -82,80 +77,80 @@ def train(
     files: DataFiles = {}
     if data is not None:
         config, files = place_data(config, data, folder / ("given_eval_data" if eval_only else "given_data"))
+    check_tasks(config, task_types)
     with joining_ranks(pick_device(config.MODEL.DEVICE), timeout) as device, _first_rank_speaks():
         build_parallelism(config).check_ranks(comm.size(comm.world()))
         with _on_first_rank(open_folder(folder)):
             if eval_only:
                 return _evaluate(config, folder, resume, task_types, device, files)
-            if resume:
-                config = with_keys(config, on_first(comm.world(), lambda: keys_as_begun(config, folder)))
-            on_first(comm.world(), lambda: check_folder(config, folder, resume))
+            if files and not resume and on_first(comm.world(), lambda: has_run(folder)):
+                raise holds_a_run(folder)  # Now, since the given data would replace that run's.
+            config, start = begin(config, folder, comm.world())
             with _on_first_rank(writing(config, folder, training_files(config), files)):
-                trainer, digests = _build_trainer(config, folder, resume, task_types, device)
-                _start(config, trainer, digests, resume)
+                config, trainer, digests, edited = _build_trainer(config, start, resume, task_types, device)
+                del start  # It would keep a second copy of the weights.
+                before = _start(config, trainer, digests, edited)
                 trainer.train()
-                return _finish(config, trainer)
+                return _finish(config, trainer, before)
 
 
 def _build_trainer(
-    config: Config, folder: Path, resume: bool, task_types: Mapping[str, type[Task]], device: torch.device
-) -> tuple[Trainer, dict[str, Tensor]]:
-    """Also returns the digests of its records, for `write_setup`."""
-    world = comm.world()
-    goes_on = resume and on_first(world, lambda: has_setup(folder) and has_run(folder))
-    earlier = read_digests(folder) if goes_on else {}
-    tokenizer = read_setup(folder)[1].tokenizer if goes_on else None
-
-    splits = read_splits(config, task_types, training=True, held=held_out(earlier))
-    start = load_start(config)
-    architecture, processor, tasks = build_tasks(config, start, splits, task_types, training=True, tokenizer=tokenizer)
-    model, weights = build_model(config, start, architecture, training=True)
+    config: Config, start: Pretrained, resume: bool, task_types: Mapping[str, type[Task]], device: torch.device
+) -> tuple[Config, Trainer, Digests, bool]:
+    """Also returns the config as it is to be stored, the digests of the records, and whether those were edited."""
+    world, folder = comm.world(), Path(config.OUTPUT_DIR).expanduser()
+    goes_on = on_first(world, lambda: has_run(folder))
+    own = read_digests(folder) if goes_on else {}
+    earlier, tokenizer = own or inherited_digests(config, start), read_setup(folder)[1].tokenizer if own else None
+    splits = read_splits(config, task_types, training=True, earlier=earlier, group=world)
+    model, weights, processor, tasks = plan_run(config, start, splits, task_types, training=True, tokenizer=tokenizer)
+    on_first(world, partial(check_resumable, config, folder, splits, model.config, resume=resume))
     check_trainable(model, tasks)
     on_first(world, lambda: check_files(tasks))
-    solver = build_solver_config(config, architecture, tasks)
-    sharded = load_weights(config, model, weights, build_mesh(config, architecture, device), training=True)
-    identity, digests = (
-        _identity(sharded, weights, tasks),
-        digest_splits(splits, earlier) if sharded.mesh.rank == 0 else {},
-    )
-    base = base_folder(config, start.folder, sharded.shapes)
-    del splits, start, weights  # They would keep a second copy of the records and the weights.
-
+    if not goes_on:
+        config = with_tower_rates(config, model)
+        on_first(world, lambda: write_config(config, folder))
+    solver = build_solver_config(config, model.config, tasks)
+    sharded = load_weights(config, model, weights, build_mesh(config, model.config, device), training=True)
     describe_run(sharded, tasks, compute_dtype(solver.precision, device))
     trainer = Trainer(
         sharded,
         tasks,
         solver,
         folder,
-        ModelSaver(sharded, processor, base),
+        ModelSaver(sharded, processor, base_folder(config, start.folder, sharded.shapes)),
         seed=config.SEED,
         workers=default_workers(device) if config.DATALOADER.NUM_WORKERS is None else config.DATALOADER.NUM_WORKERS,
         max_bad_files=config.DATALOADER.MAX_BAD_FILES,
         cache=_open_cache(config, sharded, tasks, folder),
-        identity=identity,
+        identity=_identity(sharded, weights, tasks),
     )
-    if config.MODEL.WEIGHTS is not None:
-        warn_of_unfrozen_towers(trainer.solver)
-    return trainer, digests
+    digests = digest_splits(splits, earlier) if sharded.mesh.rank == 0 else {}
+    return config, trainer, digests, bool(own) and note_edits(splits, own)
 
 
-def _start(config: Config, trainer: Trainer, digests: Mapping[str, Tensor], resume: bool) -> None:
-    """Score the starting model, go on from a checkpoint, and record how the run is set up."""
+def _start(config: Config, trainer: Trainer, digests: Digests, edited: bool) -> Scores:
+    """Score the starting model, go on from a checkpoint, and record how the run is set up. Returns those scores."""
     folder, world, tasks = trainer.folder, comm.world(), trainer.tasks.values()
     first = [data for data in tasks if config.EVAL.BEFORE or (config.MODEL.WEIGHTS and not data.train)]
-    if first and not (resume and on_first(world, (folder / "before" / "eval.json").exists)):
+    scored = folder / "before" / "eval.json"
+    before = on_first(world, lambda: json.loads(scored.read_bytes()) if has_run(folder) and scored.exists() else {})
+    if first and not before:
         logger.info("Scoring the starting model.")
-        trainer.evaluator.write_scores(first, folder / "before", step=0)
-    if resume:
-        trainer.resume()
-    if not trainer.is_done and on_first(world, (folder / "model" / storage.WEIGHTS).exists):
+        before = trainer.evaluator.write_scores(first, scored.parent, step=0)
+    trainer.resume()
+    was_finished = on_first(world, (folder / "model" / storage.WEIGHTS).exists)
+    if edited and was_finished and trainer.is_done:
+        raise cannot_resume(folder, "its data have changed, and it has no steps left in which to learn them")
+    if was_finished and not trainer.is_done:
         on_first(world, lambda: keep_finished_models(folder))
-    if not trainer.is_done or not on_first(world, (folder / "config.yaml").exists):
+    if not (was_finished and trainer.is_done) or not on_first(world, (folder / "config.yaml").exists):
         on_first(world, lambda: write_config(config, folder))
         on_first(world, lambda: write_setup(folder, trainer.model.config, trainer.saver.processor, digests))
+    return before
 
 
-def _finish(config: Config, trainer: Trainer) -> Scores:
+def _finish(config: Config, trainer: Trainer, before: Scores) -> Scores:
     """Save the model, score it, and say how it went."""
     folder, model, tasks = trainer.folder, trainer.model, list(trainer.tasks.values())
     for data in tasks:
@@ -165,18 +160,11 @@ def _finish(config: Config, trainer: Trainer) -> Scores:
     trainer.saver.save(folder / "model")
     report_best(trainer)
     scores = trainer.evaluator.write_scores(tasks, folder, trainer.model_step)
-    on_first(comm.world(), lambda: write_cards(config, trainer, scores))
+    on_first(comm.world(), lambda: write_card(config, trainer, scores))
     for warning in chance_warnings({data.name: scores[data.name] for data in tasks if data.train and data.test}):
         logger.warning("%s", warning)
-    if (before := folder / "before" / "eval.json").exists():
-        report_changes(tasks, json.loads(before.read_text(encoding="utf-8")), scores)
+    report_changes(tasks, before, scores)
     return scores
-
-
-def _names_its_start(config: Config, folder: Path) -> bool:
-    """A recipe always sets MODEL.WEIGHTS, which is no wish to score that model in place of the run's own."""
-    stored = folder / "config.yaml"
-    return bool(config.MOE.RANK) and stored.exists() and load_config(stored).MODEL.WEIGHTS == config.MODEL.WEIGHTS
 
 
 def _evaluate(
@@ -189,16 +177,20 @@ def _evaluate(
 ) -> Scores:
     world = comm.world()
     own, weights, is_run = folder / "model", config.MODEL.WEIGHTS, on_first(world, lambda: has_run(folder))
-    if own.exists() and (resume or weights is None or _names_its_start(config, folder)):
+    begun = on_first(world, lambda: config_as_begun(folder))
+    # A recipe always sets MODEL.WEIGHTS, which is no wish to score that model in place of the run's own.
+    names_its_start = config.MOE.RANK and begun is not None and weights == begun.MODEL.WEIGHTS
+    config = with_task_names(config, None, begun)
+    if own.exists() and (resume or weights is None or names_its_start):
         weights = str(own)
     if weights is None and (is_run or not (config.MODEL.INIT.IMAGE or config.MODEL.INIT.TEXT)):
         raise InputError(f"--eval-only needs MODEL.WEIGHTS, or a finished run in {folder}.")
     with _on_first_rank(
         writing(config, folder, score_files(config) + score_files(config, "eval_only/") * is_run, files)
     ):
-        held = held_out(read_digests(folder)) if is_run and has_setup(folder) else None
+        earlier = read_digests(folder) if is_run else None
         scored = with_keys(config, {"MODEL.WEIGHTS": weights})
-        sharded, _, tasks = build(scored, training=False, task_types=task_types, device=device, held=held)
+        sharded, _, tasks = build(scored, training=False, task_types=task_types, device=device, earlier=earlier)
         on_first(world, lambda: check_files(tasks))
         evaluator = Evaluator(sharded, _open_cache(config, sharded, tasks, folder))
         # A run's eval.json always describes that run's own model.

@@ -34,7 +34,7 @@ class Searcher:
     def __init__(self, predictor: Predictor, index: Index, folder: Path) -> None:
         self.predictor, self.folder, self._index = predictor, folder, index
         config, task = predictor.model.config, index.origin.task
-        for_images, for_clips = config.card("retrieval", "image", task), config.card("retrieval", "video", task)
+        for_images, for_clips = (config.cards("retrieval", media, task)[0] for media in ("image", "video"))
         # Where clips have a task of their own, a text must be encoded by that task to be compared with them.
         self._clip_task = for_clips.name if for_clips.name != for_images.name else None
         self._clips = torch.tensor([self._clip_task is not None and is_video(name) for name in index.names])

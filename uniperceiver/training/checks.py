@@ -6,29 +6,13 @@ import torch
 
 from uniperceiver import comm
 from uniperceiver.errors import InputError
-from uniperceiver.training.parameters import select
 from uniperceiver.training.solver import Solver
 from uniperceiver.training.tally import Progress
 
-_SAFE_TOWER_RATE = 1e-4
 _LARGEST_WEIGHT = torch.finfo(torch.float16).max
 """No working model comes near it."""
 
 logger = logging.getLogger(__name__)
-
-
-def warn_of_unfrozen_towers(solver: Solver) -> None:
-    """A stored model does not remember what was frozen, so a config that starts from it may wreck its towers."""
-    sharded, architecture = solver.sharded, solver.sharded.model.config
-    for side in (side for side in ("image", "text") if architecture.side(side).tower is not None):
-        sizes = {name: sharded.shapes[name].numel() for name in select(sharded.model, side, "")}
-        rates = {name: solver.config.base_lr * solver.settings[name][0] for name in sizes.keys() & sharded.trainable}
-        if 2 * sum(sizes[name] for name in rates if rates[name] > _SAFE_TOWER_RATE) > sum(sizes.values()):
-            logger.warning(
-                "The pretrained %s tower will train at a rate of %g, which may wreck it: what MODEL.WEIGHTS had frozen "
-                "is not frozen here. Set MODEL.FREEZE [%s], or slow it with SOLVER.LR_FACTORS.%s 0.01.",
-                side, max(rates.values()), side, side,
-            )  # fmt: skip
 
 
 def warn_of_unreached_weights(solver: Solver) -> None:

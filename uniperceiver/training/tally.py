@@ -28,6 +28,8 @@ class Progress:
     best_score: float | None = None
     """The highest mean of the trained tasks' main metrics in a validation."""
     best_step: int | None = None
+    keeps_last: bool = True
+    """True in the runs of earlier releases, which without patience end with the last model and not the best."""
     best_scores: dict[str, dict[str, float]] = field(default_factory=dict)
     last_scores: dict[str, dict[str, float]] = field(default_factory=dict)
     validations_without_gain: int = 0
@@ -40,7 +42,7 @@ class Progress:
 
 class Tally:
     def __init__(self, loss_weights: Mapping[str, float], group: comm.Group) -> None:
-        self.loss_weights, self.group, self.progress = loss_weights, group, Progress()
+        self.loss_weights, self.group, self.progress = loss_weights, group, Progress(keeps_last=False)
         self.last: dict[str, float] = {}
         """`loss` and `grad_norm` of the last step that was read."""
         self._unread: list[tuple[int, list[str], Tensor]] = []

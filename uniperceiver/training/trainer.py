@@ -37,7 +37,7 @@ class Trainer:
     """Trains a model on tasks, on every rank under any layout, writing the log and the checkpoints into `folder`.
 
     Args:
-        saver: writes `best/` whenever validation has a new best.
+        saver: writes `best/` whenever validation has a new best. Training ends with those weights.
         identity: stands for everything that a checkpoint assumes and does not store, such as the tokenizer.
     """
 
@@ -108,7 +108,8 @@ class Trainer:
         self.model.eval()
         self.solver.keep_average()
         self.model_step = self.step
-        if config.patience and progress.best_step is not None and progress.best_step != self.step:
+        keeps_best = config.patience or not progress.keeps_last
+        if keeps_best and progress.best_step is not None and progress.best_step != self.step:
             self.solver.load_weights(storage.read(self.folder / "best", mapped=True).weights)
             self.model_step = progress.best_step
         else:
@@ -146,7 +147,7 @@ class Trainer:
                 if scores or self._due(config.log_period):
                     self._log(log, bar, scores)
                 # The run will end with the weights in `best/`, so a resume must know which step they are of.
-                is_kept = config.patience and self.progress.best_step == self.step
+                is_kept = self.progress.best_step == self.step
                 if signal or is_kept or self.is_done or self._due(config.checkpoint_period):
                     self._save(log)
                 if signal:
@@ -191,7 +192,7 @@ class Trainer:
         tasks = list(self.tasks.values())
         with self.solver.averaged():
             scores = validate(self.evaluator, tasks, self.step, self.solver.dtype, self.config.best_by)
-            if record_validation(self.progress, tasks, self.step, scores, self.config.best_by):
+            if record_validation(self.progress, tasks, self.step, scores, self.config):
                 self.saver.save(self.folder / "best")
         self.evaluator.forget(but=(self.step, self.progress.best_step))
         return {f"val/{name}/{metric}": value for name in scores for metric, value in scores[name].items()}

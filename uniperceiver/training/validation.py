@@ -16,7 +16,7 @@ from uniperceiver.seeding import seeded
 from uniperceiver.tasks import Task, concatenate
 from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.training.precision import autocast
-from uniperceiver.training.solver import BestBy
+from uniperceiver.training.solver import BestBy, SolverConfig
 from uniperceiver.training.tally import Progress
 
 logger = logging.getLogger(__name__)
@@ -50,16 +50,20 @@ def _mean_loss(model: UniPerceiver, task: Task, data: TaskData) -> float:
     return total / max(predictions, 1)
 
 
-def record_validation(progress: Progress, tasks: Sequence[TaskData], step: int, scores: Scores, by: BestBy) -> bool:
-    """Returns whether it is the best so far, by the mean of the trained tasks' main metrics or of their losses."""
+def record_validation(
+    progress: Progress, tasks: Sequence[TaskData], step: int, scores: Scores, config: SolverConfig
+) -> bool:
+    """Returns whether it is the best so far, by the mean of the trained tasks' main metrics or of their losses.
+
+    Of equal ones, a run that stops early keeps the first, and any other the last.
+    """
     own = [(scores[data.name], data.task.main_metric) for data in tasks if data.train and data.val]
-    judged = [-metrics["loss"] if by == "loss" else metrics[main] for metrics, main in own]
-    if not judged:
+    if not own:
         return False
+    score = fmean(-metrics["loss"] if config.best_by == "loss" else metrics[main] for metrics, main in own)
+    best = -math.inf if progress.best_score is None else progress.best_score
     progress.last_scores = {name: headline(metrics) for name, metrics in scores.items()}
-    if not fmean(judged) > (-math.inf if progress.best_score is None else progress.best_score):
-        progress.validations_without_gain += 1
-        return False
-    progress.best_score, progress.best_step, progress.best_scores = fmean(judged), step, progress.last_scores
-    progress.validations_without_gain = 0
-    return True
+    progress.validations_without_gain = 0 if score > best else progress.validations_without_gain + 1
+    if is_best := score > best or (score == best and not config.patience):
+        progress.best_score, progress.best_step, progress.best_scores = score, step, progress.last_scores
+    return is_best
