@@ -26,7 +26,7 @@ def write_index(model: Path, folder: Path, items: int) -> int:
     """Random vectors for empty files, since the time depends on neither's content. Returns the vectors' width."""
     width = Predictor.from_pretrained(model, device="cpu").embed(texts="a").shape[1]
     vectors = F.normalize(torch.randn(items, width, generator=torch.Generator().manual_seed(0)), dim=1).numpy()
-    entries = {f"{row:07}.jpg": Entry((0, 0, 0), bytes(32), vector) for row, vector in enumerate(vectors)}
+    entries = {f"{row:07}.jpg": Entry((0, 0, 0), bytes(32), vector[None]) for row, vector in enumerate(vectors)}
     for name in entries:
         (folder / name).touch()
     file = folder / DEFAULT_NAME

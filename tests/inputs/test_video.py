@@ -229,6 +229,29 @@ def test_the_stated_colour_space_is_used(tmp_path, settings, expected):
     assert image.getpixel((8, 8)) == pytest.approx(expected, abs=2)
 
 
+@pytest.mark.parametrize(
+    ("curve", "grey", "white", "orange"),
+    [(16, 0.38, 0.58, (0.4682, 0.3936, 0.279)), (18, 0.38, 0.75, (0.5762, 0.3951, 0.1988))],
+)
+def test_hdr_is_tone_mapped(tmp_path, curve, grey, white, orange):
+    """The signals are those of 26 nits, of 203, of the brightest light, and of sRGB's (180, 100, 40) at 203."""
+    colours = np.array([[0] * 3, [grey] * 3, [white] * 3, [1] * 3, orange])
+    luma = colours @ [0.2627, 0.6780, 0.0593]
+    blue, red = (colours[:, 2] - luma) / 1.8814, (colours[:, 0] - luma) / 1.4746
+    planes = np.stack([64 + 876 * luma, 512 + 896 * blue, 512 + 896 * red]).round().astype("<u2")
+    frame = av.VideoFrame(80, 16, "yuv444p10le")
+    for plane, values in zip(frame.planes, planes, strict=True):
+        plane.update(np.resize(values.repeat(16), plane.line_size // 2)[None].repeat(16, axis=0))
+    with av.open(tmp_path / "a.mov", "w") as container:
+        stream = container.add_stream("libx264", width=80, height=16, pix_fmt="yuv444p10le", options={"qp": "0"})
+        for name, value in {"colorspace": 9, "color_primaries": 9, "color_trc": curve}.items():
+            setattr(stream.codec_context, name, value)
+        container.mux(stream.encode(frame) + stream.encode())
+    ((_, image),) = read_frames(scan_video(tmp_path / "a.mov"), [0])
+    expected = [[0] * 3, [100] * 3, [243] * 3, [254] * 3, [180, 100, 40]]
+    assert np.asarray(image)[8, 8::16].astype(int) == pytest.approx(np.array(expected), abs=3)
+
+
 @pytest.mark.parametrize("name", ["a.mp4", "index_first.mp4", "a.mkv", "a.avi", "a.flv"])
 def test_a_cut_off_file_is_named(tmp_path, name):
     frames = np.random.default_rng(0).integers(0, 256, (20, 32, 32, 3), dtype=np.uint8)

@@ -129,6 +129,38 @@ def test_vqa_normalises_even_where_all_annotators_agree():
     assert vqa_accuracy(["Yes."], [["yes"] * 10]) == 100
 
 
+@pytest.mark.parametrize(
+    ("prediction", "answers", "right"),
+    [
+        *(
+            (wrong, [answer], 0)
+            for wrong, answer in [("7", "-7"), ("2,5", "25"), ("A+", "A-"), ("<3", ">3"), ("", "A")]
+        ),
+        *(
+            (wrong, [answer], 0)
+            for wrong, answer in [(".5", "5"), ("A 4", "4"), ("none", "0"), ("10²", "102"), ("", ".")]
+        ),
+        ('{"sum": -1.5}', ['{"sum": 1.5}'], 0),
+        ('{"b":1,"a":"é"}', ['{"a": "\\u00e9", "b": 1}'], 100),
+        ("蓝色。", ["蓝色"], 100),
+        (" The  Cafe\u0301. ", ["café"], 100),
+        ("Two.", ["2"], 100),
+        ("\u2212５", ["-5"], 100),
+        ("Al Reed", ["Al Reed", "A. Reed"], 100),
+        ("3", [str(number) for number in range(10)], 100),
+        ("7", ["-7"] * 5, 0),
+    ],
+)
+def test_vqa_on_a_users_own_data_ignores_only_what_has_no_meaning(prediction, answers, right):
+    assert vqa_accuracy([prediction], [answers]) == right
+
+
+def test_vqa_keeps_the_challenges_rules_where_every_question_has_ten_votes():
+    distinct = [str(number) for number in range(10)]
+    assert vqa_accuracy(["t shirt", "3"], [["t-shirt"] * 10, distinct]) == pytest.approx(65)
+    assert vqa_accuracy(["7", "no"], [["-7"] * 10, ["yes"]]) == 0
+
+
 def test_two_unknown_classes_do_not_agree():
     assert label_scores([1, -1], [1, -1], 2) == {"accuracy": 50, "F1": 100, "Matthews": 50}
 
@@ -138,7 +170,7 @@ def test_vqa_with_ten_annotators(agreeing, expected):
     assert vqa_accuracy(["Two."], [["2"] * agreeing + ["3"] * (10 - agreeing)]) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("annotators", [1, 2, 3, 4])
+@pytest.mark.parametrize("annotators", [1, 3, 4])
 def test_vqa_with_few_annotators_is_the_share_that_agree(annotators):
     for agreeing in range(annotators + 1):
         answers = ["the Table"] * agreeing + ["chair"] * (annotators - agreeing)

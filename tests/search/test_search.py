@@ -6,14 +6,14 @@ import sys
 
 import projects
 import pytest
-import torch
+from PIL import Image
 from safetensors.torch import save_file
 
 from uniperceiver import InputError, Predictor, fold
 from uniperceiver.cli import main
 from uniperceiver.search import Searcher, update, update_index
 from uniperceiver.search.index import DEFAULT_NAME, Index
-from uniperceiver.search.searcher import _ranked
+from uniperceiver.tensor_files import read_tensors
 
 
 @pytest.fixture
@@ -76,15 +76,55 @@ def test_commands_find_by_text_and_by_example(call, model, photos):
     assert_agrees_with_match(model, photos)
 
 
-def test_clips_are_compared_with_the_text_of_their_own_task(data, photos, tmp_path):
+def as_first_format(file, **changes):
+    """Rewrite an index as earlier releases stored it: with one vector for each file."""
+    tensors, metadata = read_tensors(file)
+    pages = tensors.pop("pages")
+    tensors["vectors"] = tensors["vectors"][pages.cumsum(0) - pages]
+    origin = json.dumps(json.loads(metadata["origin"]) | changes)
+    save_file(tensors, file, {"format_version": "1", "origin": origin})
+
+
+def test_one_task_embeds_pictures_and_clips_that_have_different_experts(data, photos, tmp_path, caplog):
     projects.run(data, tmp_path, ["retrieval", "video_retrieval"], "MOE.ROUTER task SOLVER.MAX_ITER 10")
-    update_index(tmp_path / "run", photos)
-    assert_agrees_with_match(tmp_path / "run", photos)
-    with pytest.raises(InputError, match="without --as.*--rebuild"):
-        update_index(tmp_path / "run", photos, task="video_retrieval")
-    update_index(tmp_path / "run", photos, task="video_retrieval", rebuild=True)
-    assert counts(update_index(tmp_path / "run", photos)) == {"files": 27, "unchanged": 27}
-    assert_agrees_with_match(tmp_path / "run", photos, "video_retrieval")
+    model = tmp_path / "run"
+    update_index(model, photos)
+    assert_agrees_with_match(model, photos, "retrieval")
+
+    as_first_format(photos / DEFAULT_NAME, task=None)
+    assert {hit.file.suffix for hit in Searcher.open(photos).by_text("a red wall", 1000)} == {".png"}
+    assert "Leaving out 3 files" in caplog.text
+    assert counts(update_index(model, photos)) == {"files": 27, "embedded": 3, "unchanged": 24}
+
+    with pytest.raises(InputError, match="with --as retrieval.*--rebuild"):
+        update_index(model, photos, task="video_retrieval")
+    update_index(model, photos, task="video_retrieval", rebuild=True)
+    assert counts(update_index(model, photos)) == {"files": 27, "unchanged": 27}
+    assert_agrees_with_match(model, photos, "video_retrieval")
+
+    for colour in projects.COLOURS:
+        shutil.rmtree(photos / colour)
+    update_index(model, photos, rebuild=True)
+    assert_agrees_with_match(model, photos, "video_retrieval")
+
+
+def test_every_page_is_indexed_and_found(call, model, photos):
+    examples = [photos / colour / "0.png" for colour in projects.COLOURS]
+    for name in ("b.pdf", "c.tiff"):
+        first, *rest = map(Image.open, examples)
+        first.save(photos / name, save_all=True, append_images=rest)
+    call("index", model, photos)
+    as_first_format(photos / DEFAULT_NAME)
+    (photos / "b.pdf").rename(photos.parent / "b.pdf")
+    assert counts(update_index(model, photos)) == {"files": 28, "embedded": 1, "unchanged": 27, "removed": 1}
+    (photos.parent / "b.pdf").rename(photos / "b.pdf")
+    call("index", model, photos)
+    for page, example in enumerate(examples, 1):
+        rows = call("search", photos, "--like", example, "--top", 100)
+        assert {"file": str(photos / "c.tiff"), "page": page, "score": pytest.approx(1, abs=1e-5)} in rows
+        assert next(row["page"] for row in rows if row["file"].endswith(".pdf")) == page and len(rows) == 33
+    alike = {hit.file for hit in Searcher.open(photos).by_example(photos / "c.tiff", 100) if hit.score > 1 - 1e-5}
+    assert alike >= set(examples)
 
 
 def test_only_new_content_is_embedded(model, photos, data, embedded):
@@ -251,15 +291,8 @@ def test_mistakes(call, model, photos, tmp_path):
     file = photos / DEFAULT_NAME
     file.write_bytes(file.read_bytes()[:-9])
     refused("delete it", "search", photos, "wall")
-    save_file({}, file, {"format_version": "2"})
+    save_file({}, file, {"format_version": "3"})
     refused("Upgrade", "index", model, photos, "--rebuild")
-
-
-@pytest.mark.parametrize("count", [0, 3, 200])
-@pytest.mark.parametrize("first", [1, 10, 500])
-def test_ranking_the_leaders_first_equals_a_full_sort(count, first):
-    scores = torch.randint(20, (count,), generator=torch.Generator().manual_seed(0)).float()
-    assert list(_ranked(scores, first)) == sorted(range(count), key=lambda row: -scores[row])
 
 
 def test_a_word_that_the_model_never_saw_gets_a_notice(call, model, photos):

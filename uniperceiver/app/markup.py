@@ -8,6 +8,7 @@ from markupsafe import Markup, escape
 
 from uniperceiver.errors import InputError
 from uniperceiver.inputs.media_files import is_video
+from uniperceiver.inputs.pages import Page
 from uniperceiver.inputs.stills import thumbnail_url
 from uniperceiver.search import Hit
 
@@ -65,12 +66,14 @@ def hits(found: Sequence[Hit], folder: Path) -> Markup:
     if not found:
         return problem("None of the indexed files is in the folder any more. Run `uniperceiver index` again.")
     figures = []
-    for file, score in found:
+    for hit in found:
+        file, score = hit
         try:
-            picture = _picture(file, 320)
+            picture = _picture(Page(file, hit.page) if hit.page else file, 320)
         except InputError:
             picture = problem("This file can no longer be read.")
         name = file.relative_to(folder).as_posix() + (" (clip)" if is_video(file) else "")
+        name += f", page {hit.page}" if hit.page else ""
         figures.append(_figure(picture, Markup("<b>{:.3f}</b> {}").format(score, text(name))))
     return Markup('<p>In {}</p><div class="up-hits">{}</div>').format(text(str(folder)), Markup().join(figures))
 
@@ -79,5 +82,5 @@ def _figure(picture: Markup, caption: Markup) -> Markup:
     return Markup("<figure>{}<figcaption>{}</figcaption></figure>").format(picture, caption)
 
 
-def _picture(file: Path, side: int) -> Markup:
+def _picture(file: Path | Page, side: int) -> Markup:
     return Markup('<img alt="{}" src="{}">').format(text(file.name), thumbnail_url(file, side))

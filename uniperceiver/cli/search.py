@@ -10,7 +10,7 @@ from uniperceiver.errors import InputError
 
 def add_index_arguments(parser: argparse.ArgumentParser) -> None:
     add_predictor_arguments(parser)
-    parser.add_argument("folder", metavar="FOLDER", help="images and videos, at any depth")
+    parser.add_argument("folder", metavar="FOLDER", help="images, PDFs and videos, at any depth")
     parser.add_argument("--out", metavar="FILE", help="where to keep the index; by default a hidden file in FOLDER")
     parser.add_argument("--rebuild", action="store_true", help="embed everything anew, as another model needs")
 
@@ -56,7 +56,8 @@ def search(options: argparse.Namespace) -> int:
         hits = searcher.by_text(" ".join(options.text), options.top)
     else:
         hits = searcher.by_example(options.like, options.top)
-    for file, score in hits:
-        one_line = str(file).replace("\n", "\\n")
-        emit(options.json, {"file": str(file), "score": score}, f"{score:6.3f}  {one_line}")
+    for hit in hits:
+        place = str(hit.file).replace("\n", "\\n") + (f", page {hit.page}" if hit.page else "")
+        row = {"file": str(hit.file), **({"page": hit.page} if hit.page else {}), "score": hit.score}
+        emit(options.json, row, f"{hit.score:6.3f}  {place}")
     return 0

@@ -15,9 +15,7 @@ from torch import Tensor
 
 from uniperceiver.errors import InputError
 from uniperceiver.inputs.formats import ImageFormat
-from uniperceiver.inputs.transforms import normalize, resampling
-
-__all__ = ["Augment", "distort", "mix_pairs", "random_region"]
+from uniperceiver.inputs.transforms import normalize
 
 _RATIOS = (3 / 4, 4 / 3)
 # timm passes over parts that it does not know, so a misspelt one would silently change the recipe.
@@ -86,27 +84,23 @@ def distort(square: np.ndarray, format: ImageFormat, augment: Augment) -> Tensor
 
 @functools.lru_cache(maxsize=64)
 def _colour_transforms(augment: Augment, format: ImageFormat) -> tuple[Callable[[Image.Image], Image.Image], ...]:
-    from timm.data import auto_augment
+    from timm.data import create_transform
     from torchvision.transforms import ColorJitter
 
     transforms = []
     if augment.color_jitter:
         transforms.append(ColorJitter(*[augment.color_jitter] * 3))
     if augment.auto_augment:
-        # The settings with which timm's own training pipeline builds these.
-        settings = {
-            "translate_const": int(format.size * 0.45),
-            "img_mean": tuple(min(255, round(255 * mean)) for mean in format.mean),
-            "interpolation": resampling(format),
-        }
-        family = augment.auto_augment.partition("-")[0]
-        if family == "rand":
-            transforms.append(auto_augment.rand_augment_transform(augment.auto_augment, settings))
-        elif family == "augmix":
-            settings["translate_pct"] = 0.3
-            transforms.append(auto_augment.augment_and_mix_transform(augment.auto_augment, settings))
-        else:
-            transforms.append(auto_augment.auto_augment_transform(augment.auto_augment, settings))
+        _, policy, _ = create_transform(
+            format.size,
+            is_training=True,
+            color_jitter=None,
+            auto_augment=augment.auto_augment,
+            interpolation=format.interpolation,
+            mean=format.mean,
+            separate=True,
+        )
+        transforms.append(policy)
     return tuple(transforms)
 
 

@@ -6,8 +6,6 @@ import io
 import numpy as np
 from PIL import Image, ImageCms
 
-__all__ = ["to_srgb"]
-
 
 def to_srgb(image: Image.Image) -> Image.Image:
     """An RGB image, with transparent parts over white. One that needs no change is returned as it is."""

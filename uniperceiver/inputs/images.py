@@ -14,8 +14,6 @@ from uniperceiver.inputs.media_files import File, is_file, name_of, open_media
 from uniperceiver.inputs.pages import Page, open_page
 from uniperceiver.inputs.transforms import fit_image, normalize
 
-__all__ = ["FORMATS", "MAX_PIXELS", "ImageInput", "load_image", "prepare_image"]
-
 ImageInput = File | Page | Image.Image | np.ndarray | Tensor
 
 MAX_PIXELS = 175_000_000

@@ -15,6 +15,7 @@ from PIL import Image
 
 from uniperceiver.errors import InputError
 from uniperceiver.inputs.containers import BROADCAST, all_packets, open_video, packets_of
+from uniperceiver.inputs.hdr import HLG, PQ, tone_map
 from uniperceiver.inputs.media_files import File, in_memory, name_of
 from uniperceiver.model.cards import Clips
 
@@ -209,7 +210,9 @@ def _turns(frame: av.VideoFrame) -> list[Image.Transpose]:
 def _as_shown(
     frame: av.VideoFrame, reformatter: VideoReformatter, stretch: float, turns: list[Image.Transpose]
 ) -> Image.Image:
-    image = Image.fromarray(reformatter.reformat(frame, format="rgb24").to_ndarray())
+    is_hdr = frame.color_trc in (PQ, HLG)
+    pixels = reformatter.reformat(frame, format="rgb48le" if is_hdr else "rgb24").to_ndarray()
+    image = Image.fromarray(tone_map(pixels, frame.color_trc, frame.color_primaries) if is_hdr else pixels)
     if stretch != 1 and 1 / 4 <= stretch <= 4:  # No real format's pixels are further from square.
         image = image.resize((max(1, round(image.width * stretch)), image.height), Image.Resampling.BICUBIC)
     for turn in turns:

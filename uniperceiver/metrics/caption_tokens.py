@@ -10,8 +10,6 @@ import regex
 
 from uniperceiver.metrics.treebank import RULES, SPELLINGS, TWO_WORDS
 
-__all__ = ["tokenize"]
-
 # How far a rule may look. Without a bound, a text like "a,a,a,..." would be read to its end once per token.
 MAX_TOKEN = 200
 

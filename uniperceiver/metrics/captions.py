@@ -8,8 +8,6 @@ from statistics import fmean
 from uniperceiver.metrics.caption_tokens import tokenize
 from uniperceiver.metrics.texts import check_texts
 
-__all__ = ["caption_scores"]
-
 Words = list[str]
 Gram = tuple[str, ...]
 

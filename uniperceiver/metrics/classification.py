@@ -9,8 +9,6 @@ from torch import Tensor
 from uniperceiver.errors import InputError
 from uniperceiver.metrics.ranking import percent, rank_of
 
-__all__ = ["class_recalls", "label_scores", "top_k_accuracy"]
-
 
 def top_k_accuracy(scores: Tensor, labels: Tensor) -> dict[str, float]:
     """`top1` and `top5` of `scores` [N, C] against `labels` [N].

@@ -12,8 +12,6 @@ from uniperceiver.errors import InputError, import_extra, suggest
 from uniperceiver.metrics.caption_tokens import tokenize
 from uniperceiver.metrics.texts import check_texts
 
-__all__ = ["TOOLKIT_METRICS", "check_toolkit", "toolkit_scores"]
-
 TOOLKIT_METRICS = ("METEOR", "SPICE")
 
 Captions = dict[int, list[str]]

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-__all__ = ["percent", "rank_of"]
-
 
 def rank_of(scores: Tensor, columns: Tensor) -> Tensor:
     """Where `columns` [N] land, from 0, in a stable descending sort of each row of `scores` [N, C]. Returns [N].

@@ -9,8 +9,6 @@ from torch import Tensor
 from uniperceiver.errors import InputError
 from uniperceiver.metrics.ranking import percent, rank_of
 
-__all__ = ["recall_at_k"]
-
 _NEVER = torch.iinfo(torch.int32).max
 # Above 32 MB the C allocator maps each temporary afresh, and a large set would take longer per score than a small one.
 _SCORES_AT_ONCE_ON_CPU = 1 << 20

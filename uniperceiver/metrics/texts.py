@@ -4,8 +4,6 @@ from collections.abc import Sequence
 
 from uniperceiver.errors import InputError
 
-__all__ = ["check_texts"]
-
 
 def check_texts(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> None:
     """Require one string and one non-empty list of strings for each sample."""

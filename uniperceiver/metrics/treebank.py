@@ -5,8 +5,6 @@ import unicodedata
 from collections.abc import Callable
 from typing import NamedTuple
 
-__all__ = ["RULES", "SPELLINGS", "TWO_WORDS"]
-
 
 class Rule(NamedTuple):
     """Group 1 of `pattern` is the token. The rest is context: it counts towards the longest match and is read again."""

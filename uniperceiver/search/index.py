@@ -1,4 +1,4 @@
-"""The index file: a vector for each file of a folder, and the model that made them."""
+"""The index file: a vector for each file or page in a folder, and the model that made them."""
 
 import dataclasses
 import hashlib
@@ -18,9 +18,10 @@ from uniperceiver.files import NewerFormatError, checksum, restore
 from uniperceiver.loading.processor import SETTINGS, TOKENIZER
 from uniperceiver.loading.storage import CONFIG, read_tensors, write_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DEFAULT_NAME = ".uniperceiver-index"
 _WEIGHT_SUFFIXES = (".safetensors", ".onnx", ".data")
+_TABLES = ("stamps", "digests", "pages", "vectors")
 
 Stamp = tuple[int, int, int]
 """A file's size and its times of modification and of change. While they stay the same, it is not read again."""
@@ -30,7 +31,8 @@ class Entry(NamedTuple):
     stamp: Stamp
     digest: bytes
     """32 bytes that stand for the content, by which a renamed or copied file is recognised."""
-    vector: np.ndarray
+    vectors: np.ndarray
+    """[pages, F]"""
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Origin:
     model: Place
     fingerprint: str
     task: str | None = None
-    """The trained task that was asked for, if any."""
+    """The trained task that embeds everything, if one was asked for or had to be chosen."""
     source: str | None = None
     """An outside model's id and commit, from which its converted folder can be made again."""
 
@@ -73,8 +75,10 @@ class Index:
     """[n, 3]"""
     digests: Tensor
     """[n, 32]"""
+    pages: Tensor
+    """[n]: how many vectors each file has."""
     vectors: Tensor
-    """[n, F], of unit length."""
+    """[all pages, F], of unit length."""
 
     @classmethod
     def of(cls, origin: Origin, entries: Mapping[str, Entry]) -> "Index":
@@ -82,17 +86,19 @@ class Index:
         rows = [entries[name] for name in names]
         stamps = torch.tensor([row.stamp for row in rows], dtype=torch.int64).reshape(-1, 3)
         digests = _tensor(b"".join(row.digest for row in rows)).reshape(-1, 32)
-        vectors = torch.from_numpy(np.stack([row.vector for row in rows])) if rows else torch.zeros(0, 0)
-        return cls(origin, names, stamps, digests, vectors)
+        pages = torch.tensor([len(row.vectors) for row in rows], dtype=torch.int64)
+        vectors = torch.from_numpy(np.concatenate([row.vectors for row in rows])) if rows else torch.zeros(0, 0)
+        return cls(origin, names, stamps, digests, pages, vectors)
 
     def entries(self) -> dict[str, Entry]:
-        columns = zip(self.names, self.stamps.tolist(), self.digests.numpy(), self.vectors.numpy(), strict=True)
-        return {name: Entry(tuple(stamp), digest.tobytes(), vector) for name, stamp, digest, vector in columns}
+        by_file = np.split(self.vectors.numpy(), self.pages.cumsum(0).tolist())[:-1]
+        columns = zip(self.names, self.stamps.tolist(), self.digests.numpy(), by_file, strict=True)
+        return {name: Entry(tuple(stamp), digest.tobytes(), vectors) for name, stamp, digest, vectors in columns}
 
     def write(self, file: Path) -> None:
         # Names are kept as bytes, because they need not be valid in any encoding.
         names = _tensor(b"".join(os.fsencode(name) + b"\0" for name in self.names))
-        tensors = {"names": names, "stamps": self.stamps, "digests": self.digests, "vectors": self.vectors}
+        tensors = {"names": names, **{key: getattr(self, key) for key in _TABLES}}
         origin = json.dumps(dataclasses.asdict(self.origin))
         write_tensors(file, tensors, {"format_version": str(FORMAT_VERSION), "origin": origin})
 
@@ -107,8 +113,13 @@ class Index:
                 )
             origin = restore(Origin, json.loads(metadata["origin"]), "origin")
             names = [os.fsdecode(name) for name in tensors["names"].numpy().tobytes().split(b"\0")[:-1]]
-            stamps, digests, vectors = (tensors[key] for key in ("stamps", "digests", "vectors"))
-            if (stamps.shape, digests.shape, vectors.shape[:-1]) != ((len(names), 3), (len(names), 32), (len(names),)):
+            if version == 1:  # It holds only a TIFF's first page, so the next update must not recognise that file.
+                tiffs = [row for row, name in enumerate(names) if name.lower().endswith((".tif", ".tiff"))]
+                tensors["stamps"][tiffs] = tensors["digests"][tiffs] = 0
+                tensors["pages"] = torch.ones(len(names), dtype=torch.int64)
+            stamps, digests, pages, vectors = (tensors[key] for key in _TABLES)
+            shapes, n = (stamps.shape, digests.shape, pages.shape, vectors.shape[:-1]), len(names)
+            if shapes != ((n, 3), (n, 32), (n,), (int(pages.sum()),)) or (pages < 1).any():
                 raise ValueError("Its tables differ in length.")
         except NewerFormatError:
             raise
@@ -117,7 +128,7 @@ class Index:
                 f"{file} is not a readable search index. Check the name or, if it is a damaged one, "
                 "delete it and run `uniperceiver index` again."
             ) from error
-        return cls(origin, names, stamps, digests, vectors.float())
+        return cls(origin, names, stamps, digests, pages, vectors.float())
 
 
 def fingerprint(model_folder: Path) -> str:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,20 +11,27 @@ from torch import Tensor
 from uniperceiver.errors import InputError
 from uniperceiver.inference.predictor import Predictor
 from uniperceiver.inputs.images import ImageInput
-from uniperceiver.inputs.media_files import is_video
+from uniperceiver.inputs.pages import pages_of
 from uniperceiver.loading.locating import find_folder
-from uniperceiver.moe.matmul import linear
 from uniperceiver.search.folders import is_inside
 from uniperceiver.search.index import DEFAULT_NAME, Index, Origin, fingerprint
+from uniperceiver.search.spaces import common_task
 from uniperceiver.search.words import unknown_words
 
 logger = logging.getLogger(__name__)
 
 
-class Hit(NamedTuple):
+class _Match(NamedTuple):
     file: Path
     score: float
     """The cosine with the query."""
+
+
+class Hit(_Match):
+    """It unpacks as `file, score`."""
+
+    page: int | None = None
+    """From 1, in a file that has several."""
 
 
 class Searcher:
@@ -33,11 +39,13 @@ class Searcher:
 
     def __init__(self, predictor: Predictor, index: Index, folder: Path) -> None:
         self.predictor, self.folder, self._index = predictor, folder, index
-        config, task = predictor.model.config, index.origin.task
-        for_images, for_clips = (config.cards("retrieval", media, task)[0] for media in ("image", "video"))
-        # Where clips have a task of their own, a text must be encoded by that task to be compared with them.
-        self._clip_task = for_clips.name if for_clips.name != for_images.name else None
-        self._clips = torch.tensor([self._clip_task is not None and is_video(name) for name in index.names])
+        self._task, others = index.origin.task, set[str]()
+        if self._task is None:  # An index of an earlier release may hold the vectors of two tasks.
+            self._task, others = common_task(predictor.model.config, index.names)
+        if others:
+            logger.warning("Leaving out %d files that other experts embedded. Run `uniperceiver index`.", len(others))
+        self._owners, self._starts = torch.repeat_interleave(index.pages), index.pages.cumsum(0) - index.pages
+        self._others = torch.tensor([name in others for name in index.names])[self._owners]
 
     @classmethod
     def open(
@@ -70,37 +78,33 @@ class Searcher:
         return len(self._index.names)
 
     def by_text(self, text: str, top: int = 10) -> list[Hit]:
-        """The files that best fit a description, best first."""
+        """The files and pages that best fit a description, best first."""
         if not text.strip():
             raise InputError("The text to search for is empty.")
         if unknown := unknown_words(self.predictor.processor.tokenizer, text):
             logger.warning(
                 "This model saw %s rarely or never in training, so results may be poor.", ", ".join(map(repr, unknown))
             )
-        scores = self._cosines(self.predictor.embed(texts=text, media="image", task=self._index.origin.task))
-        if self._clips.any():
-            scores = self._cosines(self.predictor.embed(texts=text, task=self._clip_task)).where(self._clips, scores)
-        return self._best(scores, top)
+        return self._best(self.predictor.embed(texts=text, media=None if self._task else "image", task=self._task), top)
 
     def by_example(self, example: ImageInput, top: int = 10) -> list[Hit]:
-        """The files that are most like an image or a clip, best first. An indexed example finds itself too."""
-        return self._best(self._cosines(self.predictor.embed([example], task=self._index.origin.task)), top)
+        """What is most like an image, a clip or any page of a file, best first. An indexed example finds itself too."""
+        return self._best(self.predictor.embed(pages_of(example), task=self._task), top)
 
-    def _cosines(self, query: Tensor) -> Tensor:
-        """[n] for a query [1, F]."""
-        with torch.no_grad():
-            return linear(query.float(), self._index.vectors)[0]
-
-    def _best(self, scores: Tensor, top: int) -> list[Hit]:
+    def _best(self, queries: Tensor, top: int) -> list[Hit]:
+        """By each vector's cosine with the nearest of `queries` [q, F]."""
         if top < 1:
             raise InputError(f"The number of results is {top}, but must be at least 1.")
         hits: list[Hit] = []
-        missing = 0
-        for row in _ranked(scores, top):
-            file = self.folder / self._index.names[row]
+        missing, scores = 0, (queries.float() @ self._index.vectors.T).amax(dim=0)
+        order = scores.argsort(descending=True, stable=True)
+        for row in order[~self._others[order]].tolist():
+            owner = int(self._owners[row])
+            file = self.folder / self._index.names[owner]
             # The folder may have changed since it was indexed, and the index may be someone else's work.
             if os.path.isfile(file) and is_inside(file, self.folder):
                 hits.append(Hit(file, scores[row].item()))
+                hits[-1].page = row - int(self._starts[owner]) + 1 if self._index.pages[owner] > 1 else None
             else:
                 missing += 1
             if len(hits) == top:
@@ -108,14 +112,6 @@ class Searcher:
         if missing:
             logger.warning("Matches that are no longer in the folder: %d. Run `uniperceiver index` again.", missing)
         return hits
-
-
-def _ranked(scores: Tensor, first: int) -> Iterator[int]:
-    """All rows, best first and ties in order. Those after the `first` are sorted only if they are asked for."""
-    leading = scores >= scores.topk(min(first, len(scores))).values[-1:]
-    for chosen in (leading, ~leading):
-        rows = chosen.nonzero()[:, 0]
-        yield from rows[scores[rows].argsort(descending=True, stable=True)].tolist()
 
 
 def _find_model(origin: Origin, file: Path, given: str | os.PathLike[str] | None) -> Path:

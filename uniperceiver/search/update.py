@@ -12,10 +12,12 @@ import numpy as np
 
 from uniperceiver.errors import InputError, UnreadableInputs
 from uniperceiver.inference.predictor import Predictor
+from uniperceiver.inputs.pages import pages_of
 from uniperceiver.loading.locating import Source, find_folder
 from uniperceiver.progress import track
 from uniperceiver.search.folders import identify, list_media, stamp_of
 from uniperceiver.search.index import DEFAULT_NAME, Entry, Index, Origin, Place, fingerprint
+from uniperceiver.search.spaces import common_task
 
 SAVE_SECONDS = 60
 """A run that is killed loses at most this much work, and the batch in hand."""
@@ -72,6 +74,9 @@ def update_index(
         entries, task = earlier.entries(), earlier.origin.task
     predictor = Predictor.from_pretrained(model_folder, device=device, dtype=dtype, batch_size=batch_size)
     predictor.model.config.card("retrieval", name=task)  # Refuses an unknown task before anything is written.
+    if task is None:
+        task, others = common_task(predictor.model.config, list(entries) or names)
+        entries = {name: entry for name, entry in entries.items() if name not in others}
     source = Source.of(model_folder)
     origin = Origin(Place.of(root, file), Place.of(model_folder, file), made_by, task, source.name if source else None)
     waiting = [name for name in names if name not in entries or entries[name].stamp != stamp_of(root / name)]
@@ -123,7 +128,7 @@ def _refresh(
     predictor: Predictor, task: str | None, root: Path, names: Sequence[str], entries: dict[str, Entry]
 ) -> Iterator[str]:
     """Renew `entries` for these names, and yield what became of each: `embedded`, `reused` or `unreadable`."""
-    known = {entry.digest: entry.vector for entry in entries.values()}
+    known = {entry.digest: entry.vectors for entry in entries.values()}
 
     def give_up(name: str, error: InputError) -> str:
         logger.error("%s", error)
@@ -143,21 +148,25 @@ def _refresh(
                 yield "reused"
             else:
                 new[name] = stamp, digest
-        vectors = _embed(predictor, [root / name for name in new], task)
-        for (name, (stamp, digest)), vector in zip(new.items(), vectors, strict=True):
-            if isinstance(vector, InputError):
-                yield give_up(name, vector)
+        results = _embed(predictor, [root / name for name in new], task)
+        for (name, (stamp, digest)), vectors in zip(new.items(), results, strict=True):
+            if isinstance(vectors, InputError):
+                yield give_up(name, vectors)
             else:
-                entries[name], known[digest] = Entry(stamp, digest, vector), vector
+                entries[name], known[digest] = Entry(stamp, digest, vectors), vectors
                 yield "embedded"
 
 
-def _embed(predictor: Predictor, files: list[Path], task: str | None) -> list[np.ndarray | InputError]:
+def _embed(predictor: Predictor, files: list[Path], task: str | None) -> Iterator[np.ndarray | InputError]:
+    """For each file, its vectors [pages, F], or the error of the first page that cannot be read."""
+    by_file = [pages_of(file) for file in files]
     try:
-        rows = list(predictor.embed(files, task=task))
+        rows = iter(predictor.embed([page for pages in by_file for page in pages], task=task))
     except UnreadableInputs as error:
-        rows = error.results
-    for file, row in zip(files, rows, strict=True):
-        if not isinstance(row, InputError) and not row.isfinite().all():
+        rows = iter(error.results)
+    for file, pages in zip(files, by_file, strict=True):
+        own = [next(rows) for _ in pages]
+        errors = [row for row in own if isinstance(row, InputError)]
+        if not errors and not all(row.isfinite().all() for row in own):
             raise InputError(f"The model's features for {file} are not finite. Use --dtype float32, or another model.")
-    return [row if isinstance(row, InputError) else row.float().numpy() for row in rows]
+        yield errors[0] if errors else np.stack([row.float().numpy() for row in own])
