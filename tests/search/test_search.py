@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from safetensors.torch import save_file
 
-from uniperceiver import InputError, Predictor, fold
+from uniperceiver import InputError, Predictor, UniPerceiver, fold
 from uniperceiver.cli import main
 from uniperceiver.search import Searcher, update, update_index
 from uniperceiver.search.index import DEFAULT_NAME, Index
@@ -106,6 +106,17 @@ def test_one_task_embeds_pictures_and_clips_that_have_different_experts(data, ph
         shutil.rmtree(photos / colour)
     update_index(model, photos, rebuild=True)
     assert_agrees_with_match(model, photos, "video_retrieval")
+
+
+def test_an_index_that_named_none_of_two_tasks_still_opens_and_updates(model, photos):
+    both = UniPerceiver.from_pretrained(model)
+    tasks = dataclasses.replace(both.config.card("retrieval"), name="newer"), *both.config.tasks
+    UniPerceiver(dataclasses.replace(both.config, tasks=tasks), both.state_dict()).save_pretrained(model)
+    update_index(model, photos, task="newer")
+    expected = Searcher.open(photos).by_text("a red wall")
+    as_first_format(photos / DEFAULT_NAME, task=None)
+    assert Searcher.open(photos).by_text("a red wall") == expected
+    assert counts(update_index(model, photos)) == {"files": 27, "unchanged": 27}
 
 
 def test_every_page_is_indexed_and_found(call, model, photos):

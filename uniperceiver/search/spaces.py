@@ -12,9 +12,9 @@ def common_task(config: ModelConfig, names: Sequence[str]) -> tuple[str | None, 
 
     Where pictures and clips have different experts, it is that of the commoner kind. Elsewhere no task is needed.
     """
-    for_images, for_clips = (config.cards("retrieval", media)[0] for media in ("image", "video"))
+    (for_images, *older), (for_clips, *_) = config.cards("retrieval", "image"), config.cards("retrieval", "video")
     routes = [Route.of(card.route_name, "image", reads=("image",)) for card in (for_images, for_clips)]
     if len({config.experts.route_key(route) for route in routes}) == 1:
-        return None, set()
+        return for_images.name if older else None, set()  # Of several, earlier releases took the newest unasked.
     clips = set(filter(is_video, names))
     return (for_clips.name, set(names) - clips) if 2 * len(clips) > len(names) else (for_images.name, clips)

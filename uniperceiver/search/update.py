@@ -73,7 +73,8 @@ def update_index(
         _require_same(earlier.origin, made_by, task, file)
         entries, task = earlier.entries(), earlier.origin.task
     predictor = Predictor.from_pretrained(model_folder, device=device, dtype=dtype, batch_size=batch_size)
-    predictor.model.config.card("retrieval", name=task)  # Refuses an unknown task before anything is written.
+    if not entries:  # An unknown task, or a choice between several, is refused before anything is written.
+        predictor.model.config.card("retrieval", name=task)
     if task is None:
         task, others = common_task(predictor.model.config, list(entries) or names)
         entries = {name: entry for name, entry in entries.items() if name not in others}
