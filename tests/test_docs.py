@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import projects
@@ -40,6 +41,15 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert all(f"docs/{page.name}" in PAGES[0].read_text(encoding="utf-8") for page in PAGES[1:])
+
+
+def test_each_public_name_exists():
+    section = (ROOT / "docs/prediction.md").read_text(encoding="utf-8").partition("## What is public")[2]
+    rows = [line.split("|")[1:3] for line in section.splitlines() if line.startswith("| ")][1:]
+    assert len(rows) > 10
+    for place, names in rows:
+        module = import_module(".".join(["uniperceiver", *re.findall("`(.*)`", place)]))
+        assert [name for name in re.findall(r"`(\w+)`", names) if not hasattr(module, name)] == []
 
 
 def test_every_command_parses_and_its_shipped_config_loads():

@@ -6,4 +6,4 @@ import sys
 from uniperceiver.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main(["eval", *sys.argv[1:]], preset={"task": "caption"}))
+    sys.exit(main(["eval", "--task", "caption", *sys.argv[1:]]))

@@ -6,4 +6,4 @@ import sys
 from uniperceiver.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main(["eval", *sys.argv[1:]], preset={"task": "retrieval"}))
+    sys.exit(main(["eval", "--task", "retrieval", *sys.argv[1:]]))

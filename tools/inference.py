@@ -5,9 +5,9 @@ import sys
 
 from uniperceiver.cli import main
 
-COMMANDS = ("caption", "classify", "match", "answer", "classify-text", "fill")
+COMMANDS = ("caption", "classify", "match", "answer", "chat", "classify-text", "fill")
 
 if __name__ == "__main__":
     arguments = sys.argv[1:] or ["--help"]
     named = arguments[0] in (*COMMANDS, "-h", "--help")
-    sys.exit(main(arguments if named else ["caption", *arguments], only=COMMANDS, description=__doc__))
+    sys.exit(main(arguments if named else ["caption", *arguments]))

@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -177,17 +178,21 @@ def test_help_imports_no_torch():
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
-@pytest.mark.parametrize("script", ["train_net", "eval_caption", "eval_retrieval", "inference"])
-def test_tools_wrap_the_commands(script):
-    shown = subprocess.run([sys.executable, ROOT / f"tools/{script}.py", "--help"], capture_output=True, text=True)
-    assert shown.stdout.startswith("usage: uniperceiver ") and "--task" not in shown.stdout
-    if script == "inference":
-        assert all(name in shown.stdout for name in ("classify-text", "fill", "answer")) and "fold" not in shown.stdout
-
-
-def test_a_tool_presets_the_task(trained, data, capsys):
-    assert main(["eval", str(trained), "--data", str(data / "captions.jsonl")], preset={"task": "retrieval"}) == 0
-    assert "t2i_R@1" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [
+        ("train_net --help", "--config-file"),
+        ("eval_caption {model} --data {data}/captions.jsonl", "CIDEr"),
+        ("eval_retrieval {model} --data {data}/captions.jsonl", "t2i_R@1"),
+        ("inference {model} {data}/blue_test.mp4", "a blue wall"),
+        ("inference fill {model} [MASK]", "mask 1"),
+    ],
+)
+def test_tools_wrap_the_commands(model, data, capsys, monkeypatch, command, shown):
+    monkeypatch.setattr(sys, "argv", command.format(model=model, data=data).split())
+    with pytest.raises(SystemExit) as ending:
+        runpy.run_path(str(ROOT / f"tools/{sys.argv[0]}.py"), run_name="__main__")
+    assert ending.value.code == 0 and shown in capsys.readouterr().out
 
 
 def test_the_demo_runs_by_name(tmp_path, monkeypatch):

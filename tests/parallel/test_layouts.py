@@ -117,8 +117,9 @@ def test_gradients_are_summed_during_the_backward_pass(data, tmp_path):
     assert all(overlapped > 0 == plain for overlapped, plain in on_ranks(2, overlapped_and_not, data, tmp_path))
 
 
-@pytest.mark.parametrize("router", ["attribute", *slow("context")])
-def test_sharding_alone_and_with_experts(data, tmp_path, router):
+@pytest.mark.parametrize("case", [("attribute", 2), *slow(("attribute", 4), ("context", 4))], ids=str)
+def test_sharding_alone_and_with_experts(data, tmp_path, case):
+    router, tasks = case
     layouts = [
         "PARALLEL.SHARD 4",
         "PARALLEL.SHARD 2 SOLVER.ACCUMULATE 2",
@@ -126,7 +127,7 @@ def test_sharding_alone_and_with_experts(data, tmp_path, router):
         "PARALLEL.SHARD 4 PARALLEL.EXPERT 2 RECOMPUTE.BLOCKS -1",
         "PARALLEL.SHARD 4 PARALLEL.EXPERT 4 RECOMPUTE.ACTIVATIONS -1",
     ]
-    shares = compare(data, tmp_path, 4, f"MOE.ROUTER {router}", layouts)
+    shares = compare(data, tmp_path, 4, f"MOE.ROUTER {router}", layouts, TASKS[:tasks])
     assert shares[0] == pytest.approx(0.25, abs=0.01) and shares[1] == pytest.approx(0.5, abs=0.01)
 
 

@@ -8,7 +8,7 @@ from uniperceiver.report.inspection import write_report
 
 
 def cells(page):
-    return dict(re.findall(r"<title>([^<]* as [^<]*): (\d+)</title>", page))
+    return dict(re.findall(r'title="([^"]* as [^"]*): (\d+)"', page))
 
 
 def test_a_runs_report_counts_each_confusion(tmp_path):

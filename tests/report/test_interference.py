@@ -91,9 +91,12 @@ def test_the_command_on_a_config_and_on_its_run(data, tmp_path, capsys):
     config = projects.write_config(data, tmp_path, TASKS)
     initial, notices = measured("--config-file", config)
     assert "initial weights" in notices and [each["layer"] for each in initial["layers"]] == [0, 1]
-    assert (tmp_path / "run/interference.html").read_text().count("<svg") == 2
+    assert (tmp_path / "run/interference.html").read_text().count("<figure") == 2
     projects.run(data, tmp_path, TASKS)
+    stored = tmp_path / "run/config.yaml"  # As if several ranks had trained it.
+    stored.write_text(stored.read_text().replace("  SHARD: 1\n", "  SHARD: 2\n"))
     trained, notices = measured(tmp_path / "run")
+    assert str(tmp_path) not in (tmp_path / "run/interference.html").read_text()
     assert "initial weights" not in notices and trained != initial
     assert trained == measured("--config-file", config, "MODEL.WEIGHTS", tmp_path / "run/model")[0]
     assert measured(tmp_path / "run", "TASKS.caption.WEIGHT", "0")[0]["tasks"] == TASKS[1:]

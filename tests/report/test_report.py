@@ -38,6 +38,7 @@ class Page(HTMLParser):
 
     def handle_starttag(self, name, attributes):
         self.elements.append((name, dict(attributes)))
+        self.texts.setdefault("title", []).extend(value for key, value in attributes if key == "title")
 
     def handle_data(self, text):
         if text.strip():
@@ -69,7 +70,7 @@ def test_a_run_has_every_section_and_needs_nothing_else(trained, tmp_path):
     assert set(projects.TASKS) <= set(page.texts["h3"]) & set(page.texts["figcaption"])
     last = json.loads((trained / "metrics.jsonl").read_text().splitlines()[-1])
     assert f"caption: {last['loss/caption']:.4g} at step 150" in page.texts["title"]
-    assert {"caption: image", "caption: text", "retrieval: target text"} <= set(page.texts["text"])
+    assert {"caption: image", "caption: text", "retrieval: target text"} <= set(page.texts["th"])
     assert len(page.pictures()) == 6 * 3 + 2 and not {"script", "link", "a"} & {name for name, _ in page.elements}
     assert not re.search(r"https?:|url\(", page.source)
 
@@ -129,7 +130,7 @@ def test_a_token_routed_run_shows_its_loads_and_what_it_dropped(data, tmp_path):
     last = [line for line in lines if "dropped/caption/0" in line][-1]
     assert f"caption, layer 0, expert 2: {last['load/caption/0/2']:.1%}" in page.texts["title"]
     assert f"layer 0: {100 * last['dropped/caption/0']:.4g} at step {last['step']}" in page.texts["title"]
-    assert {"caption: image", "caption: text", "retrieval: target text"} <= set(page.texts["text"])
+    assert {"caption: image", "caption: text", "retrieval: target text"} <= set(page.texts["th"])
 
 
 def test_an_adapted_chat_model_shows_its_written_answers_and_its_experts(outside, data, tmp_path):
@@ -147,7 +148,7 @@ def test_an_adapted_chat_model_shows_its_written_answers_and_its_experts(outside
     assert main(["train", "--config-file", "adapt/answers", *map(str, keys)]) == 0
     page = inspect(tmp_path, tmp_path / "run", "--samples", "1")
     (answer,) = Predictor.from_pretrained(tmp_path / "run").answer(data / "classes/red/7.png", "what colour is it?")
-    assert page.texts["b"][-1] == answer and {"vqa: image", "vqa: text"} <= set(page.texts["text"])
+    assert page.texts["b"][-1] == answer and {"vqa: image", "vqa: text"} <= set(page.texts["th"])
     assert any("of rank" in cell for cell in page.texts["td"])
     assert inspect(tmp_path, outside["idefics3"], data / "classes/red/7.png").pictures()
 

@@ -38,10 +38,6 @@ def text(value: str) -> Markup:
     return Markup(re.sub(r"[`${}\\]", lambda match: f"&#{ord(match[0])};", str(escape(shown))))
 
 
-def heading(model: str) -> Markup:
-    return Markup("<h1>uniperceiver</h1><p>{}</p>").format(text(model))
-
-
 def sentence(value: str) -> Markup:
     return Markup('<p class="up-text">{}</p>').format(text(value))
 

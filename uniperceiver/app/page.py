@@ -23,7 +23,7 @@ def build_page(
 ) -> gr.Blocks:
     expiry = (max(UPLOAD_SECONDS // 6, 1), UPLOAD_SECONDS)
     with gr.Blocks(title="uniperceiver", analytics_enabled=False, delete_cache=expiry) as page:
-        gr.HTML(str(markup.heading(name)))
+        gr.HTML(f"<h1>uniperceiver</h1><p>{markup.text(name)}</p>")
         with gr.Row():
             with gr.Column(scale=1):
                 upload = Upload(uploads, max_upload_mb)
@@ -85,9 +85,7 @@ def _ask_tab(predictor: Predictor, upload: Upload) -> gr.HTML:
 def _search_tab(searcher: Searcher | None, upload: Upload) -> gr.HTML:
     if searcher is None:
         with gr.Tab("Search"):
-            gr.Markdown(
-                "To search a folder, run `uniperceiver index MODEL FOLDER`, then start the app with `--index FOLDER`."
-            )
+            gr.Markdown("To search a folder, run `uniperceiver index MODEL FOLDER`, and start with `--index FOLDER`.")
             return _result("hits")
 
     def find(text: str | None) -> Markup:

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import gradio as gr
 import uvicorn
@@ -23,26 +24,12 @@ logger = logging.getLogger(__name__)
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Take the port. This is apart from `serve`, so that a busy one is reported before a model is loaded."""
+    """Take the port. This is apart from `build_server`, so that a busy one is reported before a model is loaded."""
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
         reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise InputError(
-            f"Cannot listen on {host}, port {port} ({reason}). Choose another --port or --host."
-        ) from error
-
-
-def serve(
-    listener: socket.socket, predictor: Predictor, searcher: Searcher | None, *, name: str, max_upload_mb: int
-) -> None:
-    """Run until interrupted. `name` is what the page calls the model."""
-    host, port = listener.getsockname()[:2]
-    with build_server(host, predictor, searcher, name=name, max_upload_mb=max_upload_mb) as server:
-        if not is_loopback(host):
-            logger.warning("There is no login: whoever can reach this port can use the model and see indexed pictures.")
-        logger.info("Open http://%s:%d in a browser. Ctrl-C stops the app.", f"[{host}]" if ":" in host else host, port)
-        server.run([listener])
+        raise InputError(f"Cannot listen on {host}:{port} ({reason}). Choose another --port or --host.") from error
 
 
 @contextmanager
@@ -50,11 +37,14 @@ def build_server(
     host: str, predictor: Predictor, searcher: Searcher | None, *, name: str, max_upload_mb: int
 ) -> Iterator[uvicorn.Server]:
     """A server that is ready to run on a socket at `host`. What it was sent is deleted on leaving."""
-    with _upload_folder() as uploads:
+    if not is_loopback(host):
+        logger.warning("There is no login: whoever can reach this port can use the model and see indexed pictures.")
+    with tempfile.TemporaryDirectory(prefix="uniperceiver-uploads-") as uploads, patch.dict(os.environ):
+        os.environ["GRADIO_TEMP_DIR"] = os.path.realpath(uploads)  # Gradio's own folder is shared, and kept.
         # Mounted rather than launched, so that no GRADIO_* variable can open a tunnel or another port.
         app = gr.mount_gradio_app(
             FastAPI(openapi_url=None),
-            build_page(predictor, searcher, name, uploads, max_upload_mb),
+            build_page(predictor, searcher, name, Path(uploads), max_upload_mb),
             "",
             css=STYLE,
             footer_links=[],
@@ -65,18 +55,3 @@ def build_server(
         )
         guarded = Guard(app, max_upload_mb, local=is_loopback(host))
         yield uvicorn.Server(uvicorn.Config(guarded, log_level="warning", ws="none", timeout_graceful_shutdown=2))
-
-
-@contextmanager
-def _upload_folder() -> Iterator[Path]:
-    """A private folder, deleted at the end. Gradio's default is shared and kept, and only a variable changes it."""
-    previous = os.environ.get("GRADIO_TEMP_DIR")
-    with tempfile.TemporaryDirectory(prefix="uniperceiver-uploads-") as folder:
-        os.environ["GRADIO_TEMP_DIR"] = os.path.realpath(folder)
-        try:
-            yield Path(folder)
-        finally:
-            if previous is None:
-                del os.environ["GRADIO_TEMP_DIR"]
-            else:
-                os.environ["GRADIO_TEMP_DIR"] = previous

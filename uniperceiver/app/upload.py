@@ -29,31 +29,20 @@ class Upload:
         """Let each new file clear these results, and show its preview."""
         cleared = [self._preview, *results]
         taken = self._zone.upload(None, [self._zone, *cleared], [self._zone, self._path, *cleared], js=_TAKE)
-        self._call(taken.then, markup.preview, [], self._preview, about_file=True, queue="preview")
+        self.connect([taken.then], markup.preview, [], self._preview, queue="preview")
 
     def connect(
         self,
-        triggers: Sequence[Any],
+        triggers: Sequence[Callable[..., Any]],
         action: Callable[..., Markup],
         inputs: Sequence[gr.Textbox | gr.Dropdown],
         result: gr.HTML,
         *,
         about_file: bool = True,
+        queue: str = "model",
     ) -> None:
-        """Show what `action` returns for the file, if it is `about_file`, and the values of `inputs`."""
-        for trigger in triggers:  # One queue for all, as a model serves one call at a time.
-            self._call(trigger, action, inputs, result, about_file=about_file, queue="model")
+        """Show what `action` returns for the file, if it is `about_file`, and `inputs`. A queue runs one at a time."""
 
-    def _call(
-        self,
-        trigger: Callable[..., Any],
-        action: Callable[..., Markup],
-        inputs: Sequence[gr.Textbox | gr.Dropdown],
-        result: gr.HTML,
-        *,
-        about_file: bool,
-        queue: str,
-    ) -> None:
         def respond(path: str | None, *values: str | None) -> dict[str, str | None]:
             try:
                 html = action(self._file(path), *values) if about_file else action(*values)
@@ -63,17 +52,18 @@ class Upload:
             return {"upload": path if about_file else None, "html": str(html)}
 
         reply = gr.JSON(visible=False)
-        answered = trigger(
-            respond,
-            [self._path, *inputs],
-            reply,
-            api_visibility="private",
-            concurrency_id=queue,
-            concurrency_limit=1,
-            trigger_mode="always_last",
-            show_progress_on=result,
-        )
-        answered.success(None, [reply, self._path, result], result, js=_SHOW)
+        for trigger in triggers:
+            answered = trigger(
+                respond,
+                [self._path, *inputs],
+                reply,
+                api_visibility="private",
+                concurrency_id=queue,
+                concurrency_limit=1,
+                trigger_mode="always_last",
+                show_progress_on=result,
+            )
+            answered.success(None, [reply, self._path, result], result, js=_SHOW)
 
     def _file(self, path: str | None) -> Path:
         if not path:

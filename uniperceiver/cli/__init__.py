@@ -1,5 +1,3 @@
 """The command line. Commands import PyTorch only once they run, so that `--help` answers at once."""
 
-from uniperceiver.cli.main import main
-
-__all__ = ["main"]
+from uniperceiver.cli.main import main as main

@@ -1,7 +1,9 @@
 """`uniperceiver app`."""
 
 import argparse
+import logging
 import signal
+from contextlib import suppress
 
 from uniperceiver.cli.common import add_device_argument, add_dtype_argument, add_model_argument
 from uniperceiver.errors import InputError, import_extra
@@ -21,7 +23,7 @@ def run(options: argparse.Namespace) -> int:
     if options.max_upload < 1:
         raise InputError(f"--max-upload is {options.max_upload}, but must be at least 1.")
     import_extra("gradio", "app", "The app")
-    from uniperceiver.app import listen, serve
+    from uniperceiver.app.server import build_server, listen
     from uniperceiver.inference.predictor import Predictor
     from uniperceiver.search import Searcher
 
@@ -32,12 +34,11 @@ def run(options: argparse.Namespace) -> int:
         else:
             searcher = Searcher.open(options.index, model=options.model, device=options.device, dtype=options.dtype)
             predictor = searcher.predictor
-        # Ending as Ctrl-C does gives the server time to delete what was uploaded.
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        try:
-            serve(listener, predictor, searcher, name=options.model, max_upload_mb=options.max_upload)
-        except KeyboardInterrupt:
-            pass
-        finally:
-            signal.signal(signal.SIGTERM, previous)
+        host, port = listener.getsockname()[:2]
+        built = build_server(host, predictor, searcher, name=options.model, max_upload_mb=options.max_upload)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ending as Ctrl-C does deletes what was uploaded.
+        with suppress(KeyboardInterrupt), built as server:
+            address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            logging.getLogger(__name__).info("Open http://%s in a browser. Ctrl-C stops the app.", address)
+            server.run([listener])
     return 0

@@ -3,6 +3,7 @@
 import argparse
 import runpy
 from collections.abc import Mapping
+from inspect import isclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,9 +28,7 @@ def add_dtype_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def add_out_folder_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="the model folder to write: new or empty"
-    )
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder to write: new or empty")
 
 
 def add_predictor_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,9 +36,7 @@ def add_predictor_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_argument(parser)
     add_dtype_argument(parser)
     parser.add_argument("--batch-size", type=int, default=16, metavar="N")
-    parser.add_argument(
-        "--as", dest="trained_task", metavar="NAME", help="the trained task to use, or `base` for the starting model"
-    )
+    parser.add_argument("--as", dest="trained_task", metavar="NAME", help="the task to use, or `base` for none")
     parser.add_argument("--json", action="store_true", help="print one JSON object per line")
 
 
@@ -52,14 +49,8 @@ def load_predictor(options: argparse.Namespace) -> "Predictor":
 
 
 def add_plugin_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--plugin",
-        type=Path,
-        action="append",
-        default=[],
-        metavar="FILE.py",
-        help="run this file and add the tasks in its TASK_TYPES",
-    )
+    purpose = "run this file and add the tasks in its TASK_TYPES"
+    parser.add_argument("--plugin", type=Path, action="append", default=[], metavar="FILE.py", help=purpose)
 
 
 def load_task_types(plugins: list[Path]) -> Mapping[str, type["Task"]]:
@@ -69,9 +60,7 @@ def load_task_types(plugins: list[Path]) -> Mapping[str, type["Task"]]:
     types = dict(TASK_TYPES)
     for path in plugins:
         added = runpy.run_path(str(path)).get("TASK_TYPES")
-        if not isinstance(added, Mapping) or not all(
-            isinstance(each, type) and issubclass(each, Task) for each in added.values()
-        ):
+        if not isinstance(added, Mapping) or not all(isclass(x) and issubclass(x, Task) for x in added.values()):
             raise InputError(f"{path} must define TASK_TYPES, a dict from a name to a subclass of Task.")
         types.update(added)
     return types

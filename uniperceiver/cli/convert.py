@@ -21,9 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="add the visual type row to every patch; by default for raw DeepSpeed files, or if ADD_TYPE_EMBED is set",
     )
     parser.add_argument("--device", help="where to encode the vocabulary; by default the GPU if there is one")
-    parser.add_argument(
-        "--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="overrides of the config's keys"
-    )
+    parser.add_argument("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="config overrides")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -32,13 +30,9 @@ def run(options: argparse.Namespace) -> int:
     from uniperceiver.inference.devices import pick_device
     from uniperceiver.run.convert import convert
 
-    device = pick_device(options.device)
+    device, checkpoint = pick_device(options.device), options.checkpoint.expanduser()
     model, processor = convert(
-        options.checkpoint.expanduser(),
-        options.config_file,
-        options.set,
-        bpe=options.bpe,
-        add_visual_type=options.add_visual_type,
+        checkpoint, options.config_file, options.set, bpe=options.bpe, add_visual_type=options.add_visual_type
     )
     with atomic_folder(out) as temporary:
         model.to(device).vocabularies.get(model.config.cards("caption")[0].route_name)

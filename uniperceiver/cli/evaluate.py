@@ -12,8 +12,7 @@ from uniperceiver.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_predictor_arguments(parser)
     kinds = "caption, retrieval, classification, vqa, masked_words or text_classification"
-    open_choice = parser.get_default("task") is None  # tools/eval_caption.py has made it.
-    parser.add_argument("--task", required=open_choice, help=kinds if open_choice else argparse.SUPPRESS)
+    parser.add_argument("--task", required=True, help=kinds)
     parser.add_argument("--data", type=Path, required=True, help="an annotation file, a folder of classes, or shards")
     parser.add_argument("--split", help="by default test, else val, else everything")
     add_source_arguments(parser)

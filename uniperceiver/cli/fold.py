@@ -9,9 +9,7 @@ from uniperceiver.cli.output import emit
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     add_out_folder_argument(parser)
-    parser.add_argument(
-        "--tasks", nargs="+", default=[], metavar="TASK", help="names or kinds; by default every trained task"
-    )
+    parser.add_argument("--tasks", nargs="+", default=[], metavar="TASK", help="names or kinds; by default all")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_plugin_argument(parser)
 

@@ -19,12 +19,8 @@ logger = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="RUN_OR_MODEL", help="a run folder, a model folder or a Hugging Face id")
-    parser.add_argument(
-        "files", nargs="*", metavar="FILE", help="images, videos or folders to predict on; by default held-out data"
-    )
-    parser.add_argument(
-        "--out", type=Path, metavar="FILE.html", help="by default report.html, in the run or else the current folder"
-    )
+    parser.add_argument("files", nargs="*", metavar="FILE", help="what to predict on; by default held-out data")
+    parser.add_argument("--out", type=Path, metavar="FILE.html", help="by default report.html, in the run or here")
     parser.add_argument("--samples", type=int, default=8, metavar="N", help="predictions per task; 0 reads no data")
     parser.add_argument("--data-root", metavar="DIR", help="the run's DATA_ROOT, if the data have moved")
     add_device_argument(parser)
@@ -64,7 +60,8 @@ def run(options: argparse.Namespace) -> int:
             held_out = _held_out(source, folder, options.data_root, task_types)
             tasks = list({data.name: data for data in (*tasks, *held_out)}.values())
         except InputError as error:
-            notes.append(f"There are no sample predictions (--data-root may help). {error}")
+            logger.warning("%s", error)  # It names local folders, which stay off the page.
+            notes.append("There are no sample predictions, since the data cannot be read. --data-root may help.")
     if history is not None and folder == source / "best":
         notes.append("The run has not finished. This is its best model so far.")
     for text in notes:

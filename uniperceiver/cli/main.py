@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 
 from uniperceiver import __version__
 from uniperceiver.cli import (
@@ -49,19 +49,13 @@ _COMMANDS = (
 )
 
 
-def _parse(
-    arguments: list[str],
-    only: Collection[str] = (),
-    preset: Mapping[str, str] | None = None,
-    description: str | None = None,
-) -> argparse.Namespace:
-    description = description or "One transformer for images, video and text."
-    parser = argparse.ArgumentParser("uniperceiver", description=description)
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("uniperceiver", description="One transformer for images, video and text.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, summary, add_arguments, run in (each for each in _COMMANDS if not only or each[0] in only):
+    for name, summary, add_arguments, run in _COMMANDS:
         command = commands.add_parser(name, help=summary, description=summary)
-        command.set_defaults(run=run, **preset or {})
+        command.set_defaults(run=run)
         add_arguments(command)
     # Only a parser with no subcommands lets options stand between its files or overrides.
     if arguments and arguments[0] in commands.choices:
@@ -69,15 +63,9 @@ def _parse(
     return parser.parse_args(arguments)
 
 
-def main(
-    arguments: Sequence[str] | None = None,
-    *,
-    only: Collection[str] = (),
-    preset: Mapping[str, str] | None = None,
-    description: str | None = None,
-) -> int:
-    """Run a command and return its exit status. The scripts in tools/ offer `only` some, or `preset` an option."""
-    options = _parse(list(sys.argv[1:] if arguments is None else arguments), only, preset, description)
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    options = _parse(list(sys.argv[1:] if arguments is None else arguments))
     if isinstance(sys.stdout, io.TextIOWrapper):  # A caption or file name may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     with logging_to_stderr():

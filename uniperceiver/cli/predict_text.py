@@ -10,9 +10,7 @@ def add_classify_arguments(parser: argparse.ArgumentParser) -> None:
     add_predictor_arguments(parser)
     parser.add_argument("texts", nargs="+", metavar="TEXT")
     parser.add_argument("--pair", metavar="TEXT", help="the second sentence, for a task on pairs")
-    parser.add_argument(
-        "--labels", nargs="+", metavar="WORD", help="by default the classes that the model was trained on"
-    )
+    parser.add_argument("--labels", nargs="+", metavar="WORD", help="by default the trained classes")
     parser.add_argument("--template", help="a prompt such as '{a} it is {mask} .'")
 
 

@@ -12,9 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--references", type=Path, required=True, metavar="FILE", help="COCO captions, or any captions file"
-    )
+    parser.add_argument("--references", type=Path, required=True, metavar="FILE", help="captions, in any format")
     parser.add_argument("--predictions", type=Path, required=True, metavar="FILE", help="COCO results")
     parser.add_argument("--extra-metrics", nargs="+", default=[], choices=["METEOR", "SPICE"], help="they need Java")
     parser.add_argument("--tokenized", action="store_true", help="the references are tokenised: split them at spaces")
@@ -41,9 +39,7 @@ def run(options: argparse.Namespace) -> int:
             f"{len(predicted)} are not). Are they of the same split?"
         )
     if len(predicted) < len(records):
-        logger.warning(
-            "Scoring the %d images that have a prediction, of %d with references.", len(predicted), len(records)
-        )
+        logger.warning("Scoring only the %d images with a prediction, of %d.", len(predicted), len(records))
     captions, references = list(predicted.values()), [known[key] for key in predicted]
     metrics = caption_scores(captions, references, tokenized=options.tokenized)
     if options.extra_metrics:

@@ -38,8 +38,7 @@ class Mesh:
 
     def group(self, *same: str) -> comm.Group:
         """The ranks that agree with this one in these coordinates."""
-        keys = [tuple(getattr(self.plan.locate(rank, self.size), name) for name in same) for rank in range(self.size)]
-        partition = tuple(map(keys.index, keys))
+        partition = self.plan.partition(same, self.size)
         if partition not in self._groups:
             self._groups[partition] = comm.split_world(partition.__getitem__, self.timeout)
         return self._groups[partition]
@@ -64,10 +63,6 @@ def together(group: comm.Group, action: Callable[[], Result]) -> list[Result]:
     return [result for result, _ in outcomes]  # type: ignore[misc]
 
 
-def _without_stack(message: str) -> str:
-    return " ".join(message.partition("Exception raised from")[0].split())
-
-
 @contextmanager
 def joining_ranks(device: torch.device, timeout: timedelta) -> Iterator[torch.device]:
     """Join the ranks that torchrun's variables describe, if any, and yield this rank's own device."""
@@ -90,7 +85,8 @@ def joining_ranks(device: torch.device, timeout: timedelta) -> Iterator[torch.de
         cause = error.__cause__ or error
         if not isinstance(cause, dist.DistError) and not re.search("gloo|Connection (reset|closed)", str(cause)):
             raise
-        stopping, said = f"Rank {os.environ.get('RANK', 0)} is stopping", _without_stack(str(cause))
+        stopping = f"Rank {os.environ.get('RANK', 0)} is stopping"
+        said = " ".join(str(cause).partition("Exception raised from")[0].split())  # Without the stack of C++.
         if not re.search("(?i)connection (was )?(reset|closed)|closed by peer|broken pipe|timed? ?out", said):
             raise ConnectionError(f"{stopping}, since the ranks cannot communicate. {said}") from error
         raise ConnectionError(

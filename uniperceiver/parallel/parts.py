@@ -66,6 +66,8 @@ class Holding(NamedTuple):
     """The coordinates in which the ranks that store the same region agree."""
     shards: int
     """The size of its FSDP2 group."""
+    layer: int | None
+    """That of its block, if it is in one."""
 
 
 def holding(role: Role, config: ModelConfig, plan: Parallelism, rank: int, world: int) -> Holding:
@@ -85,9 +87,8 @@ def holding(role: Role, config: ModelConfig, plan: Parallelism, rank: int, world
             "qkv": [("xy", heads, config.shape(modality).qkv), None],
             "out": [None, ("xy", heads, [1])],
         }
-        if not (
-            config.experts.by_token and config.has_experts(layer, modality)
-        ):  # The grid leaves token experts whole.
+        # The grid leaves token experts whole.
+        if not (config.experts.by_token and config.has_experts(layer, modality)):
             splits |= {
                 "up": [("x", x, [1] * (1 + config.tower(modality).gated_mlp)), ("y", y, [1])],
                 "norm": [("x", x, [1]), None],
@@ -101,4 +102,4 @@ def holding(role: Role, config: ModelConfig, plan: Parallelism, rank: int, world
     if plan.shard > 1 and role.place != "scoring":
         coordinate, shards = ("expert_shard", plan.expert_shard(world)) if expert else ("shard", plan.shard)
         same, stored = [*same, coordinate], region.chunk(getattr(at, coordinate), shards)
-    return Holding(region if held else None, stored if held else None, tuple(same), shards)
+    return Holding(region if held else None, stored if held else None, tuple(same), shards, layer)

@@ -67,14 +67,16 @@ class Parallelism:
         expert_shard_set, expert_shard = divmod(expert_set, self.expert_shard(world))
         return Coordinates(stage, data, x, y, expert, expert_set, shard, shard_set, expert_shard, expert_shard_set)
 
+    def partition(self, same: tuple[str, ...], world: int) -> tuple[int, ...]:
+        """For each rank, the first that agrees with it in these coordinates."""
+        keys = [tuple(getattr(self.locate(rank, world), name) for name in same) for rank in range(world)]
+        return tuple(map(keys.index, keys))
+
     def stages(self, depth: int) -> list[range]:
         """The layers of each stage. Stage s runs on the ranks whose `stage` is s mod `pipeline`."""
         count = self.pipeline * self.virtual_stages
-        edges = (
-            [0, *accumulate(self.stage_layers)]
-            if self.stage_layers
-            else [-(-depth * s // count) for s in range(count + 1)]
-        )
+        even = [-(-depth * stage // count) for stage in range(count + 1)]
+        edges = [0, *accumulate(self.stage_layers)] if self.stage_layers else even
         return list(map(range, edges, edges[1:]))
 
     def stage_of(self, layer: int, depth: int) -> int:

@@ -4,8 +4,10 @@ One rule covers every layout. The loss is the sum of the ranks' losses, and ever
 its backward pass, so the gradient of a part is the sum of its gradients on the ranks that hold it.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,18 +22,17 @@ from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model.initialization import initial_value
 from uniperceiver.model.roles import Role
 from uniperceiver.moe import FusedExperts, TokenMoE
-from uniperceiver.parallel.fsdp import Root, shard_block
+from uniperceiver.parallel.data import replicate, shard_block, shard_root
 from uniperceiver.parallel.mesh import Mesh
-from uniperceiver.parallel.parts import Holding, Region, holding
+from uniperceiver.parallel.parts import Region, holding
 from uniperceiver.parallel.recompute import Recompute, apply_recompute
-from uniperceiver.parallel.replicas import replicate
 from uniperceiver.parallel.stages import RemoteBlock, relay_between_stages
 from uniperceiver.parallel.tensor import split_branch
 from uniperceiver.segments import to_device
 
 Result = TypeVar("Result")
 _BUCKET = 1 << 23
-"""Gradient values summed in one collective."""
+"""About as many gradient values are summed in one collective."""
 
 
 class Part(NamedTuple):
@@ -77,8 +78,7 @@ def parallelize(
     def fill(layer: int | None) -> None:
         """The parameters of one block, or those of none."""
         for name, old in list(model.named_parameters()):
-            role = model.roles[name]
-            used = holdings[name].used if (role.layer if role.place == "blocks" else None) == layer else None
+            role, used = model.roles[name], holdings[name].used if holdings[name].layer == layer else None
             if used is not None and (weights or old.device != mesh.device or not used.is_whole):
                 value = weights(name) if weights else initial_value(config, name, role, 0) if old.is_meta else old
                 part = used.cut(value.detach()).to(mesh.device, old.dtype, copy=True).contiguous()
@@ -103,11 +103,11 @@ def parallelize(
     encoder.group = mesh.data if max(plan.expert, plan.shard) > 1 else None
     if plan.pipeline > 1:
         relay_between_stages(encoder.blocks, mesh)
-    root = Root(encoder, mesh) if plan.shard > 1 else None
+    root = shard_root(encoder, mesh) if plan.shard > 1 else None
 
     parts = {}
     for name, parameter in model.named_parameters():
-        held: Holding = holdings[name]
+        held = holdings[name]
         assert held.stored is not None
         if hasattr(parameter, "to_local"):
             parameter = nn.Parameter(parameter.detach().to_local(), parameter.requires_grad)  # type: ignore[attr-defined]
@@ -119,34 +119,31 @@ def _check_experts_learn_alike(roles: Mapping[str, Role], learning: set[str]) ->
     """A rank whose own experts are all frozen would stay out of a backward pass that the others wait in."""
     first: dict[Role, bool] = {}
     for name, role in roles.items():
-        if role.expert is not None and first.setdefault(role._replace(expert=0), name in learning) != (
-            name in learning
-        ):
+        learns = name in learning
+        if role.expert is not None and first.setdefault(role._replace(expert=0), learns) != learns:
             raise InputError(
                 f"With PARALLEL.EXPERT, a layer's experts must be frozen alike, but {name} differs from the first."
             )
 
 
+@dataclass(eq=False)
 class ShardedModel:
     """A model as one rank holds it. Except for `parts`, what it offers must be called on all ranks together."""
 
-    def __init__(
-        self,
-        model: UniPerceiver,
-        mesh: Mesh,
-        parts: dict[str, Part],
-        shapes: dict[str, torch.Size],
-        trainable: list[str],
-        holders: list[comm.Group],
-        root: Any,
-    ) -> None:
-        self.model, self.mesh, self.parts, self._root = model, mesh, parts, root
-        self._holders = holders
-        """In an order on which all ranks agree, whichever parts each of them holds."""
-        self.shapes, self.trainable = shapes, trainable
-        """Of every parameter of the whole model, and the names of those that learn."""
-        self._sharded = {name: each for name, each in model.named_parameters() if each is not parts[name].value}
-        self._replicas = replicate(model, mesh) if trainable and mesh.plan.uses_ddp(mesh.size) else None
+    model: UniPerceiver
+    mesh: Mesh
+    parts: dict[str, Part]
+    shapes: dict[str, torch.Size]
+    """Of every parameter of the whole model."""
+    trainable: list[str]
+    _holders: list[comm.Group]
+    """In an order on which all ranks agree, whichever parts each of them holds."""
+    _root: Any
+
+    def __post_init__(self) -> None:
+        model, mesh = self.model, self.mesh
+        self._sharded = {name: each for name, each in model.named_parameters() if each is not self.parts[name].value}
+        self._replicas = replicate(model, mesh) if self.trainable and mesh.plan.uses_ddp(mesh.size) else None
         self._is_summed = False
 
     def call(self, work: Callable[..., Result], *arguments: Any) -> Result:
@@ -185,11 +182,8 @@ class ShardedModel:
                 part.value.grad = torch.zeros_like(part.value) if part.value.grad is None else part.value.grad
                 by_holders[part.holders].append(part.value.grad)
         for group, gradients in by_holders.items():
-            for bucket in _buckets(gradients) if group is not None and gradients else ():
-                flat = torch.cat([each.flatten() for each in bucket])
-                dist.all_reduce(flat, group=group)
-                for gradient, summed in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
-                    gradient.copy_(summed.view(gradient.shape))
+            if group is not None:
+                _sum_in_buckets(gradients, group)
 
     def squared_gradient_norms(self) -> Tensor:
         """For each of `trainable`, of its whole gradient, equal on all ranks."""
@@ -214,10 +208,8 @@ class ShardedModel:
         own = {name: part.value.grad if gradients else part.value for name, part in self.parts.items()}
         present = comm.all_reduce_max([own.get(name) is not None for name in self.shapes], mesh.world)
         for (name, shape), exists in zip(self.shapes.items(), present, strict=True):
-            first, value = (
-                holding(self.model.roles[name], self.model.config, mesh.plan, 0, mesh.size).stored,
-                own.get(name),
-            )
+            first = holding(self.model.roles[name], self.model.config, mesh.plan, 0, mesh.size).stored
+            value = own.get(name)
             if exists and (first is None or not first.is_whole):
                 total = torch.zeros(shape)
                 if value is not None and self.parts[name].is_first:
@@ -231,13 +223,10 @@ class ShardedModel:
         return gathered
 
 
-def _buckets(gradients: list[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    size = 0
-    for gradient in gradients:
-        if bucket and size + gradient.numel() > _BUCKET:
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(gradient)
-        size += gradient.numel()
-    yield bucket
+def _sum_in_buckets(gradients: list[Tensor], group: dist.ProcessGroup) -> None:
+    ends = accumulate(each.numel() for each in gradients)
+    for _, run in groupby(zip(ends, gradients, strict=True), key=lambda pair: pair[0] // _BUCKET):
+        bucket = [gradient for _, gradient in run]
+        dist.all_reduce(flat := torch.cat([each.flatten() for each in bucket]), group=group)
+        for gradient, summed in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
+            gradient.copy_(summed.view(gradient.shape))

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from uniperceiver.report.charts import Cell, heat_map
+from uniperceiver.report.charts import cell, heat_map
 from uniperceiver.report.page import Markup, row, tag
 
 MOST_CLASSES = 20
@@ -27,10 +27,8 @@ def confusion_section(confusions: Mapping[str, Confusion]) -> Iterator[Markup]:
     if maps := [_matrix(task, counts) for task, counts in confusions.items() if counts]:
         yield tag("h2", "Confusion of classes")
         legend = "A row is a true class, with its recall, and a column a predicted one. Blue is right and red is wrong."
-        yield from (
-            tag("p", f"{legend} The numbers count samples; the colours show their share of the row."),
-            row(maps),
-        )
+        yield tag("p", f"{legend} The numbers count samples; the colours show their share of the row.")
+        yield row(maps)
 
 
 def _matrix(task: str, counts: Confusion) -> Markup:
@@ -39,16 +37,12 @@ def _matrix(task: str, counts: Confusion) -> Markup:
         totals[truth] += count
         errors.update(dict.fromkeys((truth, guess), count * (truth != guess)))
     shown = sorted(name for name, _ in errors.most_common(MOST_CLASSES))
-    rows, cells = [name for name in shown if totals[name]], []
-    for truth in rows:
+    others, rows = [_OTHERS] * (len(errors) > len(shown)), []
+    for truth in (name for name in shown if totals[name]):
         line = {guess: counts[truth, guess] for guess in shown}
-        line |= {_OTHERS: totals[truth] - sum(line.values())} if len(errors) > len(shown) else {}
-        cells.append(
-            [
-                Cell((n if guess == truth else -n) / totals[truth], f"{truth} as {guess}: {n:,}", str(n or ""))
-                for guess, n in line.items()
-            ]
-        )
-    title = task if len(errors) == len(shown) else f"{task}: the {len(shown)} most confused of {len(errors)} classes"
-    recalls = [f"{counts[name, name] / totals[name]:.0%} {name}" for name in rows]
-    return heat_map(title, recalls, list(line), {"": cells}, (36, 22)) if rows else tag("p", title)
+        line |= dict.fromkeys(others, totals[truth] - sum(line.values()))
+        shares = {guess: (n if guess == truth else -n) / totals[truth] for guess, n in line.items()}
+        cells = [cell(shares[guess], f"{truth} as {guess}: {n:,}", str(n or "")) for guess, n in line.items()]
+        rows.append((f"{shares[truth]:.0%} {truth}", cells))
+    title = f"{task}: the {len(shown)} most confused of {len(errors)} classes" if others else task
+    return heat_map(title, shown + others, rows)

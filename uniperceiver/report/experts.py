@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from uniperceiver.model import ModelConfig
-from uniperceiver.report.charts import Cell, Points, heat_map, line_chart
+from uniperceiver.report.charts import Points, cell, heat_map, line_chart
 from uniperceiver.report.history import History
 from uniperceiver.report.page import Markup, note, row, table, tag
 from uniperceiver.report.usage import Usage
 from uniperceiver.segments import Route
 
-MOST_COLUMNS, CELL = 37, (25, 19)
 _GATES = {"attention": "Attention", "mlp": "MLP", "mlp_down": "MLP output"}
 
 Shares = Mapping[str, Mapping[int, Sequence[float]]]
@@ -32,14 +31,12 @@ def expert_section(config: ModelConfig, usage: Sequence[Usage]) -> Iterator[Mark
     else:
         meaning = "share of the tokens' choices in the samples below" if experts.by_token else "weight in the merge"
         yield tag("p", f"A column per expert, with its {meaning}, in percent. Grey: no gate is passed.")
-        gates = []
         for gate in dict.fromkeys(gate for each in usage for gate, _ in each.shares):
             shares = {
                 f"{each.task}: {_part(each.route)}": {at: x for (name, at), x in each.shares.items() if name == gate}
                 for each in usage
             }
-            gates.append(tag("div", [tag("h3", _GATES[gate]), *_maps(shares), _unused(shares)], {"class": "gate"}))
-        yield row(gates)
+            yield from (tag("h3", _GATES[gate]), _maps(shares), _unused(shares))
 
 
 def separation_section(history: History) -> Iterator[Markup]:
@@ -58,7 +55,7 @@ def load_section(history: History) -> Iterator[Markup]:
     loads = {task: _by_layer(series) for task, series in logged.items()}
     yield tag("h2", "Load in training")
     yield tag("p", "Each expert's share of a task's choices, in percent, when it was last logged.")
-    yield from _maps({task: {at: steps[max(steps)] for at, steps in each.items()} for task, each in loads.items()})
+    yield _maps({task: {at: steps[max(steps)] for at, steps in each.items()} for task, each in loads.items()})
     yield tag("h3", "The busiest expert's load over an even one, by step")
     yield row(
         line_chart(task, {f"layer {at}": [(step, max(x) * len(x)) for step, x in each[at].items()] for at in each})
@@ -84,25 +81,20 @@ def _by_layer(series: Mapping[str, Points]) -> dict[int, dict[float, list[float]
     return layers
 
 
-def _maps(shares: Shares) -> Iterator[Markup]:
+def _maps(shares: Shares) -> Markup:
     """The darkest colour is the largest share, or else an even load over many experts would be all but white."""
     known = [each for layers in shares.values() for each in layers.values()]
-    count, largest = len(known[0]), max(map(max, known)) or 1
+    experts, largest = [str(at) for at in range(len(known[0]))], max(map(max, known)) or 1
 
-    def cells(label: str, layer: int) -> list[Cell]:
+    def cells(label: str, layer: int) -> Iterator[Markup]:
         if layer not in shares[label]:
-            return [Cell(None, f"{label} does not pass layer {layer}")] * count
-        return [
-            Cell(
-                share / largest, f"{label}, layer {layer}, expert {at}: {share:.1%}", f"{100 * share:.0f}" * (share > 0)
-            )
-            for at, share in enumerate(shares[label][layer])
-        ]
+            yield from [cell(None, f"{label} does not pass layer {layer}")] * len(experts)
+        for at, share in enumerate(shares[label].get(layer, ())):
+            hint = f"{label}, layer {layer}, expert {at}: {share:.1%}"
+            yield cell(share / largest, hint, f"{100 * share:.0f}" if share else "")
 
-    layers, together = sorted({layer for each in shares.values() for layer in each}), MOST_COLUMNS // (count + 1) or 1
-    for some in (layers[at : at + together] for at in range(0, len(layers), together)):
-        panels = {f"Layer {layer}": [cells(label, layer) for label in shares] for layer in some}
-        yield row([heat_map("", list(shares), [str(expert) for expert in range(count)], panels, CELL)])
+    layers = sorted({layer for each in shares.values() for layer in each})
+    return row(heat_map(f"Layer {at}", experts, ((label, cells(label, at)) for label in shares)) for at in layers)
 
 
 def _unused(shares: Shares) -> Markup:

@@ -3,9 +3,9 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from uniperceiver.errors import InputError
 from uniperceiver.loading import storage
@@ -24,14 +24,13 @@ _TOTAL_LOSS = (
 )
 
 
-@dataclass(frozen=True)
-class History:
+class History(NamedTuple):
     series: Mapping[str, Points]
     """For each key of `metrics.jsonl`, its steps and finite values."""
     scores: Mapping[str, Mapping[str, float]]
     config: str
     """The run's YAML."""
-    confusions: Mapping[str, Confusion] = field(default_factory=dict)
+    confusions: Mapping[str, Confusion]
 
     def under(self, prefix: str) -> dict[str, dict[str, Points]]:
         """The series called `prefix/task/rest`, by task and rest."""
@@ -54,10 +53,12 @@ def model_of(run: Path) -> Path | None:
 
 def read_history(run: Path) -> History:
     series: dict[str, list[tuple[float, float]]] = {}
-    for line in _logged(run / "metrics.jsonl"):
-        step = line.pop("step")
-        for name in (name for name in line if _is_number(line[name])):
-            series.setdefault(name, []).append((step, line[name]))
+    for text in log.read_bytes().splitlines() if (log := run / "metrics.jsonl").exists() else ():
+        with suppress(ValueError, KeyError, AttributeError):  # A line was cut off by a kill, or is being written.
+            line = {name: value for name, value in json.loads(text).items() if _is_number(value)}
+            step = line.pop("step")
+            for name, value in line.items():
+                series.setdefault(name, []).append((step, value))
     scores, config = _scores(run / "eval.json"), (run / RUN_CONFIG).read_text(encoding="utf-8", errors="replace")
     classifiers = [task for task in scores if "balanced_accuracy" in scores[task]]
     confusions = {task: read_confusion(run / "predictions" / f"{task}.json") for task in classifiers}
@@ -66,16 +67,6 @@ def read_history(run: Path) -> History:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
-
-
-def _logged(path: Path) -> Iterator[dict[str, Any]]:
-    for text in path.read_bytes().splitlines() if path.exists() else []:
-        try:
-            line = json.loads(text)
-        except ValueError:  # Cut off by a kill, or still being written.
-            continue
-        if isinstance(line, dict) and _is_number(line.get("step")):
-            yield line
 
 
 def _scores(path: Path) -> dict[str, dict[str, float]]:

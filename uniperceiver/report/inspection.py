@@ -23,8 +23,6 @@ from uniperceiver.report.usage import counting, expert_usage
 from uniperceiver.tasks import TASK_TYPES, Task
 from uniperceiver.tasks.task_data import TaskData
 
-__all__ = ["stored_tasks", "write_report"]
-
 logger = logging.getLogger(__name__)
 
 
@@ -80,9 +78,9 @@ def _model_sections(model: UniPerceiver, tasks: Sequence[TaskData], count: int) 
         chosen = evenly_spaced(data.test, count)
         errors = [_read_error(data.task, record) for record in chosen]
         readable = [record for record, error in zip(chosen, errors, strict=True) if error is None]
-        if left_out := [error for error in errors if error is not None]:
-            problems.append(f"{len(left_out)} of {len(chosen)} samples of {data.name} left out. {left_out[0]}")
-            logger.warning("%s", problems[-1])
+        if left_out := [record.file.name for record in chosen if record.file and record not in readable]:
+            problems.append(f"{len(left_out)} of {len(chosen)} samples of {data.name} left out, such as {left_out[0]}.")
+            logger.warning("%s %s", problems[-1], next(filter(None, errors)))
         with counting(model) as counts[data.name]:
             predicted = predict_samples(model, data.task, readable) if readable else []
         samples |= {data.name: predicted} if predicted else {}

@@ -7,7 +7,7 @@ and I(i, j) the mean over a of D(i, j, a) / D(i, i, a): what a step for j does f
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -24,8 +24,7 @@ from uniperceiver.training.loader import load_steps
 from uniperceiver.training.objective import Objective
 from uniperceiver.training.solver import SolverConfig
 
-__all__ = ["Estimate", "Interference", "estimate", "measure_interference"]
-
+_unit = partial(F.normalize, dim=1, eps=1e-30)
 logger = logging.getLogger(__name__)
 
 
@@ -36,8 +35,7 @@ class Estimate(NamedTuple):
     """[T, T]: the standard error of the mean over a."""
 
 
-@dataclass(frozen=True)
-class Interference:
+class Interference(NamedTuple):
     tasks: tuple[str, ...]
     batches: int
     layers: Mapping[int, Estimate]
@@ -78,9 +76,7 @@ def measure_interference(
     """
     tasks = [data for data in tasks if data.train]
     if len(tasks) < 2:
-        raise InputError(
-            f"Interference needs at least two tasks with a WEIGHT above 0, and the config has {len(tasks)}."
-        )
+        raise InputError(f"Interference needs at least two tasks with a WEIGHT above 0, not {len(tasks)}.")
     if batches < 2:
         raise InputError(f"Interference compares different batches, so it needs at least 2, not {batches}.")
     blocks = {at: [x for x in block.parameters() if x.requires_grad] for at, block in enumerate(model.encoder.blocks)}
@@ -98,9 +94,7 @@ def measure_interference(
                 bad_files.update(loaded.unreadable.values())
                 for index, data in enumerate(tasks):
                     if data.name not in loaded.batches:
-                        raise InputError(
-                            f"No file in a batch of {data.name} is readable. Run `uniperceiver check-data`."
-                        )
+                        raise InputError(f"A batch of {data.name} has no readable file. Run `uniperceiver check-data`.")
                     batch, key = loaded.batches[data.name], (seed, loaded.plan.step)
                     model.zero_grad()
                     if not _backward(Objective(sharded, data.task, batch, config, key=key)).isfinite():
@@ -126,10 +120,6 @@ def _backward(objective: Objective) -> Tensor:
         if loss.requires_grad:
             loss.backward()
     return objective.outcome().loss
-
-
-def _unit(rows: Tensor) -> Tensor:
-    return F.normalize(rows, dim=1, eps=1e-30)
 
 
 def _flat_gradient(parameters: Sequence[nn.Parameter]) -> Tensor:

@@ -11,11 +11,10 @@ from torch import Tensor
 
 from uniperceiver.errors import InputError
 from uniperceiver.files import read_versioned_json, write_json
-from uniperceiver.report.charts import Cell, heat_map
+from uniperceiver.loading.model_card import _shortened
+from uniperceiver.report.charts import cell, heat_map
 from uniperceiver.report.interference import Estimate, Interference
-from uniperceiver.report.page import check_page_name, note, row, table, tag, write_page
-
-__all__ = ["HEADING", "as_json", "cautions", "check_names", "summary", "write_interference"]
+from uniperceiver.report.page import Markup, check_page_name, note, row, table, tag, write_page
 
 FORMAT_VERSION = 1
 HEADING = ("Layer", "Median", "Opposed pairs", "Lowest clear value")
@@ -71,13 +70,7 @@ def check_names(path: Path) -> None:
 def write_interference(path: Path, result: Interference, source: str, notes: Sequence[str] = ()) -> None:
     """The page at `path`, and the JSON beside it. `source` says which weights were measured."""
     write_json(path.with_suffix(".json"), as_json(result))
-    tasks, places = result.tasks, range(len(result.tasks))
-    maps = (
-        heat_map(
-            f"Layer {at}", tasks, tasks, {"": [[_cell(each, tasks, i, j) for j in places] for i in places]}, (46, 26)
-        )
-        for at, each in result.layers.items()
-    )
+    maps = (heat_map(f"Layer {at}", result.tasks, _rows(each, result.tasks)) for at, each in result.layers.items())
     meaning = (
         "A cell says what a step for its column's task does for its row's task, as a share of what a step for the "
         "row's own task would do. At 1, blue, it helps as much; at 0 it does nothing; below 0, red, it undoes "
@@ -87,7 +80,7 @@ def write_interference(path: Path, result: Interference, source: str, notes: Seq
         "A value in brackets is not clear: it lies within two standard errors of 0, and is left uncoloured. "
         "Only clear values count as opposed. Grey: one of the tasks has no gradient in this layer."
     )
-    body = [tag("p", f"{result.batches} batches of each task, on {source}."), *map(note, notes)]
+    body = [tag("p", f"{result.batches} batches of each task, on {_shortened(source)}."), *map(note, notes)]
     body += [tag("p", meaning), tag("p", doubt), table(summary(result), HEADING), tag("h2", "By layer"), row(maps)]
     write_page(path, "Task interference", body)
 
@@ -100,9 +93,12 @@ def _is_clear(each: Estimate, i: int, j: int) -> bool:
     return bool(each.values[i, j].abs() >= 2 * each.errors[i, j])
 
 
-def _cell(each: Estimate, tasks: tuple[str, ...], i: int, j: int) -> Cell:
-    value, error = float(each.values[i, j]), float(each.errors[i, j])
-    if not math.isfinite(value):
-        return Cell(None, "No gradient")
-    text, hint = f"{value:z.{2 if abs(value) < 10 else 0}f}", f"{tasks[j]} on {tasks[i]}: {value:.3f} ± {error:.3f}"
-    return Cell(value, hint, text) if _is_clear(each, i, j) else Cell(0.0, hint, f"({text})", faint=True)
+def _rows(each: Estimate, tasks: tuple[str, ...]) -> list[tuple[str, list[Markup]]]:
+    def shown(i: int, j: int) -> Markup:
+        value, error = float(each.values[i, j]), float(each.errors[i, j])
+        if not math.isfinite(value):
+            return cell(None, "No gradient")
+        text, hint = f"{value:z.2f}", f"{tasks[j]} on {tasks[i]}: {value:.3f} ± {error:.3f}"
+        return cell(value, hint, text) if _is_clear(each, i, j) else cell(0.0, hint, f"({text})")
+
+    return [(task, [shown(i, j) for j in range(len(tasks))]) for i, task in enumerate(tasks)]

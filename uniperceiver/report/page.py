@@ -20,14 +20,16 @@ th, td { text-align: left; vertical-align: top; padding: 3px 20px 3px 0; border-
 th, td:first-child { white-space: nowrap; }
 figure { margin: 0; max-width: 100%; overflow-x: auto; }
 figcaption { font-weight: 600; font-size: 14px; }
-svg { display: block; font-size: 11px; }
+svg { display: block; font-size: 11px; fill: currentColor; }
 pre { background: #f5f7fa; padding: 12px; overflow-x: auto; }
 .row { display: flex; flex-wrap: wrap; gap: 18px; margin: 10px 0; }
 .legend { font-size: 12px; max-width: 370px; }
 .legend span { margin-right: 10px; display: inline-block; }
 .sample { width: 272px; font-size: 13px; display: flex; gap: 8px; }
 .sample img { width: 120px; height: 120px; object-fit: contain; object-position: top; flex: none; }
-.gate { max-width: 100%; }
+.heat :is(th, td) { font: 11px/1.6 system-ui; padding: 1px 5px; min-width: 1.4em; border: 1px solid #fff;
+                    text-align: right; vertical-align: bottom; white-space: nowrap; }
+.upright span { writing-mode: vertical-rl; }
 .faint { color: #5f6b7a; }
 .curves { max-width: 100%; height: auto; }
 .note { background: #fff6e0; padding: 8px 12px; }

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from uniperceiver.layers.block import Span
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model.separation import GatePlace, RouteWeights, route_weights
 from uniperceiver.moe import Load
@@ -31,8 +30,7 @@ def counting(model: UniPerceiver) -> Iterator[Counts]:
     counts: Counts = {}
 
     def record(layer: int, _: nn.Module, given: tuple[Any, ...], result: tuple[list[Any], list[Load]]) -> None:
-        spans: list[Span] = given[0]
-        outputs, loads = result
+        spans, (outputs, loads) = given[0], result
         routes = [span.route for span, output in zip(spans, outputs, strict=True) if output is not None]
         shared = [route for route in routes if model.config.tower_name(route.modality) in model.config.experts.towers]
         for route in shared:

@@ -12,13 +12,9 @@ def _others(ranks: int) -> float:
 
 def traffic(share: Share, workloads: Sequence[Workload]) -> dict[str, float]:
     sums = sum(work.chance for work in workloads) if share.setup.normalizes else 1
-    total = {
-        "gradients": sums * sum(2 * _others(each.copies) * FLOAT * each.stored * each.learns for each in share.held)
-    }
-    for work in workloads:
-        for kind, size in _of_task(share, work).items():
-            total[kind] = total.get(kind, 0) + work.chance * size
-    return total
+    summed = sum(2 * _others(each.copies) * FLOAT * each.stored for each in share.held if each.learns)
+    tasks = [{kind: work.chance * size for kind, size in _of_task(share, work).items()} for work in workloads]
+    return {"gradients": sums * summed} | {kind: sum(each[kind] for each in tasks) for task in tasks for kind in task}
 
 
 def _of_task(share: Share, work: Workload) -> dict[str, float]:
@@ -43,9 +39,8 @@ def _of_task(share: Share, work: Workload) -> dict[str, float]:
     sent["pipeline"] = share.neighbours * share.buffer(work)
     # Both sides' features are gathered, and their gradients scattered.
     features = 4 * _others(share.data_ranks) * size * work.rows * (config.feature_width or config.width)
-    return {kind: setup.microbatches * each for kind, each in sent.items()} | {
-        "negatives": features * (work.paired and setup.joint)
-    }
+    sent = {kind: setup.microbatches * each for kind, each in sent.items()}
+    return sent | {"negatives": features * (work.paired and setup.joint)}
 
 
 def _fsdp(unit: Iterable[Held], forwards: int) -> float:
@@ -55,11 +50,8 @@ def _fsdp(unit: Iterable[Held], forwards: int) -> float:
 
 def _grid(share: Share, visit: Visit) -> tuple[float, float]:
     """The values sent for one position, forwards and backwards."""
-    (x, y), width, tower = (
-        share.plan.tensor,
-        share.config.shape(visit.span.tower).width,
-        share.config.tower(visit.span.tower),
-    )
+    config, (x, y) = share.config, share.plan.tensor
+    width, tower = config.shape(visit.span.tower).width, config.tower(visit.span.tower)
     attention = 2 * _others(x * y) * width
     if visit.routed and share.config.experts.by_token:
         return attention, attention

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model.roles import Role
-from uniperceiver.parallel.parts import Region, holding
+from uniperceiver.parallel.parts import holding
 from uniperceiver.parallel.plan import Parallelism
 from uniperceiver.parallel.recompute import Recompute
 from uniperceiver.segments import Batch, Modality, Route, Segment
@@ -55,16 +56,10 @@ class Workload(NamedTuple):
     def of(cls, model: UniPerceiver, batch: Batch, chance: float = 1.0) -> "Workload":
         """`model` is on the meta device."""
         images = [each.data for each in batch.inputs if each.modality == "image" and isinstance(each.data, Tensor)]
-        return cls(
-            len(batch),
-            _span_shapes(model, batch.inputs),
-            () if batch.targets is None else _span_shapes(model, [batch.targets]),
-            model.config.text.vocab_size if batch.targets is None else len(batch.targets),
-            batch.paired,
-            batch.predictions,
-            sum(each.numel() for each in images),
-            chance,
-        )
+        targets = () if batch.targets is None else _span_shapes(model, [batch.targets])
+        candidates = model.config.text.vocab_size if batch.targets is None else len(batch.targets)
+        inputs, pixels = _span_shapes(model, batch.inputs), sum(each.numel() for each in images)
+        return cls(len(batch), inputs, targets, candidates, batch.paired, batch.predictions, pixels, chance)
 
 
 def _span_shapes(model: UniPerceiver, segments: Sequence[Segment]) -> tuple[SpanShape, ...]:
@@ -145,28 +140,24 @@ class Share:
         """The stages before and after its own."""
         self.held: list[Held] = []
         self._first_learning: dict[str, int] = {}
-        copies: dict[tuple[str, ...], int] = {}
+        partition = cache(partial(plan.partition, world=world))
         for name, parameter in model.named_parameters():
-            role = model.roles[name]
-            if parameter.requires_grad and role.place not in ("heads", "scoring"):
+            role, learns = model.roles[name], parameter.requires_grad
+            if learns and role.place not in ("heads", "scoring"):
                 self._note_learning(role)
-            used, stored, same, shards = holding(role, config, plan, rank, world)
-            if same not in copies:
-                places = [[getattr(plan.locate(each, world), key) for key in same] for each in range(world)]
-                copies[same] = places.count(places[rank])
+            used, stored, same, shards, layer = holding(role, config, plan, rank, world)
             if used is not None and stored is not None:
-                layer = role.layer if role.place == "blocks" else None
-                facts = role.expert is not None, parameter.requires_grad, _size(used), _size(stored)
-                self.held.append(Held(name, layer, *facts, shards, copies[same]))
+                sizes = math.prod(used.local_shape), math.prod(stored.local_shape)
+                copies = partition(same).count(partition(same)[rank])
+                self.held.append(Held(name, layer, role.expert is not None, learns, *sizes, shards, copies))
 
     def _note_learning(self, role: Role) -> None:
         config = self.config
         layer = role.layer or config.text.first_layer * (role.place == "connector")
         # An image in a tower of its own sees no text, while text may see any image.
         is_prompt = role.place == "blocks" and role.tower is None
-        reaches_images = (
-            config.image.tower is None or is_prompt or (role.tower == "image" and role.place != "connector")
-        )
+        is_visual = role.tower == "image" and role.place != "connector"
+        reaches_images = config.image.tower is None or is_prompt or is_visual
         for modality in ("image", "text") if reaches_images else ("text",):
             self._first_learning[modality] = min(layer, self._first_learning.get(modality, layer))
 
@@ -211,7 +202,3 @@ class Share:
         """The bytes in which one stage hands a microbatch to the next, with their eighth to spare."""
         values = (span.length * count * self.config.shape(span.tower).width for span, count in self.spans(work))
         return FLOAT * sum(values) * 9 / 8
-
-
-def _size(region: Region) -> int:
-    return math.prod(region.local_shape)
