@@ -273,6 +273,19 @@ def test_bytes_and_open_files_are_read_as_paths_are(tmp_path, name):
             assert is_video(source) and numbers(source, [3, 55]) == [3, 55]
 
 
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.flv", "a.ts"])
+def test_sound_that_outlasts_the_picture_is_no_sign_of_a_cut(tmp_path, name):
+    with av.open(tmp_path / name, "w") as container:
+        picture = container.add_stream("libx264", rate=25, width=64, height=32)
+        sound = container.add_stream("aac", rate=8000, layout="mono")
+        for array in numbered(10):
+            container.mux(picture.encode(av.VideoFrame.from_ndarray(array)))
+        frame = av.AudioFrame.from_ndarray(np.zeros((1, 24000), np.float32), format="fltp", layout="mono")
+        frame.sample_rate, frame.pts = 8000, 0
+        container.mux(picture.encode() + sound.encode(frame) + sound.encode())
+    assert numbers(tmp_path / name, [0]) == [0]
+
+
 @pytest.mark.parametrize("cover", [False, True])
 def test_sound_alone_is_named(tmp_path, cover):
     with pytest.raises(InputError, match="song.mp4 has sound but no video"):

@@ -65,7 +65,7 @@ def hits(found: Sequence[Hit], folder: Path) -> Markup:
     for hit in found:
         file, score = hit
         try:
-            picture = _picture(Page(file, hit.page) if hit.page else file, 320)
+            picture = _picture(file, 320, hit.page)
         except InputError:
             picture = problem("This file can no longer be read.")
         name = file.relative_to(folder).as_posix() + (" (clip)" if is_video(file) else "")
@@ -78,5 +78,6 @@ def _figure(picture: Markup, caption: Markup) -> Markup:
     return Markup("<figure>{}<figcaption>{}</figcaption></figure>").format(picture, caption)
 
 
-def _picture(file: Path | Page, side: int) -> Markup:
-    return Markup('<img alt="{}" src="{}">').format(text(file.name), thumbnail_url(file, side))
+def _picture(file: Path, side: int, page: int | None = None) -> Markup:
+    url = thumbnail_url(Page(file, page) if page else file, side)
+    return Markup('<img alt="{}" src="{}">').format(text(file.name), url)

@@ -39,7 +39,7 @@ def all_packets(container: InputContainer, stream: av.VideoStream, name: str) ->
         end = max(end, ((packet.pts or 0) + (packet.duration or 0)) * float(packet.time_base or 0))
         if packet.stream_index == stream.index:
             yield packet
-    if len(stream.index_entries):
+    if len(stream.index_entries) and container.size:
         broken = broken or stream.index_entries[-1].pos >= container.size
     # Matroska's reader drops a broken packet in silence. Other containers' durations are often wrong in whole files.
     if container.format.name.startswith("matroska"):
