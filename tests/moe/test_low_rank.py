@@ -239,6 +239,15 @@ def test_bfloat16_keeps_an_update_that_is_below_the_rounding_of_the_weights(fold
     assert half.encode([Segment(tiny.pixels(2), route)]).isfinite().all()
 
 
+def test_hooks_on_a_replaced_layer_stay():
+    model = nn.Sequential(nn.Linear(16, 4))
+    plain, handle = model(X), model[0].register_forward_hook(lambda module, inputs, output: 2 * output)
+    attach_experts(model, ["0"], tasks=["a"])
+    assert model(X).equal(2 * plain)
+    handle.remove()
+    assert model(X).equal(plain)
+
+
 def test_saved_experts_may_be_read_by_others(tmp_path):
     umask = os.umask(0o022)
     try:

@@ -147,6 +147,8 @@ class RoutedLinear(FusedExperts):
         self.gates, self.reuse, self._current = nn.ModuleList(), nn.ModuleList(), current
         self._routes_run: dict[int, set[Route | None]] = {}  # By thread, since its last backward pass.
         self._recomputed: set[int] = set()
+        # The very tables of hooks, so that their handles still remove them. PyTorch has no public way to move them.
+        vars(self).update({name: table for name, table in vars(linear).items() if "_hook" in name})
         self.train(linear.training)
 
     def __getattr__(self, name: str) -> Any:
