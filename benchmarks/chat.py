@@ -12,8 +12,8 @@ from timing import Contenders
 
 from uniperceiver import Predictor, UniPerceiver, UniPerceiverProcessor
 from uniperceiver.data import Record
+from uniperceiver.inputs.views import as_tiles
 from uniperceiver.model import Decoding, ExpertConfig
-from uniperceiver.segments import States
 from uniperceiver.tasks import Caption
 
 TOKENS = 20
@@ -41,7 +41,7 @@ def adapt(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders
     for name, role in model.roles.items():
         model.get_parameter(name).requires_grad_(role.expert is not None or role.place == "gates")
     task, features = Caption(model.config.tasks[0], model.config, processor), torch.randn(8, 64, model.config.width)
-    batch = task.batch([Record("", captions=(CAPTION,))] * 8, States(features))
+    batch = task.batch([Record("", captions=(CAPTION,))] * 8, as_tiles(features[:, None]))
     step = stepper(model.to(device), task, dtype)
 
     source, theirs = load()

@@ -15,7 +15,7 @@ VISION = {"hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 3, "
 VISION |= {"image_size": 24, "patch_size": 4}
 TEXT = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 28}
 LLAMA = {**TEXT, "model_type": "llama", "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 6}
-LLAMA |= {"vocab_size": 300, "max_position_embeddings": 200, "pad_token_id": 0, "eos_token_id": 6}
+LLAMA |= {"vocab_size": 300, "max_position_embeddings": 600, "pad_token_id": 0, "eos_token_id": 6}
 SCALED = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 50.0}
 SCALED |= {"original_max_position_embeddings": 32}
 
@@ -102,7 +102,7 @@ def written(model, processor, image, prompt, tokens, **options):
     """The text that transformers writes greedily."""
     inputs = chat_inputs(processor, [image], prompt)
     ids = model.generate(**inputs, max_new_tokens=tokens, do_sample=False, **options)[0, inputs.input_ids.shape[1] :]
-    return processor.decode(ids, skip_special_tokens=True).strip()
+    return processor.decode(ids[ids != model.generation_config.eos_token_id]).strip()
 
 
 def cosines(model, folder, images, texts):

@@ -12,6 +12,9 @@ __all__ = ["Attributes", "Batch", "EncodedImage", "Route", "Segment"]
 Modality = Literal["image", "text"]
 Attend = Literal["full", "causal", "probe"]
 
+SLOT, PAD = -1, -2
+"""In `Segment.tokens`: the place of one of a tile's tokens, and padding."""
+
 
 def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
     """A copy from ordinary host memory would make the host wait for the GPU."""
@@ -74,13 +77,42 @@ class States(NamedTuple):
     """A segment's hidden states where the frozen part of its tower ends: at a connector, or at the first experts."""
 
     states: Tensor
-    """[B, L, D]"""
+    """[B, L, D], or [B, T, L, D] where a connector's tower sees each frame by itself."""
 
     def to(self, device: torch.device | str) -> "States":
         return States(self.states.to(device))
 
 
-Visual = Tensor | EncodedImage | States
+class Tiles(NamedTuple):
+    """All the pictures of each conversation, as the squares that a chat model reads. T is the most that a row has."""
+
+    values: Tensor
+    """Pixels [B, T, 3, S, S], or states [B, T, L, D] where the frozen part of the tower ends."""
+    places: Tensor
+    """[B, T, 4]: each tile's picture, row and column, counted from 1, and its frame in a clip. Every page and frame
+    ends with a view of the whole, at row 0. Padding has picture 0."""
+
+    @property
+    def data(self) -> "Tensor | States":
+        """As a segment holds them."""
+        return self.values if self.values.dim() == 5 else States(self.values)
+
+    def to(self, device: torch.device | str) -> "Tiles":
+        return Tiles(self.values.to(device), self.places)
+
+    def grids(self) -> list[list[list[tuple[int, int]]]]:
+        """For each row, picture and page or frame: its rows and columns of tiles, or (0, 0) for one view."""
+        found = []
+        for places in self.places.tolist():
+            pictures: dict[int, list[tuple[int, int]]] = {}
+            for before, (picture, row, _, _) in zip([[0, 0, 0, 0], *places], places, strict=False):
+                if picture and not row:
+                    pictures.setdefault(picture, []).append((before[1], before[2]))
+            found.append(list(pictures.values()))
+        return found
+
+
+Visual = Tensor | EncodedImage | States | Tiles
 """Images or clips: pixels, or what a frozen tower made of them."""
 
 
@@ -112,6 +144,11 @@ class Segment:
     """[B, L], true where a prediction is made. A sequence with none is pooled to one feature."""
     classes: Tensor | None = None
     """[B], the class that each target text names, which picks its label prompt."""
+    tokens: Tensor | None = None
+    """[B, L]: the text in which a connector's tiles stand, with `SLOT` and `PAD`. By default each frame is one view,
+    as the chat template shows it."""
+    tiles: Tensor | None = None
+    """[B, T], false on the blank frames that fill up a row, which the tower then skips."""
 
     @property
     def modality(self) -> Modality:
@@ -139,8 +176,8 @@ class Segment:
         return self._map(lambda tensor: tensor[rows])
 
     def to(self, device: torch.device | str) -> "Segment":
-        """`read` stays where it is: counting its positions on a GPU would make the host wait."""
-        return replace(self._map(lambda tensor: to_device(tensor, device)), read=self.read)
+        """`read` and `tiles` stay where they are: counting them on a GPU would make the host wait."""
+        return replace(self._map(lambda tensor: to_device(tensor, device)), read=self.read, tiles=self.tiles)
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Segment":
         changed: dict[str, Any] = {}

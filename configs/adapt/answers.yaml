@@ -9,6 +9,5 @@ TASKS:
     TYPE: vqa
     PROMPT: Give a very brief answer.
     BATCH_SIZE: 8
-    MAX_LENGTH: 64
     VAL_LIMIT: 200
-    DECODE: {BEAMS: 1, MAX_TOKENS: 64}
+    DECODE: {BEAMS: 1}

@@ -8,6 +8,5 @@ TASKS:
   caption:
     TYPE: caption
     BATCH_SIZE: 4
-    MAX_LENGTH: 64
     VAL_LIMIT: 100
-    DECODE: {BEAMS: 1, MAX_TOKENS: 64}
+    DECODE: {BEAMS: 1}

@@ -12,7 +12,6 @@ TASKS:
   classification:
     TYPE: classification
     BATCH_SIZE: 16
-    MAX_LENGTH: 64
     # Each class name that a step compares with runs through the text tower.
     CANDIDATES: 32
     VAL_LIMIT: 500

@@ -12,5 +12,4 @@ TASKS:
   retrieval:
     TYPE: retrieval
     BATCH_SIZE: 32
-    MAX_LENGTH: 64
     VAL_LIMIT: 200

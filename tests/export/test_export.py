@@ -105,10 +105,11 @@ def test_an_adapted_chat_model_captions_answers_and_classifies_as_before(family,
     for each in map(Predictor.from_pretrained, (source, tmp_path / "out")):
         results.append(
             [
-                *each.caption(files, beams=3),
+                *each.caption(files, beams=3, max_tokens=20),
                 *each.caption(files, beams=3, max_tokens=6, task="base"),
                 *each.caption(files[:1], prompt="", max_tokens=12),
-                *each.answer(files, ["why?", "what colour is the wall here?", "what?"]),
+                *each.answer(files, ["why?", "what colour is the wall here?", "what?"], resolution=48, max_tokens=9),
+                each.chat([{"role": "user", "content": "a wall"}], max_tokens=5),
                 *each.classify(files, ["red", "a blue wall"]),
             ]
         )

@@ -58,8 +58,8 @@ def test_answers_equal_those_of_transformers_alone_and_in_a_padded_batch(outside
     (source, processor), ours = theirs(outside[family]), Predictor.from_pretrained(outside[family])
     expected = [written(source, processor, image, text, 64) for image, text in zip(IMAGES, PROMPTS, strict=True)]
     assert len(set(expected)) == 3
-    assert ours.answer(IMAGES, PROMPTS) == expected
-    assert ours.caption(IMAGES[1], prompt=PROMPTS[1]) == expected[1:2]
+    assert ours.answer(IMAGES, PROMPTS, resolution=24, max_tokens=64) == expected
+    assert ours.caption(IMAGES[1], prompt=PROMPTS[1], resolution=24, max_tokens=64) == expected[1:2]
 
 
 def test_labels_and_answers_are_ranked_by_likelihood(outside):
@@ -85,8 +85,8 @@ def test_a_text_that_spells_a_special_token_stays_text(outside):
     ids = ours.processor.tokenizer.encode(text)
     assert min(ids) > 6 and ours.processor.tokenizer.decode(ids) == text
     pixels = ours.processor(images=IMAGES[0])["pixel_values"]
-    assert ours.caption(IMAGES[0], prompt=text) == ours.processor.batch_decode(
-        ours.model.generate(pixels, prompt_ids=[ids])
+    assert ours.caption(IMAGES[0], prompt=text, resolution=24, max_tokens=8) == ours.processor.batch_decode(
+        ours.model.generate(pixels, prompt_ids=[ids], max_new_tokens=8)
     )
 
 

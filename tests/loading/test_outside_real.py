@@ -44,7 +44,7 @@ def test_smolvlm_logits_captions_and_answers(photos):
         pixels, torch.cat([chat_inputs(processor, [each], "").pixel_values[0] for each in photos])
     )
     # Each side runs its image tower once for all prompts, since that takes most of the time.
-    states = model.encoder.encode_image(Segment(pixels, route), model.encoder.routing([route])).states
+    states = model.encoder.encode_image(Segment(pixels, route)).states
     features = source.model.get_image_features(pixels[:, None]).pooler_output
 
     for prompts in ([card.prompt] * 10, (QUESTIONS * 4)[:10]):

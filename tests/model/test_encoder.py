@@ -111,7 +111,7 @@ def test_targets_that_skip_every_block_are_a_mean_of_their_words():
 def test_an_encoded_image_stands_in_for_its_pixels():
     model, images = tiny.model(tiny.VARIANTS["late_text"]), tiny.pixels(2)
     image = Segment(images, captions.image_route("caption"))
-    encoded = model.encoder.encode_image(image, model.encoder.gates([image.route]))
+    encoded = model.encoder.encode_image(image)
     rows = [[[3, 4, 1]], [[5, 1]]]
     assert encoded.keys_values.shape == (2, 2, 2, 2, 5, 8)
     assert_close(caption_features(model, encoded, rows), caption_features(model, images, rows))

@@ -32,7 +32,7 @@ def test_captions_that_hit_the_limit_are_counted(evaluate, data, caplog):
     evaluate("caption", records)
     assert "hit the limit" not in caplog.text
     evaluate("caption", records, max_tokens=2)
-    assert "3 of the 3 captions of caption hit the limit of 2 tokens" in caplog.text
+    assert "3 of 3 replies did not end" in caplog.text
 
 
 def test_questions_without_answers_get_predictions_to_submit(evaluate, data):
@@ -50,7 +50,9 @@ def test_each_class_has_its_recall(evaluate, data):
 
 def test_match_says_when_it_cuts_a_text(trained, data, caplog):
     predictor, photo = Predictor.from_pretrained(trained / "model"), data / "classes/red/0.png"
-    predictor.match(photo, ["a red wall"])
-    assert "cuts" not in caplog.text
     predictor.match(photo, ["a red wall", "red " * 40])
-    assert "reads 31 tokens of a text, which cuts 1 of 2 short" in caplog.text
+    assert "cuts" not in caplog.text
+    predictor.match(photo, ["a red wall", "red " * 600])
+    assert (
+        f"reads {predictor.model.config.text.max_length - 1} tokens of a text, which cuts 1 of 2 short" in caplog.text
+    )

@@ -39,9 +39,7 @@ def test_cached_training_equals_uncached_and_leaves_the_tower_alone(data, tmp_pa
 def test_entries_are_keyed_by_weights_preprocessing_and_content(data, tmp_path, monkeypatch):
     monkeypatch.setenv("UNIPERCEIVER_CACHE", str(tmp_path / "cache"))
     data, counts, encode = shutil.copytree(data, tmp_path / "data"), [], Encoder.encode_image
-    monkeypatch.setattr(
-        Encoder, "encode_image", lambda self, image, routing: counts.append(len(image)) or encode(self, image, routing)
-    )
+    monkeypatch.setattr(Encoder, "encode_image", lambda self, image: counts.append(len(image)) or encode(self, image))
 
     def encoded(name, overrides):
         counts.clear()

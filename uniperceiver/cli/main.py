@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from uniperceiver import __version__
 from uniperceiver.cli import (
     app,
+    chat,
     check_data,
     convert,
     evaluate,
@@ -33,6 +34,7 @@ _COMMANDS = (
     ("classify", "Choose among labels for images and clips.", predict.add_classify_arguments, predict.classify),
     ("match", "Compare images and clips with texts.", predict.add_match_arguments, predict.match),
     ("answer", "Answer a question about images and clips.", predict.add_answer_arguments, predict.answer),
+    ("chat", "Talk with a chat model about pictures and documents.", chat.add_arguments, chat.run),
     ("classify-text", "Choose among labels for sentences.", predict_text.add_classify_arguments, predict_text.classify),
     ("fill", "Suggest words for each [MASK] in a text.", predict_text.add_fill_arguments, predict_text.fill),
     ("eval", "Score a model on labelled data.", evaluate.add_arguments, evaluate.run),

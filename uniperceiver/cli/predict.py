@@ -3,8 +3,8 @@
 import argparse
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from uniperceiver.cli.common import add_predictor_arguments, load_predictor
@@ -24,9 +24,19 @@ def _add_files(parser: argparse.ArgumentParser) -> None:
 def add_caption_arguments(parser: argparse.ArgumentParser) -> None:
     _add_files(parser)
     parser.add_argument("--prompt", metavar="TEXT", help="the instruction, for a model that follows them")
+    add_decoding_arguments(parser)
+
+
+def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--resolution",
+        type=int,
+        metavar="PIXELS",
+        help="a picture's longest side before a chat model cuts it into tiles",
+    )
     parser.add_argument("--beams", type=int, metavar="N", help="1 is greedy; by default as stored with the model")
-    parser.add_argument("--length-penalty", type=float, metavar="X", help="higher favours longer captions")
-    parser.add_argument("--max-tokens", type=int, metavar="N", help="the longest caption")
+    parser.add_argument("--length-penalty", type=float, metavar="X", help="higher favours longer replies")
+    parser.add_argument("--max-tokens", type=int, metavar="N", help="the longest reply")
     parser.add_argument("--no-repeat-ngram", type=int, metavar="N", help="write no run of N tokens twice")
     parser.add_argument("--repetition-penalty", type=float, metavar="X", help="above 1, discourage repeated tokens")
     sampling = parser.add_argument_group("sampling", "Any of the first three turns it on.")
@@ -55,32 +65,23 @@ def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--answers", nargs="+", metavar="TEXT", help="choose among these, rather than the trained ones or its own words"
     )
+    add_decoding_arguments(parser)
+
+
+def decoding_options(options: argparse.Namespace) -> dict[str, Any]:
+    """As `Predictor` names them."""
+    import torch
+
+    generator = torch.Generator()
+    generator.manual_seed(generator.seed() if options.seed is None else options.seed % 2**64)
+    names = ("resolution", "beams", "length_penalty", "max_tokens", "no_repeat_ngram", "repetition_penalty")
+    given = {name: getattr(options, name) for name in (*names, "temperature", "top_k", "top_p")}
+    return given | {"generator": generator, "task": options.trained_task}
 
 
 def caption(options: argparse.Namespace) -> int:
-    import torch
-
-    predictor = load_predictor(options)
-    generator = torch.Generator()
-    generator.manual_seed(generator.seed() if options.seed is None else options.seed % 2**64)
-    return _for_files(
-        options,
-        "caption",
-        lambda files: predictor.caption(
-            files,
-            prompt=options.prompt,
-            no_repeat_ngram=options.no_repeat_ngram,
-            repetition_penalty=options.repetition_penalty,
-            beams=options.beams,
-            length_penalty=options.length_penalty,
-            max_tokens=options.max_tokens,
-            temperature=options.temperature,
-            top_k=options.top_k,
-            top_p=options.top_p,
-            generator=generator,
-            task=options.trained_task,
-        ),
-    )
+    predict = partial(load_predictor(options).caption, prompt=options.prompt, **decoding_options(options))
+    return _for_files(options, "caption", predict)
 
 
 def classify(options: argparse.Namespace) -> int:
@@ -96,29 +97,30 @@ def match(options: argparse.Namespace) -> int:
 
 
 def answer(options: argparse.Namespace) -> int:
-    predictor, task = load_predictor(options), options.trained_task
-    return _for_files(
-        options, "answer", lambda files: predictor.answer(files, options.question, options.answers, task=task)
-    )
+    predictor, asked = load_predictor(options), {"question": options.question, "answers": options.answers}
+    return _for_files(options, "answer", partial(predictor.answer, **asked, **decoding_options(options)))
 
 
-def _for_files(options: argparse.Namespace, key: str, predict: Callable[[list[Path]], Sequence[Any]]) -> int:
-    """Print a result for each file as it comes. A bad file is reported and passed over, and the status is then 1."""
-    files, failed = find_media(options.files), 0
+def _for_files(options: argparse.Namespace, key: str, predict: Callable[[list[Any]], Sequence[Any]]) -> int:
+    """Print a result for each page as it comes. A bad one is reported and passed over, and the status is then 1."""
+    from uniperceiver.inputs.pages import Page, pages_of
+
+    pages, failed = (page for file in find_media(options.files) for page in pages_of(file)), 0
     shown = None if getattr(options, "labels", None) or hasattr(options, "texts") else 5
     with ProgressBar("Files") as bar:
-        # Several batches go into a call, which encodes the labels anew.
-        while chunk := list(islice(files, 4 * options.batch_size)):
+        while chunk := list(islice(pages, options.batch_size)):
             try:
                 results = predict(chunk)
             except UnreadableInputs as error:
                 results = error.results
-            for file, result in zip(chunk, results, strict=True):
+            for page, result in zip(chunk, results, strict=True):
                 if isinstance(result, InputError):
                     logger.error("%s", result)
                     failed += 1
-                else:
-                    text = ranked(str(file), result, shown) if key == "scores" else f"{file}: {result}"
-                    emit(options.json, {"file": str(file), key: result}, text)
+                    continue
+                row = {"file": str(page.source), "page": page.number} if isinstance(page, Page) else {"file": str(page)}
+                ending = {"finish_reason": result.finish_reason} if hasattr(result, "finish_reason") else {}
+                text = ranked(str(page), result, shown) if key == "scores" else f"{page!s}: {result}"
+                emit(options.json, {**row, key: result, **ending}, text)
             bar.update(len(chunk))
     return 1 if failed else 0

@@ -11,8 +11,9 @@ from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.layers.attention import KVCache
 from uniperceiver.model import ModelConfig, TaskCard
+from uniperceiver.model.captions import one_view_tokens
 from uniperceiver.model.routing import Routing
-from uniperceiver.segments import Route, Segment
+from uniperceiver.segments import Route, Segment, Tiles, first_tensor
 
 Tensors = Mapping[str, Tensor]
 
@@ -21,6 +22,7 @@ SCORING = "scoring"
 
 FIELDS = {
     "image": {"data": "pixels"},
+    "tiles": {"data": "pixels", "tokens": "tokens", "positions": "frames"},
     "target": {"data": "ids", "real": "real"},
     "class": {"data": "ids", "real": "real", "classes": "classes"},
     "marked": {"data": "ids", "real": "real", "read": "read"},
@@ -37,7 +39,11 @@ _UNCACHED = {
     ("marked",): "masked_text",
     ("image", "marked"): "question",
 }
-_PREFILLS = {("image",): "caption_prefill", ("image", "prompt"): "prompt_prefill"}
+_PREFILLS = {
+    ("image",): "caption_prefill",
+    ("image", "prompt"): "prompt_prefill",
+    ("tiles", "prompt"): "prompt_prefill",
+}
 
 
 class Call(NamedTuple):
@@ -49,7 +55,7 @@ class Call(NamedTuple):
 
 def form_of(config: ModelConfig, segment: Segment) -> str:
     if segment.modality == "image":
-        return "image"
+        return "image" if segment.tokens is None else "tiles"
     if segment.attend != "full":
         return "prompt" if segment.groups is None else segment.attend
     if segment.route.attributes.is_target:
@@ -99,7 +105,16 @@ class GraphEncoder:
             kind = "caption_first_step" if unfilled or forms == ("probe",) else "caption_step"
         return self._call(kind, segments, cache)["features" if project else "states"]
 
+    def encode_tiles(self, tiles: Tiles) -> Tiles:
+        """The graph that reads a prompt holds the image tower too."""
+        return tiles
+
     def prefill(self, segments: Sequence[Segment], routing: Routing, cache: KVCache) -> None:
+        if self.config.chat and (image := segments[0]).tokens is None:
+            frames = 1 if first_tensor(image.data).dim() == 4 else first_tensor(image.data).shape[1]
+            tokens = torch.tensor(one_view_tokens(self.config, frames)).expand(image.batch, -1)
+            places = torch.arange(frames).expand(image.batch, -1)
+            segments = [replace(self._complete(image), tokens=tokens, positions=places), *segments[1:]]
         self._call(_PREFILLS.get(tuple(form_of(self.config, segment) for segment in segments)), segments, cache)
         # The graph has one group. Those of the first release, which read no prompt, do not give this output.
         nothing = torch.ones(segments[0].batch, 1, 0, dtype=torch.bool)
@@ -118,13 +133,15 @@ class GraphEncoder:
         }
         if cache is not None and cache.visible is not None:
             inputs["visible"] = cache.visible
-            inputs |= {f"past.{at}": each.buffer for at, each in enumerate(cache.layers) if each.buffer is not None}
+            pasts = {at: each for at, each in enumerate(cache.layers) if each.buffer is not None}
+            inputs |= {f"past.{at}": each.buffer[:, :, :, : each.length] for at, each in pasts.items()}  # type: ignore[index]
         graph = kind + _weights_of(self.config, dict.fromkeys(segment.route for segment in segments))
         outputs = self._run(Call(graph, inputs, segments, cache is not None))
         if cache is not None:
             cache.visible = outputs.get("next_visible")
             for at, layer in enumerate(cache.layers):
                 layer.buffer = outputs.get(f"present.{at}")
+                layer.length = 0 if layer.buffer is None else layer.buffer.shape[3]
         return outputs
 
     def _complete(self, segment: Segment) -> Segment:
@@ -136,12 +153,16 @@ class GraphEncoder:
             raise InputError("An exported model reads plain pixels and texts only. Use the model that it came from.")
         if segment.modality == "image":
             clips, size, frames = data[:, None] if data.dim() == 4 else data, config.image.size, config.image.max_frames
-            if clips.dim() != 5 or clips.shape[2:] != (3, size, size) or clips.shape[1] > frames:
+            if (
+                clips.dim() != 5
+                or clips.shape[2:] != (3, size, size)
+                or (clips.shape[1] > frames and segment.tokens is None)
+            ):
                 raise InputError(
                     f"Pixels have shape {list(data.shape)}, but this model reads [batch, 3, {size}, {size}] "
                     f"or clips of at most {frames} such frames."
                 )
-            return replace(segment, data=clips.float())
+            return replace(segment, data=clips.float(), tiles=None)
         if "real" not in fields:
             return segment
         if data.shape[1] > config.text.max_length:

@@ -112,7 +112,14 @@ def _axes(name: str, example: Tensor, is_step: bool) -> dict[int, str]:
     """The axes that may have any size. An example of size 0 or 1 says that one never changes."""
     if name.startswith("past."):
         return {1: "batch", 3: f"{name}.length"}
-    others = {"pixels": ["frames"], "visible": ["beams", "words"], "classes": [], "input": []}
+    others = {
+        "pixels": ["frames"],
+        "frames": ["frames"],
+        "tokens": ["tokens"],
+        "visible": ["beams", "words"],
+        "classes": [],
+        "input": [],
+    }
     names = ["batch", *others.get(name, ["beams" if is_step else "length"])]
     return {axis: each for axis, each in enumerate(names) if example.shape[axis] > 1}
 

@@ -40,7 +40,7 @@ def kinds_of(config: ModelConfig) -> tuple[str, ...]:
 
 def trials_of(config: ModelConfig, card: TaskCard) -> list[Trial]:
     task = card.route_name
-    if writes(config, card):
+    if config.generates(card.kind):
         routes = captions.image_route(task), captions.word_route(task)
         return [Trial(routes, with_prompt=bool(config.chat or card.prompt))]
     inputs: tuple[Route, ...] = (Route.of(task, "text", reads=("text",)),)
@@ -56,14 +56,9 @@ def trials_of(config: ModelConfig, card: TaskCard) -> list[Trial]:
     return [Trial(inputs), Trial((target,)), *prompted]
 
 
-def writes(config: ModelConfig, card: TaskCard) -> bool:
-    """Whether the task goes word by word. A chat model answers and classifies in that way too."""
-    return card.kind == "caption" or (config.chat is not None and card.kind in ("vqa", "classification"))
-
-
 def scores_words(config: ModelConfig, card: TaskCard) -> bool:
     """Whether it chooses among all words, as a question does when no answers are stored."""
-    return writes(config, card) or card.kind == "masked_words" or (card.kind == "vqa" and not card.labels)
+    return config.generates(card.kind) or card.kind == "masked_words" or (card.kind == "vqa" and not card.labels)
 
 
 def run_trial(encoder: Stepper, trial: Trial, sizes: Sizes) -> list[Tensor]:
@@ -84,8 +79,8 @@ def _caption(encoder: Stepper, trial: Trial, sizes: Sizes, draw: torch.Generator
     prefix[1:] = [replace(prompt, attend="causal", read=None) for prompt in prefix[1:]]
     encoder.prefill(prefix, routing, cache)
     for step in range(steps):
-        history = torch.randint(config.text.vocab_size, (*beams, step), generator=draw)
-        segments = captions.next_step(config, trial.routes[1].task, history)
+        last = torch.randint(config.text.vocab_size, beams, generator=draw) if step else None
+        segments = captions.next_step(config, trial.routes[1].task, last, torch.full(beams, step))
         yield encoder(segments, routing, cache, project=config.vocabulary == "encoded")
         cache.follow(torch.randint(sizes.beams, beams, generator=draw))
 

@@ -1,6 +1,7 @@
 """What a pretrained model can do with no training, as the task cards that `--as base` picks."""
 
 from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.inputs.tiles import most_detail
 from uniperceiver.model import Clips, Decoding, TaskCard
 from uniperceiver.model.config import BASE
 
@@ -18,8 +19,9 @@ def contrastive_cards(start: Pretrained) -> tuple[TaskCard, ...]:
 
 
 def chat_cards(start: Pretrained) -> tuple[TaskCard, ...]:
+    """Questions may be about small print, so they get tiles. A caption or a class needs only the whole picture."""
     assert start.tokenizer is not None
-    length = min(start.config.text.max_length, 512)
+    length, format = start.config.text.max_length, start.image_format
     prompts = {"caption": CAPTION_PROMPT, "vqa": "", "classification": CLASS_PROMPT}
     return tuple(
         TaskCard(
@@ -27,9 +29,10 @@ def chat_cards(start: Pretrained) -> tuple[TaskCard, ...]:
             kind,
             max_length=length,
             clips=Clips(frames=4),
-            decoding=Decoding(max_tokens=min(length, 64)),
+            decoding=Decoding(max_tokens=length),
             prompt=prompt,
             prompt_ids=tuple(start.tokenizer.encode(prompt)),
+            resolution=most_detail(format) if kind == "vqa" else 0,
         )
         for kind, prompt in prompts.items()
     )

@@ -4,8 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from uniperceiver.errors import InputError
@@ -16,13 +15,20 @@ from uniperceiver.families.repository import Repository
 from uniperceiver.families.source import ImageSource, TextSource, Weights, activation, refuse
 from uniperceiver.families.towers import join_towers
 from uniperceiver.families.vision import siglip_ends
-from uniperceiver.inputs.formats import ImageFormat, TextFormat
+from uniperceiver.inputs.formats import ChatFormat, ImageFormat, TextFormat
+from uniperceiver.inputs.template import render
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.model import ChatConfig, ImageConfig, TowerConfig
 
 MODEL_TYPES = ("idefics3", "smolvlm")
 _HALF = (0.5, 0.5, 0.5)
 _AROUND_IMAGE, _WHOLE_IMAGE = "<fake_token_around_image>", "<global-img>"
+_PICTURE = (
+    "{% for row in range(rows) %}{% for column in range(columns) %}"
+    "<fake_token_around_image><row_{{ row + 1 }}_col_{{ column + 1 }}>{{ tile }}"
+    "{% endfor %}{{ '\\n' }}{% endfor %}{{ '\\n' if rows }}"
+    "<fake_token_around_image><global-img>{{ tile }}<fake_token_around_image>"
+)
 
 
 def load_idefics3(repository: Repository) -> Pretrained:
@@ -74,21 +80,22 @@ def _position_ids(side: int, grid: int) -> Tensor:
 
 
 def _read_template(repository: Repository) -> tuple[TextTokenizer, ChatConfig]:
-    """Render one exchange about an image, and keep the tokens around its parts. Users' texts never enter a template."""
-    backend = TextTokenizer.named(repository.name, repository.revision).backend
-    backend.encode_special_tokens = False
+    """The tokenizer with the source's template, and the ids around the parts of one exchange about an image."""
+    source = TextTokenizer.source(repository.name, repository.revision)
+    backend = Tokenizer.from_str(source.backend_tokenizer.to_str())
+    backend.no_padding()
+    variables = tuple((name, text) for name, text in source.special_tokens_map.items() if isinstance(text, str))
+    chat = ChatFormat(_template(repository), _PICTURE, variables=variables)
     question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "PROMPT"}]}
     reply = {"role": "assistant", "content": [{"type": "text", "text": "REPLY"}]}
-    source = _template(repository)
     try:
-        template = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(source)
-        asked = template.render(messages=[question], add_generation_prompt=True)
-        reply_prefix, ending = template.render(messages=[question, reply]).removeprefix(asked).split("REPLY")
+        asked = render(chat, [question], prompt=True)
+        reply_prefix, ending = render(chat, [question, reply], prompt=False).removeprefix(asked).split("REPLY")
         opening, closing = asked.split("<image>PROMPT")
         parts = opening, _AROUND_IMAGE + _WHOLE_IMAGE, _AROUND_IMAGE, closing, ending
         first, before, after, last, end = (tuple(backend.encode(x, add_special_tokens=False).ids) for x in parts)
-        format = TextFormat(end_id=end[0], marker_id=last[-1], start_id=first[0] if first else None)
-    except (TemplateError, ValueError, IndexError) as error:
+        format = TextFormat(end_id=end[0], marker_id=last[-1], start_id=first[0] if first else None, chat=chat)
+    except (ValueError, IndexError) as error:
         raise InputError(
             f"The chat template of {repository.name} does not give an image, a prompt and an answer in turn: {error}"
         ) from error

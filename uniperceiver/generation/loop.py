@@ -1,7 +1,7 @@
-"""Greedy, beam and sampled decoding as one search, and the likelihood of given texts. K beams, V words."""
+"""The one decoding loop. Replies join and leave its batch at any step. K beams, V tokens, F feature width."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -9,18 +9,20 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from uniperceiver import comm
+from uniperceiver.generation.reply import Reply
 from uniperceiver.layers.attention import KVCache
 from uniperceiver.model import captions
-from uniperceiver.model.cards import Decoding
 from uniperceiver.model.config import ModelConfig
 from uniperceiver.model.routing import Routing
 from uniperceiver.segments import Route, Segment
 
 _TEXTS_AT_ONCE = 32
+_FIRST_ROOM = 128
+"""Tokens for each beam. A cache grows when a reply needs more."""
 
 
 class Stepper(Protocol):
-    """What a search needs of an `Encoder`, and so of the exported graphs that stand in for one."""
+    """What the loop needs of an `Encoder`, and so of the exported graphs that stand in for one."""
 
     config: ModelConfig
     group: comm.Group
@@ -34,141 +36,119 @@ class Stepper(Protocol):
     ) -> Tensor: ...
 
 
-class Generation(NamedTuple):
-    sequences: Tensor
-    """[B, max tokens], filled up with the end token."""
-    logprobs: Tensor
-    """[B, max tokens], 0 after the end."""
+class Decoder:
+    """Generates for one task. The model must be in evaluation mode, with gradients off.
 
+    Every reply has `beams` beams. Unless a connector turns their pictures into text, those in the batch at one time
+    have equally many frames.
 
-def search(
-    encoder: Stepper,
-    prefix: Sequence[Segment],
-    task: str,
-    word_logits: Callable[[Tensor], Tensor],
-    decoding: Decoding,
-    *,
-    use_cache: bool = True,
-    generator: torch.Generator | None = None,
-) -> Generation:
-    """Continue each `prefix` with a caption. `word_logits` turns features [n, F] into logits [n, V].
-
-    A beam that has ended keeps its place and its score. The length penalty applies once, when all beams of a sample
-    have ended or run out of room, and that sample then leaves the batch.
+    Args:
+        scorer: from features [n, F] to logits [n, V].
     """
-    config, beams, steps = encoder.config, decoding.beams, decoding.max_tokens
-    end, batch, device = config.text.end_id, len(prefix[0]), prefix[0].device
-    project = config.vocabulary == "encoded"
-    routing = encoder.routing([*(segment.route for segment in prefix), captions.word_route(task)])
-    cache = KVCache(config.depth, room=(steps + 1) * beams, groups=beams) if use_cache else None
-    if cache is not None:
-        encoder.prefill(prefix, routing, cache)
 
-    def next_features(history: Tensor, samples: Tensor) -> Tensor:
-        if cache is not None:
-            return encoder(captions.next_step(config, task, history), routing, cache, project=project)
-        rows = [[[*ids, end] for ids in row] for row in history.tolist()]
-        words = [
-            segment[: len(rows)].to(device) for segment in captions.teacher_forced(config, task, rows or [[[end]]])[0]
-        ]
-        segments = [*(segment[samples] for segment in prefix), *words]
-        return encoder(segments, routing, project=project)[history.shape[2] :: history.shape[2] + 1]
+    def __init__(self, encoder: Stepper, task: str, scorer: Callable[[Tensor], Tensor], beams: int = 1) -> None:
+        self.encoder, self.config, self.task, self.scorer = encoder, encoder.config, task, scorer
+        self.beams = beams
+        self.routing = encoder.routing([captions.image_route(task), captions.word_route(task)])
+        self.replies: list[Reply] = []
+        self._cache: KVCache | None = None
+        self._device = torch.device("cpu")
 
-    result = Generation(torch.full((batch, steps), end, device=device), torch.zeros(batch, steps, device=device))
-    samples = torch.arange(batch, device=device)
-    history = torch.zeros(batch, beams, 0, dtype=torch.long, device=device)
-    logprobs = torch.zeros(batch, beams, 0, device=device)
-    ended = torch.zeros(batch, beams, dtype=torch.bool, device=device)
-    scores = torch.full((batch, beams), -torch.inf, device=device)
-    scores[:, 0] = 0  # The search starts from one empty caption.
-    for step in range(steps):
-        logits = word_logits(next_features(history, samples)).float().unflatten(0, (len(samples), beams))
-        options = _without_repeats(_penalized(logits, history, decoding).log_softmax(dim=2), history, decoding)
-        if step < decoding.min_tokens:
-            options[:, :, end] = -torch.inf
-        options = options.masked_fill(ended[:, :, None], -torch.inf)
-        options[:, :, end] = options[:, :, end].masked_fill(ended, 0.0)
-        totals = (scores[:, :, None] + options).flatten(1)
-        picks = _sample(options[:, 0], decoding, generator) if decoding.sample else totals.topk(beams, dim=1).indices
-        parents, tokens = picks // options.shape[2], picks % options.shape[2]
-        scores = totals.gather(1, picks)
-        history = _extend(history, parents, tokens)
-        logprobs = _extend(logprobs, parents, options.flatten(1).gather(1, picks))
-        ended = (tokens == end) | scores.isneginf()
-        if cache is not None:
+    def add(self, prefix: Sequence[Segment], replies: Sequence[Reply]) -> None:
+        """Read the rows of `prefix`, give each of their `replies` its first token, and let them join the batch."""
+        room = min(max((reply.limit for reply in replies), default=0) + 1, _FIRST_ROOM) * self.beams
+        cache, self._device = KVCache(self.config.depth, room, groups=self.beams), prefix[0].device
+        self.encoder.prefill(prefix, self.routing, cache)
+        if self.config.tower("text").rotary:  # A table of positions starts anew with the reply.
+            assert cache.visible is not None
+            for reply, used in zip(replies, cache.visible[:, 0].sum(dim=1).tolist(), strict=True):
+                reply.limit = min(reply.limit, self.config.text.max_length - used)
+        joining = self._advance(list(replies), cache, is_first=True)
+        if self._cache is not None and self.replies:
+            self._cache.join(cache)
+        else:
+            self._cache = cache
+        self.replies += joining
+
+    def step(self) -> list[Reply]:
+        """Give every reply one more token, and return them. Those that have finished leave the batch."""
+        assert self._cache is not None
+        advanced, self.replies = self.replies, self._advance(self.replies, self._cache, is_first=False)
+        return advanced
+
+    def finish(self) -> None:
+        """Step until no reply is left. A rank that has none goes on for as long as another needs its weights."""
+        while comm.all_reduce_max([len(self.replies)], self.encoder.group)[0]:
+            self.step()
+
+    def _advance(self, replies: list[Reply], cache: KVCache, *, is_first: bool) -> list[Reply]:
+        """Returns those that go on."""
+        shape = len(replies), cache.groups
+        last = None if is_first else self._tensor([[beam.tokens[-1] for beam in each.beams] for each in replies], shape)
+        written = self._tensor([[len(beam.tokens) for beam in each.beams] for each in replies], shape)
+        logits = self._logits(captions.next_step(self.config, self.task, last, written), cache)
+        parents = pick(replies, logits.unflatten(0, shape))
+        if cache.groups > 1:
             cache.follow(parents)
+        staying = [row for row, reply in enumerate(replies) if reply.finish_reason is None]
+        if len(staying) < len(replies):
+            cache.select(self._tensor(staying, (len(staying),)))
+        return [replies[row] for row in staying]
 
-        done = ended.all(dim=1) | (step == steps - 1)
-        if done.any():
-            lengths = (history[done] != end).sum(dim=2) + 1.0
-            best = (scores[done] / lengths**decoding.length_penalty).argmax(dim=1)
-            rows = torch.arange(len(best), device=device)
-            result.sequences[samples[done], : step + 1] = history[done][rows, best]
-            result.logprobs[samples[done], : step + 1] = logprobs[done][rows, best]
-            samples, history, logprobs, ended, scores = (x[~done] for x in (samples, history, logprobs, ended, scores))
-            if cache is not None:
-                cache.select(~done)
-        # A rank that has finished goes on with no rows for as long as another needs its weights.
-        if not comm.all_reduce_max([len(samples)], encoder.group)[0]:
-            break
-    return result
+    def run_uncached(self, prefix: Sequence[Segment], replies: Sequence[Reply]) -> None:
+        """The same search, but every step reads all that came before. It is slow, and serves to check the cache."""
+        end, rows, step = self.config.text.end_id, list(range(len(replies))), 0
+        while comm.all_reduce_max([len(rows)], self.encoder.group)[0]:
+            texts = [[[*beam.tokens, end] for beam in replies[row].beams] for row in rows]
+            forced, _ = captions.teacher_forced(self.config, self.task, texts or [[[end]]])
+            segments = [each[torch.tensor(rows, dtype=torch.long)] for each in prefix]
+            logits = self._logits([*segments, *(each[: len(rows)].to(prefix[0].device) for each in forced)], None)
+            pick([replies[row] for row in rows], logits[step :: step + 1].unflatten(0, (len(rows), self.beams)))
+            rows, step = [row for row in rows if replies[row].finish_reason is None], step + 1
 
+    def log_likelihoods(self, prefix: Sequence[Segment], texts: Sequence[Sequence[int]]) -> Tensor:
+        """[B, texts]: the log-probability that each row of `prefix` goes on with each text. It is read once for all."""
+        batch, device, beams, scores = len(prefix[0]), prefix[0].device, min(len(texts), _TEXTS_AT_ONCE), []
+        start = KVCache(self.config.depth, room=(max(map(len, texts)) + 1) * beams, groups=beams)
+        self.encoder.prefill(prefix, self.routing, start)
+        for at in range(0, len(texts), beams):
+            some = [torch.tensor(texts[min(index, len(texts) - 1)]) for index in range(at, at + beams)]
+            ids = pad_sequence(some, batch_first=True, padding_value=-1).to(device).expand(batch, -1, -1)
+            cache, total = start.fork(), torch.zeros(batch * beams, device=device)
+            for step in range(ids.shape[2]):
+                last, written = ids[:, :, step - 1].clamp(min=0) if step else None, torch.full_like(ids[:, :, 0], step)
+                logits = self._logits(captions.next_step(self.config, self.task, last, written), cache)
+                total -= F.cross_entropy(logits, ids[:, :, step].flatten(), ignore_index=-1, reduction="none")
+            scores.append(total.view(batch, beams))
+        return torch.cat(scores, dim=1)[:, : len(texts)]
 
-def log_likelihoods(
-    encoder: Stepper,
-    prefix: Sequence[Segment],
-    task: str,
-    word_logits: Callable[[Tensor], Tensor],
-    texts: Sequence[Sequence[int]],
-) -> Tensor:
-    """[B, texts]: the log-probability that each `prefix` goes on with exactly each text. It is encoded once for all."""
-    config, batch, device = encoder.config, len(prefix[0]), prefix[0].device
-    routing = encoder.routing([*(segment.route for segment in prefix), captions.word_route(task)])
-    beams, scores = min(len(texts), _TEXTS_AT_ONCE), []
-    start = KVCache(config.depth, room=(max(map(len, texts)) + 1) * beams, groups=beams)
-    encoder.prefill(prefix, routing, start)
-    for at in range(0, len(texts), beams):
-        some = [torch.tensor(texts[min(index, len(texts) - 1)]) for index in range(at, at + beams)]
-        ids = pad_sequence(some, batch_first=True, padding_value=-1).to(device).expand(batch, -1, -1)
-        cache, total = start.fork(), torch.zeros(batch, beams, device=device)
-        for step in range(ids.shape[2]):
-            segments = captions.next_step(config, task, ids[:, :, :step].clamp(min=0))
-            logits = word_logits(encoder(segments, routing, cache, project=config.vocabulary == "encoded")).float()
-            total -= F.cross_entropy(logits, ids[:, :, step].flatten(), ignore_index=-1, reduction="none").view_as(
-                total
-            )
-        scores.append(total)
-    return torch.cat(scores, dim=1)[:, : len(texts)]
+    def _logits(self, segments: Sequence[Segment], cache: KVCache | None) -> Tensor:
+        features = self.encoder(segments, self.routing, cache, project=self.config.vocabulary == "encoded")
+        return self.scorer(features).float()
+
+    def _tensor(self, values: Sequence[object], shape: tuple[int, ...]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self._device).view(shape)
 
 
-def _penalized(logits: Tensor, history: Tensor, decoding: Decoding) -> Tensor:
-    """Apply the repetition penalty to logits [B, K, V], given what each beam has written [B, K, t]."""
-    if decoding.repetition_penalty == 1:
-        return logits
-    used, penalty = logits.gather(2, history), decoding.repetition_penalty
-    return logits.scatter(2, history, torch.where(used < 0, used * penalty, used / penalty))
-
-
-def _without_repeats(logprobs: Tensor, history: Tensor, decoding: Decoding) -> Tensor:
-    """Rule out each token that would complete an n-gram which its beam has already written."""
-    size, written = decoding.no_repeat_ngram, history.shape[2]
-    if not 0 < size <= written:
-        return logprobs
-    ngrams = history.unfold(2, size, 1)
-    repeats = (ngrams[..., :-1] == history[:, :, None, written - size + 1 :]).all(dim=3)
-    return logprobs.scatter_add(2, ngrams[..., -1], torch.where(repeats, -torch.inf, 0.0))
-
-
-def _extend(past: Tensor, parents: Tensor, new: Tensor) -> Tensor:
-    """[B, K, t] to [B, K, t + 1]: each beam takes its parent's past and adds `new` [B, K]."""
-    rows = torch.arange(len(past), device=past.device)[:, None]
-    return torch.cat([past[rows, parents], new[:, :, None]], dim=2)
-
-
-def _sample(logprobs: Tensor, decoding: Decoding, generator: torch.Generator | None) -> Tensor:
-    """[B, V] to [B, 1]. `generator` is a CPU one, so that a seed gives the same draws on any device."""
-    ranked, words = (logprobs / decoding.temperature).topk(min(decoding.top_k or logprobs.shape[1], logprobs.shape[1]))
-    shares = ranked.softmax(dim=1)
-    if decoding.top_p < 1:
-        shares = shares.masked_fill(shares.cumsum(dim=1) - shares >= decoding.top_p, 0.0)
-    return words.gather(1, torch.multinomial(shares.cpu(), 1, generator=generator).to(words.device))
+def pick(replies: Sequence[Reply], logits: Tensor) -> Tensor:
+    """Extend each reply by its best or sampled tokens, given logits [B, K, V]. Returns each beam's parent [B, K]."""
+    (_, beams, size), device = logits.shape, logits.device
+    if not replies:
+        return torch.zeros(0, beams, dtype=torch.long, device=device)
+    if any(reply.rules for reply in replies):
+        ruled = torch.stack([reply.apply_rules(own) for reply, own in zip(replies, logits, strict=True)])
+        options = ruled.where(~ruled.isneginf(), logits).log_softmax(dim=2).masked_fill(ruled.isneginf(), -torch.inf)
+    else:
+        options = logits.log_softmax(dim=2)
+    if beams > 1:
+        ended = torch.tensor([[reply.has_ended(beam) for beam in reply.beams] for reply in replies], device=device)
+        options.masked_fill_(ended[:, :, None], -torch.inf)[:, :, replies[0].end].masked_fill_(ended, 0.0)
+    scores = torch.tensor([[beam.score for beam in reply.beams] for reply in replies], device=device)
+    picks = (options + (scores - scores.amax(dim=1, keepdim=True))[:, :, None]).flatten(1).topk(beams, dim=1).indices
+    for row, reply in enumerate(replies):
+        if reply.decoding.sample:
+            picks[row] = reply.sample(options[row, 0])
+    parents, logprobs = picks // size, options.flatten(1).gather(1, picks)
+    for reply, *chosen in zip(replies, parents.tolist(), (picks % size).tolist(), logprobs.tolist(), strict=True):
+        reply.extend(*chosen)
+    return parents

@@ -15,7 +15,7 @@ from transformers.utils import ModelOutput
 
 from uniperceiver.errors import InputError
 from uniperceiver.files import read_versioned_json
-from uniperceiver.generation.loop import Generation
+from uniperceiver.generation.reply import Generation
 from uniperceiver.hf.decoding import OPTIONS, decoding_for, limited
 from uniperceiver.hf.hub import locate
 from uniperceiver.hf.losses import caption_loss, contrastive_loss

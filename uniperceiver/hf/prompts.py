@@ -1,19 +1,18 @@
 """Text given to `generate`: a chat model answers it, and any other begins its caption with it."""
 
 from collections.abc import Callable, Sequence
-from itertools import chain, repeat
+from functools import partial
 from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from uniperceiver.errors import InputError
-from uniperceiver.generation.loop import Generation, search
+from uniperceiver.generation.reply import Generation, Reply
+from uniperceiver.generation.rules import begin_with
 from uniperceiver.loading.model import UniPerceiver
-from uniperceiver.model import ModelConfig, TaskCard, captions
+from uniperceiver.model import ModelConfig, TaskCard
 from uniperceiver.model.encoder import evaluating
-from uniperceiver.segments import Segment
 
 Prompt = tuple[int, ...]
 
@@ -53,31 +52,10 @@ def continue_prompts(
     model: UniPerceiver, pixels: Tensor, prompts: Sequence[Prompt], card_after: Callable[[int], TaskCard]
 ) -> Generation:
     """[B, the longest caption]. `card_after` gives the decoding for a prompt's length; its limits count the prompt."""
-    end, shape = model.config.text.end_id, (len(prompts), model.config.text.max_length)
-    sequences, logprobs = torch.full(shape, end, device=model.device), torch.zeros(shape, device=model.device)
-    longest = 0
-    for prompt in dict.fromkeys(prompts):
-        rows = [row for row, each in enumerate(prompts) if each == prompt]
-        found = _search(model, pixels[rows], prompt, card_after(len(prompt)))
-        room = found.sequences.shape[1]
-        sequences[rows, :room], logprobs[rows, :room] = found
-        longest = max(longest, min(room, int((found.sequences != end).sum(dim=1).max()) + 1))
-    return Generation(sequences[:, :longest], logprobs[:, :longest])
-
-
-def _search(model: UniPerceiver, pixels: Tensor, prompt: Prompt, card: TaskCard) -> Generation:
-    """The usual search, left no choice in its first steps."""
-    forced = chain(prompt, repeat(None))
+    end, cards = model.config.text.end_id, [card_after(len(prompt)) for prompt in prompts]
+    replies = [Reply(card.decoding, end, [partial(begin_with, ids)]) for card, ids in zip(cards, prompts, strict=True)]
     with evaluating(model):
-        scorer = model.word_scorer(card)
-
-        def word_logits(features: Tensor) -> Tensor:
-            logits, token = scorer(features), next(forced)  # The search asks once a step.
-            if token is None:
-                return logits
-            return F.one_hot(torch.tensor(token, device=logits.device), logits.shape[1]).log().expand_as(logits)
-
-        image = Segment(pixels, captions.image_route(card.route_name))
-        stored = captions.prompt_segments(model.config, card.route_name, [card.prompt_ids] * len(pixels))
-        prefix = [image, *(each.to(image.device) for each in stored)]
-        return search(model.encoder, prefix, card.route_name, word_logits, card.decoding)
+        decoder = model.decoder(cards[0])
+        decoder.add(model.prefix(pixels, None, cards[0]), replies)
+        decoder.finish()
+    return Generation.of(replies, end, 0, model.device)

@@ -1,15 +1,21 @@
 """What a model can be asked. A request whose result could not mean anything is refused, with what to do instead."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from uniperceiver.errors import InputError
+from uniperceiver.inputs.formats import ImageFormat
+from uniperceiver.inputs.tiles import check_resolution
 from uniperceiver.model import ModelConfig, TaskCard
 from uniperceiver.model.cards import Media
 from uniperceiver.model.config import BASE
 from uniperceiver.tasks import TASK_TYPES
 
 _CHAT = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_SAMPLING = ("temperature", "top_k", "top_p")
+_DECODING = ("beams", "length_penalty", "max_tokens", "no_repeat_ngram", "repetition_penalty", *_SAMPLING)
 _CONTRASTIVE = "google/siglip-base-patch16-224"
 
 logger = logging.getLogger(__name__)
@@ -38,10 +44,35 @@ def caveat(config: ModelConfig, kind: str, name: str | None = None) -> str | Non
     return zero_shot
 
 
+def require_chat(config: ModelConfig) -> None:
+    if not config.chat:
+        raise InputError(f"This model has no chat template, so it cannot chat. Use a model such as {_CHAT}.")
+
+
 def with_prompt(config: ModelConfig, card: TaskCard, prompt: str | None) -> TaskCard:
-    if prompt is not None and not (config.chat or card.prompt):
+    """An instruction to an untaught model may be about small print, so it gets the detail that a question would."""
+    if prompt is None:
+        return card
+    if not (config.chat or card.prompt):
         raise InputError(f"This model has never seen a prompt, so it cannot follow one. Use a model such as {_CHAT}.")
-    return card if prompt is None else replace(card, prompt=prompt)
+    resolution = config.card("vqa", name=BASE).resolution if card.name == BASE else card.resolution
+    return replace(card, prompt=prompt, resolution=resolution)
+
+
+def with_options(config: ModelConfig, format: ImageFormat, card: TaskCard, given: Mapping[str, Any]) -> TaskCard:
+    """With those of the arguments of `Predictor.caption` that are not None."""
+    changes = {name: given[name] for name in _DECODING if given[name] is not None}
+    if changes and not config.generates(card.kind):
+        raise InputError(f"This model chooses among answers, so {next(iter(changes))} has no effect. Leave it out.")
+    if changes.keys() & set(_SAMPLING):
+        changes = {"sample": True, "beams": 1} | changes
+    card = replace(card, decoding=replace(card.decoding, **changes))
+    if given["resolution"] is None:
+        return card
+    if not config.chat:
+        raise InputError(f"This model sees one view of each picture. For a resolution, use one such as {_CHAT}.")
+    check_resolution(given["resolution"], format, "The resolution")
+    return replace(card, resolution=given["resolution"], enlarge=True)
 
 
 def warn_if_media_differ(config: ModelConfig, name: str | None, media: Media | None) -> None:

@@ -10,7 +10,7 @@ from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.model.config import BASE
 from uniperceiver.model.folding import TOLERANCE, fold_routes, largest_difference
-from uniperceiver.tasks import TASK_TYPES, Task
+from uniperceiver.tasks import TASK_TYPES, Task, task_class
 
 
 class Folded(NamedTuple):
@@ -45,7 +45,9 @@ def fold(
         raise InputError(
             f"The task {unknown[0].name} is of the kind {unknown[0].kind}: give its --plugin, or leave it out."
         )
-    routes = [route for card in cards for route in task_types[card.kind](card, config, processor).routes()]
+    routes = [
+        route for card in cards for route in task_class(task_types[card.kind], config)(card, config, processor).routes()
+    ]
     folded = fold_routes(source, routes, (card.name for card in cards))
     with atomic_folder(out) as temporary:
         folded.save_pretrained(temporary)

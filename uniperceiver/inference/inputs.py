@@ -13,9 +13,11 @@ from torch import Tensor
 from uniperceiver.data.records import Record, Source
 from uniperceiver.errors import InputError, UnreadableInputs
 from uniperceiver.inputs.images import ImageInput
-from uniperceiver.inputs.media_files import is_video
+from uniperceiver.inputs.media_files import in_memory, is_file, is_video
+from uniperceiver.inputs.pages import Page
 from uniperceiver.model.cards import Media
 from uniperceiver.tasks import Task
+from uniperceiver.tasks.replies import warn_of_cut
 from uniperceiver.tasks.visuals import Visual, VisualLoader
 
 Inputs = ImageInput | Iterable[ImageInput]
@@ -25,7 +27,9 @@ logger = logging.getLogger(__name__)
 
 
 def listed(inputs: Inputs) -> list[ImageInput]:
-    return [inputs] if isinstance(inputs, str | os.PathLike | Image.Image | np.ndarray | Tensor) else list(inputs)
+    """An open file is replaced by its bytes, since it is read more than once."""
+    is_one = is_file(inputs) or isinstance(inputs, Page | Image.Image | np.ndarray | Tensor)
+    return [in_memory(each) if is_file(each) else each for each in ([inputs] if is_one else inputs)]  # type: ignore[misc, union-attr]
 
 
 def listed_texts(texts: str | Sequence[str] | None) -> list[str]:
@@ -72,13 +76,14 @@ class MediaInputs:
     def results(self) -> list[Any]:
         """In the order of the inputs."""
         ordered = [self._results[place] for place in range(len(self.sources))]
+        warn_of_cut(ordered)
         if any(isinstance(result, InputError) for result in ordered):
             raise UnreadableInputs(ordered)
         return ordered
 
 
 def _media(source: ImageInput) -> Media:
-    if isinstance(source, str | os.PathLike):
+    if is_file(source):
         return "video" if is_video(source) else "image"
     return "video" if getattr(source, "ndim", 3) == 4 else "image"
 

@@ -2,10 +2,12 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from hashlib import sha256
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -15,16 +17,27 @@ from uniperceiver.data.split_names import split_name
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.export import ExportedModel
 from uniperceiver.export.folder import is_exported
-from uniperceiver.inference.abilities import caveat, warn_if_media_differ, with_prompt
+from uniperceiver.inference.abilities import caveat, require_chat, warn_if_media_differ, with_options, with_prompt
 from uniperceiver.inference.devices import pick_device, pick_dtype
 from uniperceiver.inference.evaluator import evaluate, unseen_records
-from uniperceiver.inference.inputs import Inputs, MediaInputs, distinct, in_batches, listed_texts, records_to_score
+from uniperceiver.inference.inputs import (
+    Inputs,
+    MediaInputs,
+    Result,
+    distinct,
+    in_batches,
+    listed_texts,
+    records_to_score,
+)
+from uniperceiver.inputs.conversation import Conversation
 from uniperceiver.loading.locating import at_revision, find_folder
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.model import TaskCard
 from uniperceiver.model.cards import Media
 from uniperceiver.model.encoder import evaluating
+from uniperceiver.model.weight_cache import WeightCache
+from uniperceiver.segments import Tiles
 from uniperceiver.tasks import (
     TASK_TYPES,
     VQA,
@@ -36,9 +49,13 @@ from uniperceiver.tasks import (
     Task,
     TaskOptions,
     TextClassification,
+    task_class,
 )
 from uniperceiver.tasks.base import media_of
 from uniperceiver.tasks.labelled import EncodedLabels, LabelledTask
+from uniperceiver.tasks.replies import GeneratedText, warn_of_cut
+from uniperceiver.tasks.visuals import TileLoader
+from uniperceiver.tasks.vqa import ChatVQA
 
 AnyTask = TypeVar("AnyTask", bound=Task)
 
@@ -46,9 +63,10 @@ logger = logging.getLogger(__name__)
 
 
 class Predictor:
-    """Captions, classifies, matches, answers and embeds.
+    """Captions, classifies, matches, answers, chats and embeds.
 
-    Inputs are paths of images or videos, PIL images, or arrays; each method returns one result per input, in order.
+    Inputs are images, documents or videos: as paths, bytes, open files, PIL images or arrays. Each method returns one
+    result per input, in order.
     `task` names the stored task whose experts and settings to use, where the model has several that would do.
     """
 
@@ -62,6 +80,8 @@ class Predictor:
         self.folder: Path | None = None
         """Where the model was loaded from."""
         self._announced: set[str] = set()
+        self._texts: WeightCache[tuple[object, ...], Any] = WeightCache()
+        self._seen: WeightCache[tuple[bytes, bytes], Tiles] = WeightCache()
 
     @classmethod
     def from_pretrained(
@@ -97,25 +117,73 @@ class Predictor:
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
+        resolution: int | None = None,
         generator: torch.Generator | None = None,
         task: str | None = None,
-    ) -> list[str]:
+    ) -> list[GeneratedText]:
         """Options that are left out take the model's stored values. `temperature`, `top_k` or `top_p` samples."""
-        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-        options: dict[str, Any] = {"beams": beams, "length_penalty": length_penalty, "max_tokens": max_tokens}
-        options |= {"no_repeat_ngram": no_repeat_ngram, "repetition_penalty": repetition_penalty}
-        if any(value is not None for value in sampling.values()):
-            options |= {**sampling, "sample": True, "beams": 1 if beams is None else beams}
-        changes = {name: value for name, value in options.items() if value is not None}
-
-        files = MediaInputs(inputs)
-        for media in files.places:
-            card = with_prompt(self.model.config, self._card("caption", media, task), prompt)
-            captioner = self._task(Caption, replace(card, decoding=replace(card.decoding, **changes)))
-            for places, pixels in files.read(media, captioner.visuals, self.batch_size):
-                tokens = captioner.generate(self.model, pixels, generator)
-                files.keep(places, self.processor.batch_decode(tokens))
+        options, files = dict(locals()), MediaInputs(inputs)
+        with evaluating(self.model):
+            for media in files.places:
+                card = with_prompt(self.model.config, self._card("caption", media, task), prompt)
+                captioner = self._task(Caption, card, options)
+                for places, pixels in files.read(media, captioner.visuals, self.batch_size):
+                    asked = [Conversation.about(files.sources[place], card.prompt) for place in places]
+                    files.keep(places, captioner.generate(self.model, pixels, asked, generator))
         return files.results()
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        stream: bool = False,
+        beams: int | None = None,
+        length_penalty: float | None = None,
+        max_tokens: int | None = None,
+        no_repeat_ngram: int | None = None,
+        repetition_penalty: float | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        resolution: int | None = None,
+        generator: torch.Generator | None = None,
+        task: str | None = None,
+    ) -> Any:
+        """The assistant's next reply to `messages`, as transformers takes them. The options are those of `caption`.
+
+        With `stream` it comes as an iterator of pieces, the last of which has the `finish_reason`.
+        """
+        options, asked = dict(locals()), Conversation.from_messages(messages)
+        require_chat(self.model.config)
+        talker = self._task(ChatVQA, self._card("vqa", "image", task), options)
+        pieces = self._stream(talker, asked.with_instruction(talker.card.prompt), generator)
+        if stream:
+            return pieces
+        *first, last = pieces
+        warn_of_cut([last])
+        return last.following("".join(first))
+
+    def _stream(self, task: ChatVQA, asked: Conversation, generator: torch.Generator | None) -> Iterator[GeneratedText]:
+        loader = cast(TileLoader, task.visuals)
+        pictures = [loader.views(source) for source in asked.pictures]
+        task.prefix(loader.join(pictures), [asked])  # A faulty conversation is refused before any encoding.
+        with evaluating(self.model):
+            # A dialogue shows its pictures again with every turn.
+            keys = [(each.places.numpy().tobytes(), sha256(each.values.numpy().data).digest()) for each in pictures]
+            seen = self._seen.valid_for(self.model)
+            own = {
+                key: seen.get(key) or self.model.encoder.encode_tiles(each)
+                for key, each in zip(keys, pictures, strict=True)
+            }
+            seen.clear()
+            seen.update(own)
+        pieces = task.stream(self.model, loader.join([own[key] for key in keys]), asked, generator)
+        while True:
+            with evaluating(self.model):  # Not around the `yield`, or the caller too would run without gradients.
+                piece = next(pieces, None)
+            if piece is None:
+                return
+            yield piece
 
     def classify(
         self,
@@ -133,9 +201,9 @@ class Predictor:
             for media in files.places:
                 card = self._card("classification", media, task, labels)
                 classifier = self._task(Classification, replace(card, template=template or card.template))
-                names, encoded = self._labels(classifier, labels)
+                encoded = self._labels(classifier, labels)
                 for places, pixels in files.read(media, classifier.visuals, self.batch_size):
-                    files.keep(places, _scores(names, classifier.predict(self.model, pixels, encoded)))
+                    files.keep(places, _scores(encoded.names, classifier.predict(self.model, pixels, encoded)))
         return files.results()
 
     def match(self, inputs: Inputs, texts: Sequence[str], *, task: str | None = None) -> list[dict[str, float]]:
@@ -144,7 +212,7 @@ class Predictor:
         with evaluating(self.model):
             for media in files.places:
                 matcher = self._task(Retrieval, self._card("retrieval", media, task))
-                features = matcher.embed_texts(self.model, names)
+                features = self._kept((matcher.card, *names), partial(matcher.embed_texts, self.model, names))
                 for places, pixels in files.read(media, matcher.visuals, self.batch_size):
                     files.keep(places, _scores(names, matcher.embed_visuals(self.model, pixels) @ features.T))
         return files.results()
@@ -155,24 +223,34 @@ class Predictor:
         question: str | Sequence[str],
         answers: Sequence[str] | None = None,
         *,
+        beams: int | None = None,
+        length_penalty: float | None = None,
+        max_tokens: int | None = None,
+        no_repeat_ngram: int | None = None,
+        repetition_penalty: float | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        resolution: int | None = None,
+        generator: torch.Generator | None = None,
         task: str | None = None,
     ) -> list[str]:
         """Answer one question, or one per input, with one of `answers`.
 
-        Without them, a chat model writes its own answer, and another chooses among those that it was trained on.
+        Without them, a chat model writes its own answer, with the options of `caption`. Another model chooses among
+        those that it was trained on.
         """
-        files = MediaInputs(inputs)
+        options, files = dict(locals()), MediaInputs(inputs)
         questions = [question] * len(files.sources) if isinstance(question, str) else list(question)
         if len(questions) != len(files.sources):
             raise InputError(f"There are {len(questions)} questions for {len(files.sources)} inputs.")
         with evaluating(self.model):
             for media in files.places:
-                asked = self._task(VQA, self._card("vqa", media, task, answers))
-                chooses = answers is not None or asked.card.labels
-                names, encoded = self._labels(asked, answers) if chooses else ([], None)
-                for places, pixels in files.read(media, asked.visuals, self.batch_size):
-                    some = [questions[place] for place in places]
-                    files.keep(places, asked.answer(self.model, pixels, some, names, encoded))
+                answerer = self._task(VQA, self._card("vqa", media, task, answers), options)
+                encoded = self._labels(answerer, answers) if answers is not None or answerer.card.labels else None
+                for places, pixels in files.read(media, answerer.visuals, self.batch_size):
+                    asked = [Conversation.about(files.sources[place], questions[place]) for place in places]
+                    files.keep(places, answerer.answer(self.model, pixels, asked, encoded, generator))
         return files.results()
 
     def embed(
@@ -214,9 +292,9 @@ class Predictor:
         classifier = self._task(TextClassification, replace(card, template=template or card.template))
         inputs = [(each,) if isinstance(each, str) else each for each in ([texts] if isinstance(texts, str) else texts)]
         with evaluating(self.model):
-            names, encoded = self._labels(classifier, labels)
+            encoded = self._labels(classifier, labels)
             rows = [classifier.predict(self.model, some, encoded) for some in in_batches(inputs, self.batch_size)]
-        return [scores for some in rows for scores in _scores(names, some)]
+        return [scores for some in rows for scores in _scores(encoded.names, some)]
 
     def fill(self, text: str, *, top_k: int = 5, task: str | None = None) -> list[dict[str, float]]:
         """For each `[MASK]` in a text, the likeliest tokens and their probabilities."""
@@ -259,7 +337,10 @@ class Predictor:
                 raise InputError(f"The data have only one label, {found[0]!r}, so there is nothing to choose among.")
             logger.info("Choosing among the %d labels of the data, which are not the model's own.", len(found))
             card = replace(card, labels=found, label_texts=(), class_prompts=card.class_prompts and not card.labels)
-        return evaluate(self.model, task_types[kind](card, self.model.config, self.processor, options), records)
+        config = self.model.config
+        return evaluate(
+            self.model, task_class(task_types[kind], config)(card, config, self.processor, options), records
+        )
 
     def _card(self, kind: str, media: Media, name: str | None, labels: Sequence[str] | None = None) -> TaskCard:
         config = self.model.config
@@ -270,14 +351,25 @@ class Predictor:
         is_stored = card.name in (each.name for each in config.tasks)
         return card if is_stored else replace(card, crop=self.processor.image_format.crop)
 
-    def _task(self, kind: type[AnyTask], card: TaskCard) -> AnyTask:
-        return kind(card, self.model.config, self.processor)
+    def _task(self, kind: type[AnyTask], card: TaskCard, options: Mapping[str, Any] | None = None) -> AnyTask:
+        config = self.model.config
+        card = card if options is None else with_options(config, self.processor.image_format, card, options)
+        return cast(AnyTask, task_class(kind, config)(card, config, self.processor))
 
-    def _labels(self, task: LabelledTask, labels: Sequence[str] | None) -> tuple[list[str], EncodedLabels]:
+    def _labels(self, task: LabelledTask, labels: Sequence[str] | None) -> EncodedLabels:
         if labels is None and not task.card.labels:
             raise InputError("This model stores no class names, so give some: --labels A B ..., or labels=[...].")
         names = distinct(task.card.labels if labels is None else labels, "labels")
-        return names, task.encode_labels(self.model, names)
+        return self._kept((task.card, *names), partial(task.encode_labels, self.model, names))
+
+    def _kept(self, key: tuple[object, ...], encode: Callable[[], Result]) -> Result:
+        """Texts are encoded once for many calls. Those of the last two are kept: for images, and for clips."""
+        known = self._texts.valid_for(self.model)
+        if (key := (*key, self.model.device, self.model.dtype)) not in known:
+            known[key] = encode()
+            for old in list(known)[:-2]:
+                known.pop(old, None)
+        return known[key]
 
 
 def _scores(names: Sequence[str], rows: Tensor) -> list[dict[str, float]]:

@@ -18,7 +18,7 @@ from uniperceiver.model import TaskCard
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.moe import Decision, FusedExperts
 from uniperceiver.segments import Route
-from uniperceiver.tasks import TASK_TYPES
+from uniperceiver.tasks import TASK_TYPES, task_class
 
 _WRITERS = {"transformers": write_transformers, "peft": write_peft}
 
@@ -54,7 +54,9 @@ def export_task(
     card = _choose(taught, task)
     loaded = UniPerceiver.from_pretrained(folder)
     _check_only_experts_differ(folder, loaded)
-    routes = TASK_TYPES[card.kind](card, config, UniPerceiverProcessor.from_pretrained(folder)).routes()
+    routes = task_class(TASK_TYPES[card.kind], config)(
+        card, config, UniPerceiverProcessor.from_pretrained(folder)
+    ).routes()
     with evaluating(loaded):
         updates = _updates(loaded, routes)
     with atomic_folder(out) as temporary:

@@ -25,6 +25,20 @@ class ImageFormat:
 
 
 @dataclass(frozen=True)
+class ChatFormat:
+    """How a chat model spells a conversation."""
+
+    template: str
+    """The source's own chat template."""
+    picture: str
+    """A template for what stands in place of one image: from `rows` and `columns`, both 0 for one view, to text with a
+    `tile` for each square."""
+    image_token: str = "<image>"
+    variables: tuple[tuple[str, ...], ...] = ()
+    """Pairs of name and text that `template` may use, such as `bos_token`."""
+
+
+@dataclass(frozen=True)
 class TextFormat:
     end_id: int
     marker_id: int
@@ -35,3 +49,4 @@ class TextFormat:
     pad_id: int = 0
     clean: Literal["none", "clip"] = "none"
     """`clip` repairs mojibake, unescapes HTML and collapses white space first."""
+    chat: ChatFormat | None = None

@@ -2,6 +2,7 @@
 
 import html
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
@@ -40,16 +41,20 @@ class TextTokenizer:
         backend.train_from_iterator(texts, trainer)
         return cls(backend, TextFormat(end_id=1, marker_id=2))
 
-    @classmethod
-    def named(cls, name: str, revision: str | None = None) -> "TextTokenizer":
-        """The tokenizer of a Hugging Face model or of a local folder."""
+    @staticmethod
+    def source(name: str, revision: str | None = None) -> Any:
+        """What transformers loads for a Hugging Face model or a local folder."""
         from transformers import AutoTokenizer
 
         try:
-            source = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+            return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         except Exception as error:  # The hub client's errors have no common base.
             reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
             raise InputError(f"Could not load the tokenizer {name!r}: {reason}") from error
+
+    @classmethod
+    def named(cls, name: str, revision: str | None = None) -> "TextTokenizer":
+        source = cls.source(name, revision)
         end = source.sep_token_id if source.eos_token_id is None else source.eos_token_id
         if end is None or not hasattr(source, "backend_tokenizer"):
             raise InputError(f"The tokenizer {name!r} has no end token or no `tokenizers` form; choose another.")
@@ -59,7 +64,7 @@ class TextTokenizer:
     def __len__(self) -> int:
         return self.backend.get_vocab_size()
 
-    def _clean(self, text: str) -> str:
+    def clean(self, text: str) -> str:
         text = text.encode("utf-8", "replace").decode()  # Lone surrogates, from undecodable arguments.
         if self.format.clean == "none":
             return text
@@ -69,11 +74,11 @@ class TextTokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The tokens of `text`, with none added."""
-        return self.backend.encode(self._clean(text), add_special_tokens=False).ids
+        return self.backend.encode(self.clean(text), add_special_tokens=False).ids
 
     def encode_words(self, text: str) -> list[list[int]]:
         """The same tokens, word by word."""
-        encoding = self.backend.encode(self._clean(text), add_special_tokens=False)
+        encoding = self.backend.encode(self.clean(text), add_special_tokens=False)
         words: dict[int | None, list[int]] = {}
         for token, word in zip(encoding.ids, encoding.word_ids, strict=True):
             words.setdefault(word, []).append(token)
@@ -97,7 +102,7 @@ class TextTokenizer:
         return ids, torch.arange(length) < torch.tensor([form.pad_to or len(text) for text in texts])[:, None]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text before the first end token."""
+        """The text before the first end token. A chat model's other special tokens are tags that it means to write."""
         tokens = [int(token) for token in ids]
         end = tokens.index(self.format.end_id) if self.format.end_id in tokens else len(tokens)
-        return self.backend.decode(tokens[:end], skip_special_tokens=True)
+        return self.backend.decode(tokens[:end], skip_special_tokens=self.format.chat is None)

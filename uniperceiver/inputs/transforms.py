@@ -31,7 +31,7 @@ def fit_image(image: Image.Image, format: ImageFormat, crop: float, count: int =
     """Resize an RGB image and cut `count` squares from it, each uint8 [S, S, 3]."""
     short = short_side(format.size, crop)
     if format.resize == "squash":
-        image = stretch(_to_longest_edge(image, format), short, format)
+        image = stretch(to_longest_edge(image, format.longest_edge, format), short, format)
     else:
         image = trim_strip(image)
         width, height = (side * short // min(image.size) for side in image.size)
@@ -40,10 +40,11 @@ def fit_image(image: Image.Image, format: ImageFormat, crop: float, count: int =
     return cut_squares(np.asarray(image), format, count)
 
 
-def _to_longest_edge(image: Image.Image, format: ImageFormat) -> Image.Image:
-    if not format.longest_edge:
+def to_longest_edge(image: Image.Image, long: int, format: ImageFormat) -> Image.Image:
+    """With its long side at `long`, and the other even, as Idefics3's processor has it. 0 leaves it as it is."""
+    if not long:
         return image
-    long, aspect, is_wide = format.longest_edge, image.width / image.height, image.width >= image.height
+    aspect, is_wide = image.width / image.height, image.width >= image.height
     short = int(long / aspect if is_wide else long * aspect)
     short = max(short + short % 2, 1)
     return image.resize((long, short) if is_wide else (short, long), resampling(format))

@@ -1,9 +1,8 @@
 """The one way from an image or a video to the pixels that the model reads."""
 
 import dataclasses
-import os
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -15,7 +14,9 @@ from uniperceiver.inputs.augment import Augment, distort, random_region
 from uniperceiver.inputs.decoded import DecodedImages
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.images import ImageInput, load_image, prepare_image
-from uniperceiver.inputs.media_files import is_video
+from uniperceiver.inputs.media_files import File, is_file, is_video
+from uniperceiver.inputs.pages import Page
+from uniperceiver.inputs.tiles import cut_tiles, own_resolution
 from uniperceiver.inputs.transforms import (
     cut_squares,
     fit_image,
@@ -26,8 +27,9 @@ from uniperceiver.inputs.transforms import (
     trim_strip,
 )
 from uniperceiver.inputs.video import DEFAULT_FPS, frame_indices, read_frames, scan_video
-from uniperceiver.model.cards import Clips
+from uniperceiver.model.cards import Clips, TaskCard
 from uniperceiver.seeding import seeded
+from uniperceiver.segments import Tiles
 
 __all__ = ["load_training_view", "load_views"]
 
@@ -51,8 +53,33 @@ def load_views(source: ImageInput, format: ImageFormat, clips: Clips, crop: floa
     return torch.stack(pixels).unflatten(0, (-1, clips.frames))
 
 
+def load_tiles(source: ImageInput, format: ImageFormat, card: TaskCard) -> Tiles:
+    """One page as a chat model reads it for a task. A clip has one view of each frame, and a row for each run."""
+    if _is_clip(source):
+        return as_tiles(load_views(source, format, card.clips, card.crop))
+    image = load_image(source)
+    resolution = card.resolution if card.enlarge else min(card.resolution, own_resolution(image, format))
+    if resolution <= format.size:
+        return as_tiles(prepare_image(image, format, card.crop)[None, None])
+    tiles = cut_tiles(image, format, resolution)
+    pixels = torch.stack([normalize(each, format.mean, format.std) for each in tiles.values()])
+    return Tiles(pixels[None], torch.tensor([[(1, row, column, 0) for row, column in tiles]]))
+
+
+def as_tiles(views: Tensor) -> Tiles:
+    """[views, T, 3, S, S] as one picture in each row, whose frames are not cut up."""
+    places = torch.tensor([(1, 0, 0, frame) for frame in range(views.shape[1])])
+    return Tiles(views, places.repeat(len(views), 1, 1))
+
+
+def join_tiles(parts: Sequence[Tiles], *, separate: bool) -> Tiles:
+    """One after the other in each row: as `separate` pictures, or as the pages of one."""
+    places = [each.places + torch.tensor([number * separate, 0, 0, 0]) for number, each in enumerate(parts)]
+    return parts[0] if len(parts) == 1 else Tiles(torch.cat([each.values for each in parts], 1), torch.cat(places, 1))
+
+
 def load_training_view(
-    path: str | os.PathLike[str],
+    path: File | Page,
     format: ImageFormat,
     clips: Clips,
     crop: float,
@@ -63,7 +90,7 @@ def load_training_view(
 
     With no augmentation an image is exactly its evaluation view. With any, a large JPEG is decoded at reduced size.
     """
-    if not is_video(path):
+    if not _is_clip(path):
         needed = augment.source_side(format.size) if augment.min_scale < 1 else short_side(format.size, crop)
         image = (decoded.load if decoded else load_image)(path, None if augment == Augment() else needed)
         return _augmented(image, format, crop, augment, as_original=False)[None]
@@ -79,7 +106,7 @@ def load_training_view(
 def _is_clip(source: ImageInput) -> bool:
     if isinstance(source, np.ndarray | Tensor):
         return source.ndim == 4
-    return isinstance(source, str | os.PathLike) and is_video(source)
+    return is_file(source) and is_video(source)
 
 
 def _sample(
@@ -91,7 +118,7 @@ def _sample(
             raise InputError(f"A clip of shape {list(source.shape)} has no frames.")
         runs = frame_indices(len(source), DEFAULT_FPS, clips, position)
         return runs, ((index, load_image(source[index])) for index in set().union(*runs))
-    assert not isinstance(source, Image.Image)
+    assert not isinstance(source, Image.Image | Page)
     video = scan_video(source)
     runs = frame_indices(len(video), video.fps, clips, position)
     return runs, read_frames(video, set().union(*runs))

@@ -123,7 +123,7 @@ def rotate(x: Tensor, rotation: Rotation | None, rows: slice = slice(None)) -> T
 
 
 class LayerCache:
-    """One layer's past keys and values, in buffers with `room` for that many more positions."""
+    """One layer's past keys and values, in a buffer that grows by `room` positions at a time."""
 
     def __init__(self, room: int, groups: int = 1) -> None:
         self.room, self.length, self.is_sparse = room, 0, groups > _BEAMS_AT_ONCE
@@ -136,11 +136,17 @@ class LayerCache:
         batch, heads, added, width = keys.shape
         if self.buffer is None:
             self.buffer = keys.new_empty(2, batch, heads, added + self.room, width)
-        end = self.length + added
+        if (end := self.length + added) > self.buffer.shape[3]:
+            self.buffer = self.past(end + self.room)
         self.buffer[0, :, :, self.length : end] = keys
         self.buffer[1, :, :, self.length : end] = values
         self.length += keep
         return self.buffer[0, :, :, :end], self.buffer[1, :, :, :end]
+
+    def past(self, capacity: int) -> Tensor:
+        """A new buffer of this capacity, with zeros after the past."""
+        assert self.buffer is not None
+        return F.pad(self.buffer[:, :, :, : self.length], (0, 0, 0, capacity - self.length))
 
 
 class KVCache:
@@ -166,6 +172,17 @@ class KVCache:
         """Give each group the past of its parent group, [B, groups]."""
         assert self.visible is not None
         self.visible = self.visible.take_along_dim(parents[:, :, None], dim=1)
+
+    def join(self, other: "KVCache") -> None:
+        """Add the samples of another cache. The shorter pasts are filled up with positions that nothing sees."""
+        assert self.visible is not None and other.visible is not None
+        width = max(self.visible.shape[2], other.visible.shape[2])
+        self.visible = torch.cat([F.pad(each, (0, width - each.shape[2])) for each in (self.visible, other.visible)])
+        for mine, theirs in zip(self.layers, other.layers, strict=True):
+            if mine.buffer is not None:
+                length = max(mine.length, theirs.length)
+                mine.buffer = torch.cat([each.past(length + mine.room) for each in (mine, theirs)], dim=1)
+                mine.length = length
 
     def select(self, samples: Tensor) -> None:
         """Keep only these samples."""

@@ -37,14 +37,19 @@ class PatchEmbedding(nn.Module):
         """The class tokens, under the name that they are stored with."""
         self.norm = norm
 
-    def forward(self, pixels: Tensor, frames: Tensor | None = None) -> Tensor:
-        """[B, 3, S, S] or [B, T, 3, S, S], with optional frame positions [B, T], to [B, T * G * G, D]."""
+    def as_clips(self, pixels: Tensor) -> Tensor:
+        """[B, 3, S, S] or [B, T, 3, S, S] to the latter."""
         clips = pixels[:, None] if pixels.dim() == 4 else pixels
         if clips.dim() != 5 or clips.shape[2:] != (3, self.size, self.size) or clips.shape[1] > len(self.temporal):
             raise InputError(
                 f"Pixels have shape {list(pixels.shape)}, but this model reads [batch, 3, {self.size}, {self.size}] "
                 f"or clips of at most {len(self.temporal)} such frames."
             )
+        return clips
+
+    def forward(self, pixels: Tensor, frames: Tensor | None = None) -> Tensor:
+        """[B, 3, S, S] or [B, T, 3, S, S], with optional frame positions [B, T], to [B, T * G * G, D]."""
+        clips = self.as_clips(pixels)
         patches = self.patches(clips.flatten(0, 1).to(self.spatial.dtype)).flatten(2).transpose(1, 2)
         times = self.temporal[None, : clips.shape[1]] if frames is None else F.embedding(frames, self.temporal)
         return self.norm((patches.unflatten(0, clips.shape[:2]) + (self.spatial + times[:, :, None])).flatten(1, 2))

@@ -24,7 +24,7 @@ from uniperceiver.loading.locating import Source
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.model import Network
 
-CONVERSION = 1
+CONVERSION = 2
 """Raise it when a conversion changes, so that cached folders are made again."""
 FAMILIES = "SigLIP, SigLIP 2 at a fixed resolution, CLIP, and Idefics3 or SmolVLM"
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from uniperceiver.errors import InputError
-from uniperceiver.generation.loop import Generation, log_likelihoods, search
+from uniperceiver.generation.loop import Decoder
+from uniperceiver.generation.reply import Generation, Reply
 from uniperceiver.loading import model_card, storage
 from uniperceiver.loading.locating import at_revision, find_folder
 from uniperceiver.model import captions
@@ -78,8 +79,8 @@ class UniPerceiver(Network):
         """Caption images or clips. Options that are left out take the values stored with the caption task.
 
         `prompt_ids` holds the tokens of an instruction or a question for each image, without any chat template.
-        Returns token ids [B, max_new_tokens], filled up with the end token; with `return_dict_in_generate`, their
-        log-probabilities too.
+        Returns token ids [B, the limit], filled up with the end token; with `return_dict_in_generate`, their
+        log-probabilities too. Where only its positions limit a model, the rows are as long as the longest.
         """
         card = task if isinstance(task, TaskCard) else self.config.card("caption", media_of_pixels(pixel_values), task)
         given: dict[str, Any] = {
@@ -95,17 +96,24 @@ class UniPerceiver(Network):
             "repetition_penalty": repetition_penalty,
         }
         decoding = replace(card.decoding, **{name: value for name, value in given.items() if value is not None})
-        if decoding.max_tokens > self.config.text.max_length:
-            raise InputError(
-                f"This model writes at most {self.config.text.max_length} tokens, not {decoding.max_tokens}."
-            )
-        prefix = self._prefix(pixel_values, prompt_ids, card)
+        prefix, end = self.prefix(pixel_values, prompt_ids, card), self.config.text.end_id
+        replies = [Reply(decoding, end, generator=generator) for _ in range(len(prefix[0]))]
         with evaluating(self):
-            scorer = self.word_scorer(card)
-            result = search(
-                self.encoder, prefix, card.route_name, scorer, decoding, use_cache=use_cache, generator=generator
-            )
+            decoder = self.decoder(replace(card, decoding=decoding))
+            if use_cache:
+                decoder.add(prefix, replies)
+                decoder.finish()
+            else:
+                decoder.run_uncached(prefix, replies)
+        is_open = max_new_tokens is None and decoding.max_tokens == self.config.text.max_length
+        result = Generation.of(replies, end, 0 if is_open else decoding.max_tokens, self.device)
         return result if return_dict_in_generate else result.sequences
+
+    def decoder(self, card: TaskCard) -> Decoder:
+        """A new decoding loop for a task. Make it and use it in evaluation mode, with gradients off."""
+        if card.decoding.max_tokens > (most := self.config.text.max_length):
+            raise InputError(f"This model writes at most {most} tokens, not {card.decoding.max_tokens}.")
+        return Decoder(self.encoder, card.route_name, self.word_scorer(card), card.decoding.beams)
 
     def log_likelihoods(
         self,
@@ -116,10 +124,11 @@ class UniPerceiver(Network):
     ) -> Tensor:
         """[B, texts]: the log-probability that `generate` writes each of these token sequences."""
         with evaluating(self):
-            prefix = self._prefix(pixel_values, prompt_ids, card)
-            return log_likelihoods(self.encoder, prefix, card.route_name, self.word_scorer(card), texts)
+            prefix = self.prefix(pixel_values, prompt_ids, card)
+            return Decoder(self.encoder, card.route_name, self.word_scorer(card)).log_likelihoods(prefix, texts)
 
-    def _prefix(self, pixels: Visual, prompt_ids: Sequence[Sequence[int]] | None, card: TaskCard) -> list[Segment]:
+    def prefix(self, pixels: Visual, prompt_ids: Sequence[Sequence[int]] | None, card: TaskCard) -> list[Segment]:
+        """The segments of one view of each image and its prompt, which is by default that of the task."""
         image = Segment(pixels, captions.image_route(card.route_name))
         prompts = [card.prompt_ids] * max(len(image), 1) if prompt_ids is None else prompt_ids
         if prompt_ids is not None and len(prompts) != len(image):

@@ -15,10 +15,12 @@ from uniperceiver.errors import InputError
 from uniperceiver.files import atomic_file, read_versioned_json, restore, write_json
 from uniperceiver.inputs.formats import ImageFormat, TextFormat
 from uniperceiver.inputs.images import ImageInput, load_image, prepare_image
+from uniperceiver.inputs.media_files import is_file
+from uniperceiver.inputs.template import one_exchange
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.inputs.views import load_views
 from uniperceiver.loading.locating import at_revision, find_folder
-from uniperceiver.loading.storage import read_config
+from uniperceiver.loading.storage import WEIGHTS, lineage, read_config
 from uniperceiver.model import Clips, ModelConfig, TaskCard
 from uniperceiver.model.cards import Media
 
@@ -43,10 +45,13 @@ class UniPerceiverProcessor:
             backend = Tokenizer.from_file(str(folder / TOKENIZER))
         except Exception as error:  # `tokenizers` raises the bare class.
             raise InputError(f"{folder / TOKENIZER} is missing or damaged: {error}") from error
-        tokenizer = TextTokenizer(backend, restore(TextFormat, stored.get("text"), f"{folder / SETTINGS}: text"))
-        return cls(
-            restore(ImageFormat, stored.get("image"), f"{folder / SETTINGS}: image"), tokenizer, read_config(folder)
-        )
+        text, config = restore(TextFormat, stored.get("text"), f"{folder / SETTINGS}: text"), read_config(folder)
+        if config.chat and text.chat is None:  # Stored before the template was.
+            base = lineage(folder)[-1] if (folder / WEIGHTS).is_file() else folder.resolve()
+            chat = None if base == folder.resolve() else cls.from_pretrained(base).tokenizer.format.chat
+            text = dataclasses.replace(text, chat=chat or one_exchange(config.chat, text.marker_id, backend))
+        image = restore(ImageFormat, stored.get("image"), f"{folder / SETTINGS}: image")
+        return cls(image, TextTokenizer(backend, text), config)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         with atomic_file(Path(folder) / TOKENIZER) as temporary:
@@ -118,7 +123,7 @@ def _listed(sources: ImageInput | Iterable[ImageInput], name: str, batch_dimensi
     if isinstance(sources, np.ndarray | Tensor) and sources.ndim != batch_dimensions:
         return [sources]
     listed: list[ImageInput]
-    listed = [sources] if isinstance(sources, str) or not isinstance(sources, Iterable) else list(sources)
+    listed = [sources] if is_file(sources) or not isinstance(sources, Iterable) else list(sources)  # type: ignore[arg-type]
     if not listed:
         raise InputError(f"The list of {name} is empty.")
     return listed

@@ -38,6 +38,8 @@ class Decoding:
     """No run of this many tokens is written twice; 0 for no such rule."""
     repetition_penalty: float = 1.0
     """Divides the positive logits, and multiplies the negative ones, of tokens that were already written."""
+    taught_tokens: int = 0
+    """The longest reply of training. Up to that length, no repetition is taken for a loop."""
 
     def __post_init__(self) -> None:
         for name, (least, most) in _LIMITS.items():
@@ -99,6 +101,10 @@ class TaskCard:
     """Its tokens, so that the model can follow it without a tokenizer."""
     trained_on: tuple[str, ...] = ()
     """A digest of each whole data set that it was trained on, which says nothing of any one picture."""
+    resolution: int = 0
+    """The longest side of a picture before a chat model cuts it into tiles. Up to the tile's side, it is one view."""
+    enlarge: bool = False
+    """Whether a smaller picture is enlarged to that, rather than kept at its own size."""
 
     @property
     def route_name(self) -> str:

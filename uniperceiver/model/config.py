@@ -114,9 +114,10 @@ class TextConfig:
 
 @dataclass(frozen=True)
 class ChatConfig:
-    """The token ids of a chat template: opening, (before_image, image, after_image) per frame, prompt, closing.
+    """The chat template's ids for one exchange: opening, (before_image, image, after_image) per frame, prompt, closing.
 
-    The template's last token is `TextConfig.marker_id`, from which every answer starts.
+    With these a model can be asked without its tokenizer. The template's last token is `TextConfig.marker_id`,
+    from which every answer starts.
     """
 
     opening: tuple[int, ...] = ()
@@ -293,6 +294,15 @@ class ModelConfig:
     def text_reads_images(self) -> bool:
         """False for towers that never meet, as CLIP's, which only compare their pooled features."""
         return bool(self.image.connector) or self.shape("image")[2:] == self.shape("text")[2:]
+
+    @property
+    def tile_tokens(self) -> int:
+        """How many tokens a connector makes of one square."""
+        return (self.image.size // self.image.patch // self.image.connector) ** 2
+
+    def generates(self, kind: str) -> bool:
+        """Whether a kind of task is done token by token. A chat model answers and classifies in that way too."""
+        return kind == "caption" or (self.chat is not None and kind in ("vqa", "classification"))
 
     def pooled_width(self, modality: str) -> int:
         return self.shape(modality).width * (2 if self.side(modality).pool == "lead_mean" else 1)

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from uniperceiver.layers.embeddings import PatchEmbedding, WordEmbedding
 from uniperceiver.model.assembly import build_norm
-from uniperceiver.model.config import ChatConfig, ModelConfig
-from uniperceiver.segments import Modality, Route, Segment, to_device
+from uniperceiver.model.captions import one_view_tokens
+from uniperceiver.model.config import ModelConfig
+from uniperceiver.segments import PAD, SLOT, Modality, Segment, States, first_tensor, to_device
 
 
 class Embedder(nn.Module):
@@ -44,10 +45,12 @@ class Embedder(nn.Module):
 
     def forward(self, segment: Segment, opens: bool) -> list[Segment]:
         """The segment with vectors [B, L, D] as its data. Class tokens and prompts go first if it `opens`."""
-        data, config = segment.data, self.config
+        config = self.config
         if segment.modality == "text" and config.text.causal and segment.attend == "full":
             segment = replace(segment, attend="causal")
-        if not isinstance(data, Tensor):
+        if segment.modality == "image" and config.image.connector:
+            segment = self._tile_by_tile(segment)
+        if not isinstance(data := segment.data, Tensor):
             return [segment]
         # An image in a tower of its own is encoded as if it stood alone, wherever it stands.
         front = self._front(segment) if opens or config.tower_name(segment.modality) == "image" else []
@@ -55,22 +58,41 @@ class Embedder(nn.Module):
             embedded = replace(segment, data=self.text(data, segment.positions))
         else:
             patches = self._image_norm(self.image(data, segment.positions))
-            if config.image.connector:  # Its tower sees each frame by itself.
-                patches = patches.reshape(-1, len(self.image.spatial), patches.shape[2])
-            embedded = Segment(patches, segment.route, read=segment.read)
+            embedded = Segment(patches, segment.route, read=segment.read, tokens=segment.tokens, tiles=segment.tiles)
         return [*(Segment(rows.expand(embedded.batch, -1, -1), segment.route) for rows in front), embedded]
 
-    def image_as_text(self, tokens: Tensor, route: Route) -> Segment:
-        """A connector's tokens [B, T, n, D], with the words that the chat template puts around each frame."""
-        chat, (batch, frames) = self.config.chat or ChatConfig(), tokens.shape[:2]
+    def _tile_by_tile(self, image: Segment) -> Segment:
+        """With a row for each tile or frame, since a connector's tower sees each by itself."""
+        is_pixels = isinstance(image.data, Tensor)
+        values = first_tensor(image.data)
+        if is_pixels and (image.positions is None or values.dim() == 4):
+            values = self.image.as_clips(values)
+        times = torch.arange(values.shape[1], device=values.device).expand(values.shape[:2])
+        values, times = values.flatten(0, 1), (times if image.positions is None else image.positions).flatten()
+        if image.tiles is not None and not image.tiles.all():
+            shown = to_device(image.tiles.flatten().nonzero()[:, 0], values.device)
+            values, times = values.index_select(0, shown), times.index_select(0, shown)
+        if is_pixels:
+            return replace(image, data=values[:, None], positions=times[:, None])
+        return replace(image, data=States(values), positions=None)
 
-        def words(ids: tuple[int, ...], sizes: tuple[int, ...]) -> list[Tensor]:
-            vectors = self.text.look_up(to_device(torch.tensor(ids, dtype=torch.long), tokens.device))
-            return [vectors.expand(*sizes, -1, -1)] if ids else []
-
-        parts = [*words(chat.before_image, (batch, frames)), tokens, *words(chat.after_image, (batch, frames))]
-        sequence = torch.cat([*words(chat.opening, (batch,)), torch.cat(parts, dim=2).flatten(1, 2)], dim=1)
-        return Segment(sequence.to(self.text.words.dtype), route, "causal")
+    def image_as_text(self, tiles: Tensor, image: Segment, batch: int) -> Segment:
+        """A connector's tokens [tiles, n, D], each at its place among the tokens of its row."""
+        if image.tiles is not None and not image.tiles.all():
+            shown = to_device(image.tiles.flatten().nonzero()[:, 0], tiles.device)
+            tiles = tiles.new_zeros(image.tiles.numel(), *tiles.shape[1:]).index_copy(0, shown, tiles)
+        tiles = tiles.unflatten(0, (batch, tiles.shape[0] // batch if batch else 1))
+        tokens, dtype = image.tokens, self.text.words.dtype
+        if tokens is None and self.config.chat is None:
+            return Segment(tiles.flatten(1, 2).to(dtype), image.route, "causal")
+        if tokens is None:
+            usual = torch.tensor(one_view_tokens(self.config, tiles.shape[1]))
+            tokens = to_device(usual, tiles.device).expand(batch, -1)
+        is_slot = tokens == SLOT
+        order = (is_slot.cumsum(dim=1) - 1).clamp(min=0, max=tiles.shape[1] * tiles.shape[2] - 1)
+        placed = tiles.flatten(1, 2).gather(1, order[:, :, None].expand(-1, -1, tiles.shape[3])).to(dtype)
+        vectors = placed.where(is_slot[:, :, None], self.text.look_up(tokens.clamp(min=0)))
+        return Segment(vectors, image.route, "causal", None if image.tokens is None else tokens != PAD, read=image.read)
 
     def _image_norm(self, states: Tensor) -> Tensor:
         return self.text.norm(states) if self.config.share_embed_norm else states

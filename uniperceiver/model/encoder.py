@@ -21,13 +21,18 @@ from uniperceiver.layers.attention import KVCache, rotation_at
 from uniperceiver.layers.block import ALL, Choices, Span
 from uniperceiver.layers.head import Head
 from uniperceiver.model.assembly import build_block, build_connector, build_head
+from uniperceiver.model.captions import image_route
 from uniperceiver.model.config import ModelConfig
 from uniperceiver.model.embedder import Embedder
 from uniperceiver.model.routing import Gates, Routing
 from uniperceiver.model.weight_cache import WeightCache
 from uniperceiver.moe import Load
 from uniperceiver.moe.matmul import matmul_dtype, uses_onednn
-from uniperceiver.segments import EncodedImage, Modality, Route, Segment, States, first_tensor, to_device
+from uniperceiver.segments import EncodedImage, Modality, Route, Segment, States, Tiles, first_tensor, to_device
+
+_CPU_PATCHES = 2048
+"""In one pass of a frozen tower. With more, a CPU spends its time fetching fresh memory."""
+_GPU_IMAGES = 16
 
 
 @dataclass(frozen=True)
@@ -161,8 +166,7 @@ class Encoder(nn.Module):
             if span[0].modality == "image" and span[0].attend == "full":
                 assert self.connector is not None and x is not None
                 tokens = self.connector(x) if done.first_layers[index] < self.config.text.first_layer else x
-                frames = tokens.shape[0] // done.batch if done.batch else 1
-                image = self.embeddings.image_as_text(tokens.unflatten(0, (done.batch, frames)), span[0].route)
+                image = self.embeddings.image_as_text(tokens, span[-1], done.batch)
                 segments[index], states[index] = [image], first_tensor(image.data)
         return replace(done, segments=segments, states=states, class_tokens=0)
 
@@ -248,20 +252,45 @@ class Encoder(nn.Module):
         """Put the opening segments of a sequence into an empty cache, and compute nothing else."""
         self.advance(replace(self.begin(segments), wanted="nothing"), routing, cache)
 
-    def encode_image(self, image: Segment, routing: Routing) -> EncodedImage | States:
+    def encode_image(self, image: Segment) -> EncodedImage | States:
         """All that later passes need of still images in a tower of their own, as far as no task changes it."""
         config, begun = self.config, self.begin([image])
+        routing = Routing({image.route: [Choices()] * config.depth}, torch.zeros(()))  # It stops below any experts.
         if config.image.tower is None or config.prompts.input_length:
             raise InputError("Images can be encoded ahead only in a tower of their own, with no deep prompts.")
         if (layer := config.states_layer("image")) is not None:
             (states,) = self.advance(begun, routing, layers=range(layer)).states
             assert states is not None
             connects = self.connector is not None and layer == config.text.first_layer
-            return States(self.connector(states) if connects else states)  # type: ignore[misc]
+            states = self.connector(states) if connects else states  # type: ignore[misc]
+            return States(states if self.connector is None else states.unflatten(0, (image.batch, -1)))
         cache = KVCache(config.depth, room=0)
         pooled = self._pool(self.advance(begun, routing, cache))
         keys_values = [layer.buffer for layer in cache.layers if layer.buffer is not None]
         return EncodedImage(pooled, torch.stack(keys_values).permute(2, 0, 1, 3, 4, 5))
+
+    @property
+    def images_at_once(self) -> int:
+        """The best number of squares for one pass of a frozen tower."""
+        patches = (self.config.image.size // self.config.image.patch) ** 2
+        return min(max(_CPU_PATCHES // patches, 1), _GPU_IMAGES) if self.word_table.is_cpu else _GPU_IMAGES
+
+    def encode_tiles(self, tiles: Tiles) -> Tiles:
+        """With states in place of pixels. A few go at a time, so that a long document takes no more memory than a page.
+
+        Ranks that split the weights must all make the same passes, so there the tiles stay as they are.
+        """
+        shown = tiles.places[:, :, 0] > 0
+        if isinstance(tiles.data, States) or self.group is not None or not shown.any():
+            return tiles
+        parts = []
+        for rows, columns in (some.T for some in shown.nonzero().split(self.images_at_once)):
+            frames = tiles.places[rows, columns, 3:]
+            image = Segment(tiles.values[rows, columns], image_route(""), positions=frames)
+            parts.append(first_tensor(self.encode_image(image.to(self.word_table.device)))[:, 0])
+        states = parts[0].new_zeros(*shown.shape, *parts[0].shape[1:])
+        states[shown] = torch.cat(parts)
+        return Tiles(states, tiles.places)
 
     def encode_text(self, texts: Segment) -> States:
         """What the layers below the text tower's first experts make of texts."""

@@ -30,7 +30,8 @@ class WeightCache(Generic[Key, Value]):
 
 def _stamp(module: nn.Module) -> list[Any]:
     """Autograd counts changes to a tensor, except those of fused optimizers and through `.data`: hence a sample."""
-    parameters = list(module.parameters())
+    if not (parameters := list(module.parameters())):  # Exported graphs hold their weights themselves.
+        return []
     with torch.no_grad():
         held = [each.to_local() if hasattr(each, "to_local") else each for each in parameters]
         samples = torch.cat([each.reshape(-1)[:: each.numel() // 3 + 1].float() for each in held])

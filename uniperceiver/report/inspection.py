@@ -20,7 +20,7 @@ from uniperceiver.report.history import History, curve_section, score_section
 from uniperceiver.report.page import Markup, note, table, tag, write_page
 from uniperceiver.report.samples import Sample, predict_samples, sample_section
 from uniperceiver.report.usage import counting, expert_usage
-from uniperceiver.tasks import TASK_TYPES, Task
+from uniperceiver.tasks import TASK_TYPES, Task, task_class
 from uniperceiver.tasks.task_data import TaskData
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,9 @@ def stored_tasks(
     records, tasks = [Record(str(file), file) for file in files], []
     for card in (card for card in config.tasks if card.kind in task_types):
         suits = card.kind == "caption" or (card.kind == "classification" and card.labels)
-        tasks.append(TaskData(task_types[card.kind](card, config, processor), test=records if suits else ()))
+        tasks.append(
+            TaskData(task_class(task_types[card.kind], config)(card, config, processor), test=records if suits else ())
+        )
     if files and not any(data.test for data in tasks):
         raise InputError("The model has no task that predicts from a picture alone, so leave the files out.")
     return tasks

@@ -12,6 +12,7 @@ from uniperceiver.model.encoder import evaluating
 from uniperceiver.report.page import Markup, row, tag
 from uniperceiver.tasks import VQA, Caption, Classification, MaskedWords, Retrieval, Task, TextClassification
 from uniperceiver.tasks.masked_words import MASK
+from uniperceiver.tasks.vqa import question_of
 
 SIDE, MOST_WORDS = 240, 16
 
@@ -36,18 +37,17 @@ def predict_samples(model: UniPerceiver, task: Task, records: Sequence[Record]) 
     ]
 
 
-def _predict(model: UniPerceiver, task: Task, records: Sequence[Record]) -> list[str]:
+def _predict(model: UniPerceiver, task: Task, records: Sequence[Record]) -> Sequence[str]:
     labels = task.card.labels
     if isinstance(task, Caption):
-        return task.predict(model, task.load(records))
+        return task.generate(model, task.load(records), [task.conversation(record) for record in records])
     if isinstance(task, Retrieval):
         texts = [record.captions[0] for record in records]
         cosines = task.embed_visuals(model, task.load(records)) @ task.embed_texts(model, texts).T
         return [texts[best] for best in cosines.argmax(dim=1).tolist()]
     if isinstance(task, VQA):
-        questions = [str(record.question) for record in records]
         encoded = task.encode_labels(model, labels) if labels else None
-        return task.answer(model, task.load(records), questions, labels, encoded)
+        return task.answer(model, task.load(records), [question_of(record) for record in records], encoded)
     if isinstance(task, Classification):
         return _likeliest(labels, task.predict(model, task.load(records), task.encode_labels(model, labels)))
     if isinstance(task, TextClassification):

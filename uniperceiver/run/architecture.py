@@ -37,7 +37,7 @@ def describe_model(
     cards = [replace(card, prompt_ids=tuple(tokenizer.encode(card.prompt))) for card in cards]
     stored = [name for name in before.temperatures if f"logit_scales.{name}" in start.weights]
     # A chat model's other tasks score words by a table, with no temperature.
-    compared = [card for card in cards if not model.chat or card.kind not in ("caption", "vqa", "classification")]
+    compared = [card for card in cards if not (model.chat and model.generates(card.kind))]
     model = replace(
         model,
         experts=experts,

@@ -10,7 +10,6 @@ from uniperceiver.config.load import Config
 from uniperceiver.data.contents import Digests
 from uniperceiver.families.pretrained import Pretrained
 from uniperceiver.inference.devices import pick_device
-from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.parallel import Mesh, ShardedModel
@@ -40,11 +39,9 @@ def plan_run(
     task_types: Mapping[str, type[Task]],
     *,
     training: bool,
-    tokenizer: TextTokenizer | None = None,
+    begun: UniPerceiverProcessor | None = None,
 ) -> Plan:
-    architecture, processor, tasks = build_tasks(
-        config, start, splits, task_types, training=training, tokenizer=tokenizer
-    )
+    architecture, processor, tasks = build_tasks(config, start, splits, task_types, training=training, begun=begun)
     return Plan(*build_model(config, start, architecture, training=training), processor, tasks)
 
 

@@ -12,7 +12,7 @@ from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.errors import InputError
 from uniperceiver.families.pretrained import Pretrained
 from uniperceiver.inputs.augment import Augment
-from uniperceiver.inputs.tokenizer import TextTokenizer
+from uniperceiver.inputs.tiles import check_resolution, most_detail
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.metrics.coco_toolkit import TOOLKIT_METRICS, check_toolkit
 from uniperceiver.model import Clips, Decoding, ModelConfig, TaskCard
@@ -22,9 +22,16 @@ from uniperceiver.run.architecture import describe_model
 from uniperceiver.run.build_model import build_tokenizer
 from uniperceiver.run.label_sets import apply_label_set
 from uniperceiver.run.splits import Splits
-from uniperceiver.run.texts import LEAST_MAX_TOKENS, warn_of_few_captions, warn_of_texts, with_room_for
-from uniperceiver.tasks import Task, TaskOptions
+from uniperceiver.run.texts import (
+    LEAST_MAX_TOKENS,
+    warn_of_few_captions,
+    warn_of_texts,
+    with_resolution_for,
+    with_room_for,
+)
+from uniperceiver.tasks import Task, TaskOptions, task_class
 from uniperceiver.tasks.base import media_of
+from uniperceiver.tasks.replies import Replying
 from uniperceiver.tasks.task_data import TaskData
 
 logger = logging.getLogger(__name__)
@@ -37,13 +44,13 @@ def build_tasks(
     task_types: Mapping[str, type[Task]],
     *,
     training: bool,
-    tokenizer: TextTokenizer | None = None,
+    begun: UniPerceiverProcessor | None = None,
 ) -> tuple[ModelConfig, UniPerceiverProcessor, list[TaskData]]:
     """The tasks, with the architecture and the processor, which depend on their labels and texts.
 
-    `tokenizer` is the one that an earlier start of the run made.
+    `begun` is the processor that an earlier start of the run made.
     """
-    kinds = {name: task_types[keys.TYPE] for name, keys in config.TASKS.items()}
+    kinds = {name: task_class(task_types[keys.TYPE], start.config) for name, keys in config.TASKS.items()}
     options = {name: build_options(name, keys) for name, keys in config.TASKS.items()}
     cards, splits = [], dict(splits)
     for name, keys in config.TASKS.items():
@@ -51,19 +58,20 @@ def build_tasks(
         earlier = next((card for card in start.config.tasks if card.name == name), None)
         stored = start.config.cards(keys.TYPE, media, earlier and name)[0]
         labels = tuple(keys.LABELS)
-        if not labels and not (start.config.chat and keys.TYPE == "vqa"):  # A chat model writes its answers.
+        if not labels and not (keys.TYPE == "vqa" and kinds[name].replies_in_words):
             labels = _find_labels(name, kinds[name], splits[name], options[name], stored)
-        cards.append(build_card(name, keys, media, labels, start.config, start.image_format.crop))
-        cards[-1] = replace(cards[-1], trained_on=_trained_on(name, splits[name], earlier))
+        positions = config.MODEL.TEXT.MAX_LENGTH or start.config.text.max_length
+        card = build_card(name, keys, media, labels, start.config, start.image_format.crop, positions)
+        card = _with_resolution(card, keys, start, splits[name], begun.config if begun else start.config)
+        cards.append(replace(card, trained_on=_trained_on(name, splits[name], earlier)))
         if keys.LABEL_SET:
             labels, wording, splits[name] = apply_label_set(config, name, splits[name], start.tokenizer)
             cards[-1] = replace(cards[-1], labels=labels, label_texts=wording)
     texts = chain.from_iterable(kinds[card.name].texts(card, splits[card.name].train) for card in cards)
-    tokenizer = tokenizer if tokenizer and start.tokenizer is None else build_tokenizer(config, start, texts)
+    tokenizer = begun.tokenizer if begun and start.tokenizer is None else build_tokenizer(config, start, texts)
     for at, card in enumerate(cards):
-        writes = card.kind == "caption" or (card.kind == "vqa" and start.config.chat)
-        if writes and config.TASKS[card.name].DECODE.MAX_TOKENS is None:
-            cards[at] = with_room_for(card, splits[card.name].train, tokenizer)
+        if start.config.generates(card.kind) and config.TASKS[card.name].DECODE.MAX_TOKENS is None:
+            cards[at] = with_room_for(card, splits[card.name].train, tokenizer, start.config)
     architecture = describe_model(config, start, cards, tokenizer, training=training)
     processor = UniPerceiverProcessor(replace(start.image_format, size=architecture.image.size), tokenizer)
 
@@ -74,6 +82,9 @@ def build_tasks(
         samples = task.samples(data.train)
         if data.train and not samples:
             raise InputError(f"TASKS.{name}: none of its {len(data.train)} training records can be used.")
+        if isinstance(task, Replying):
+            for record in chain(samples, data.val, data.test):
+                task.check_fits(record)
         warn_of_texts(task, samples)
         if keys.TYPE == "caption" and start.config.image.tower and start.tokenizer is None:
             warn_of_few_captions(task, samples)
@@ -92,8 +103,33 @@ def build_tasks(
     return architecture, processor, tasks
 
 
+def _with_resolution(card: TaskCard, keys: Config, start: Pretrained, splits: Splits, before: ModelConfig) -> TaskCard:
+    """A task that goes on keeps its resolution. A new one follows its data, if the starting model would use tiles."""
+    where, format = f"TASKS.{card.name}.RESOLUTION", start.image_format
+    is_cropped = card.crop < 1 or build_options(card.name, keys).augment != Augment()
+    if keys.RESOLUTION is not None:
+        if not (start.config.chat and start.config.generates(card.kind)):
+            raise InputError(f"{where} needs a chat model, such as SmolVLM, as MODEL.WEIGHTS.")
+        check_resolution(keys.RESOLUTION, format, where)
+        if is_cropped and format.size < keys.RESOLUTION:
+            raise InputError(f"{where} must be {format.size}, which is one view, where CROP or AUGMENT is set.")
+        return replace(card, resolution=keys.RESOLUTION, enlarge=True)
+    for earlier in before.tasks:
+        if (earlier.name, earlier.kind) == (card.name, card.kind):
+            return replace(card, resolution=earlier.resolution, enlarge=earlier.enlarge)
+    if start.config.chat and card.kind == "vqa" and not is_cropped:
+        return with_resolution_for(card, splits.train or splits.test, format, most_detail(format))
+    return card
+
+
 def build_card(
-    name: str, keys: Config, media: Media, labels: tuple[str, ...], start: ModelConfig, crop: float = 1.0
+    name: str,
+    keys: Config,
+    media: Media,
+    labels: tuple[str, ...],
+    start: ModelConfig,
+    crop: float = 1.0,
+    positions: int = 0,
 ) -> TaskCard:
     """Keys that are not given follow the nearest task of the `start` model, where that has any."""
     video, where = keys.VIDEO, f"TASKS.{name}"
@@ -116,6 +152,8 @@ def build_card(
         raise InputError(f"{where}.AUGMENT cannot mix samples for a chat model, which writes one class name for each.")
     if video.CROPS == 2:
         raise InputError(f"{where}.VIDEO.CROPS must be 1 or 3.")
+    longest = positions or start.text.max_length
+    longest = min(longest, TaskCard.max_length) if keys.TYPE == "masked_words" else longest  # That of its passages.
     clips = Clips(video.FRAMES or 4, video.STRIDE, video.VIEWS, video.INTERLEAVE, video.CONSECUTIVE, video.CROPS)
     return TaskCard(
         name,
@@ -126,7 +164,7 @@ def build_card(
         labels=labels,
         label_texts=tuple(keys.LABEL_TEXTS) or (stored.label_texts if stored and stored.labels == labels else ()),
         template=keys.TEMPLATE or (worded.template if worded else TaskCard.template),
-        max_length=keys.MAX_LENGTH,
+        max_length=keys.MAX_LENGTH or longest,
         crop=keys.CROP or nearest.crop,
         clips=clips if media == "video" else next((card.clips for card in start.tasks if card.name == BASE), Clips()),
         decoding=Decoding(

@@ -101,9 +101,9 @@ def _build_trainer(
     world, folder = comm.world(), Path(config.OUTPUT_DIR).expanduser()
     goes_on = on_first(world, lambda: has_run(folder))
     own = read_digests(folder) if goes_on else {}
-    earlier, tokenizer = own or inherited_digests(config, start), read_setup(folder)[1].tokenizer if own else None
+    earlier, begun = own or inherited_digests(config, start), read_setup(folder)[1] if own else None
     splits = read_splits(config, task_types, training=True, earlier=earlier, group=world)
-    model, weights, processor, tasks = plan_run(config, start, splits, task_types, training=True, tokenizer=tokenizer)
+    model, weights, processor, tasks = plan_run(config, start, splits, task_types, training=True, begun=begun)
     on_first(world, partial(check_resumable, config, folder, splits, model.config, resume=resume))
     check_trainable(model, tasks)
     on_first(world, lambda: check_files(tasks))

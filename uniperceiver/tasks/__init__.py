@@ -3,14 +3,15 @@
 from collections.abc import Mapping
 from types import MappingProxyType
 
+from uniperceiver.model import ModelConfig
 from uniperceiver.tasks.base import Evaluation, Task, TaskOptions
 from uniperceiver.tasks.caption import Caption
-from uniperceiver.tasks.classification import Classification
+from uniperceiver.tasks.classification import ChatClassification, Classification
 from uniperceiver.tasks.masked_words import MaskedWords
 from uniperceiver.tasks.retrieval import Retrieval
 from uniperceiver.tasks.text_classification import TextClassification
 from uniperceiver.tasks.visuals import concatenate
-from uniperceiver.tasks.vqa import VQA
+from uniperceiver.tasks.vqa import VQA, ChatVQA
 
 __all__ = [
     "TASK_TYPES",
@@ -36,3 +37,9 @@ TASK_TYPES: Mapping[str, type[Task]] = MappingProxyType(
         "text_classification": TextClassification,
     }
 )
+_WITH_CHAT_MODEL: Mapping[type[Task], type[Task]] = {VQA: ChatVQA, Classification: ChatClassification}
+
+
+def task_class(kind: type[Task], config: ModelConfig) -> type[Task]:
+    """The class that does a `kind` of task with this model."""
+    return _WITH_CHAT_MODEL.get(kind, kind) if config.chat else kind

@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -24,7 +24,7 @@ from uniperceiver.parallel.mesh import together
 from uniperceiver.progress import track
 from uniperceiver.segments import Batch, Route, Segment
 from uniperceiver.tasks.cache import Cache
-from uniperceiver.tasks.visuals import Visual, VisualLoader
+from uniperceiver.tasks.visuals import TileLoader, Visual, VisualLoader
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -58,7 +58,7 @@ class Evaluation:
 
 def media_of(records: Sequence[Record]) -> Media:
     """`video` if any record names one."""
-    files = [record.file for record in records if record.file is not None]
+    files = [file for record in records for file in record.files]
     return "video" if any(map(is_video, files)) else "image" if files else "text"
 
 
@@ -73,6 +73,7 @@ class Task(ABC):
     """The metric, higher for better, by which the best model is kept."""
     reads_image_with_text: ClassVar[bool] = False
     """Whether text attends to the image, rather than meeting only its pooled feature."""
+    replies_in_words: ClassVar[bool] = False
 
     def __init__(
         self, card: TaskCard, config: ModelConfig, processor: UniPerceiverProcessor, options: TaskOptions | None = None
@@ -80,6 +81,9 @@ class Task(ABC):
         self.card, self.config, self.tokenizer = card, config, processor.tokenizer
         self.options = options or TaskOptions()
         self.visuals = VisualLoader(processor.image_format, card, self.options.augment)
+        if self.replies_in_words and config.chat:
+            most = config.text.max_length // config.tile_tokens
+            self.visuals = TileLoader(processor.image_format, card, self.options.augment, most)
         self.group: comm.Group = None
         """The ranks that share out an evaluation."""
         self.cache = Cache()
@@ -149,14 +153,18 @@ class Task(ABC):
     def evaluate(self, model: UniPerceiver, records: Sequence[Record]) -> Evaluation:
         """Score every record. The model is in evaluation mode, with gradients off."""
 
+    def shifted(self, image: Segment) -> Segment:
+        """The image segment of a training batch, with its frames at a random time if the task asks for that."""
+        if not (self.options.random_frame_offset and isinstance(image.data, Tensor)):
+            return image
+        count, frames = image.data.shape[:2]
+        offset = torch.randint(self.config.image.max_frames - self.card.clips.frames + 1, ())
+        positions = torch.arange(frames).repeat(count, 1) if image.positions is None else image.positions
+        return replace(image, positions=positions + offset)
+
     def training_image(self, visuals: Visual | None, route: Route) -> Segment:
-        """The image segment of a training batch."""
         assert visuals is not None
-        if not (self.options.random_frame_offset and isinstance(visuals, Tensor)):
-            return Segment(visuals, route)
-        count, frames = visuals.shape[:2]
-        offset = torch.randint(self.config.image.max_frames - frames + 1, ())
-        return Segment(visuals, route, positions=(torch.arange(frames) + offset).repeat(count, 1))
+        return self.shifted(Segment(visuals, route))
 
     def text(self, texts: Iterable[str], route: Route) -> Segment:
         """Whole texts, cut to the task's length."""
@@ -193,12 +201,22 @@ class Task(ABC):
         return visuals
 
     def _load(self, records: Sequence[Record]) -> list[Visual]:
-        for record in (record for record in records if record.file is None):
-            raise InputError(f"{record.origin} names no file.")
-        read = self.visuals.views_of_all([record.file for record in records if record.file is not None])
-        for record, error in zip(records, read, strict=True):
-            if isinstance(error, InputError):
+        files = list(dict.fromkeys(file for record in records for file in record.files))
+        read, visuals = dict(zip(files, self.visuals.views_of_all(files), strict=True)), []
+        for record in records:
+            try:
+                visual = self.visuals.join([_or_raise(read[file]) for file in record.files])
+            except InputError as error:
                 raise InputError(
                     f"{record.origin}: {error} Evaluation skips nothing; `uniperceiver check-data` lists such files."
                 ) from error
-        return [views for views in read if not isinstance(views, InputError)]
+            if visual is None:
+                raise InputError(f"{record.origin} names no file.")
+            visuals.append(visual)
+        return visuals
+
+
+def _or_raise(read: Visual | InputError) -> Visual:
+    if isinstance(read, InputError):
+        raise read
+    return read

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from uniperceiver.data.records import Record
 from uniperceiver.inputs.augment import mix_pairs
+from uniperceiver.inputs.conversation import Conversation
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.metrics.classification import class_recalls, top_k_accuracy
 from uniperceiver.seeding import seeded
@@ -15,7 +16,7 @@ from uniperceiver.segments import Batch, Route, Segment
 from uniperceiver.tasks.base import Evaluation
 from uniperceiver.tasks.candidates import sample_candidates
 from uniperceiver.tasks.labelled import EncodedLabels, LabelledTask
-from uniperceiver.tasks.replies import reply_batch, reply_probabilities, reply_routes
+from uniperceiver.tasks.replies import Replying
 from uniperceiver.tasks.visuals import Visual, over_views
 
 
@@ -33,9 +34,6 @@ class Classification(LabelledTask):
         return self.card.template.replace("{}", words)
 
     def batch(self, records: Sequence[Record], visuals: Visual | None) -> Batch:
-        if self.config.chat:
-            names = self.worded([str(record.label) for record in records])
-            return reply_batch(self, visuals, [self.card.prompt] * len(records), [[name] for name in names])
         options, labels = self.options, self.label_indices(records)
         chosen, places, offsets = sample_candidates(labels, len(self.card.labels), options.candidates)
         image = self.training_image(visuals, self.image_route())
@@ -68,12 +66,10 @@ class Classification(LabelledTask):
         return replace(batch, inputs=(replace(image, data=mixed),), labels=shares)
 
     def routes(self) -> list[Route]:
-        return reply_routes(self) if self.config.chat else [self.image_route(), self.label_route()]
+        return [self.image_route(), self.label_route()]
 
     def predict(self, model: UniPerceiver, visuals: Sequence[Visual], labels: EncodedLabels) -> Tensor:
         """Probabilities [n, labels], each the mean over its views."""
-        if self.config.chat:
-            return reply_probabilities(self, model, visuals, [self.card.prompt] * len(visuals), labels.texts)
         route = self.image_route()
         rows = over_views(
             visuals, lambda views, _: self.label_probabilities(model, [Segment(views, route)], labels), self.group
@@ -90,3 +86,17 @@ class Classification(LabelledTask):
         ]
         metrics = top_k_accuracy(scores, truth) | class_recalls(best, truth.tolist(), names)
         return Evaluation({**metrics, "n": len(records)}, results)
+
+
+class ChatClassification(Replying, Classification):
+    """A chat model learns to reply with the class's name, and ranks names by how likely it is to."""
+
+    def references(self, record: Record) -> Sequence[str]:
+        return self.worded([str(record.label)])
+
+    def encode_labels(self, model: UniPerceiver, labels: Sequence[str]) -> EncodedLabels:
+        return EncodedLabels(labels)
+
+    def predict(self, model: UniPerceiver, visuals: Sequence[Visual], labels: EncodedLabels) -> Tensor:
+        asked = [Conversation.about(None, self.card.prompt)] * len(visuals)
+        return self.probabilities(model, visuals, asked, self.worded(labels.names))

@@ -16,10 +16,10 @@ from uniperceiver.tasks.base import Task
 
 
 class EncodedLabels(NamedTuple):
-    features: Tensor
-    """[labels, F]. A chat model needs none: it ranks the `texts` by how likely it is to write them."""
-    classes: Tensor | None
-    texts: tuple[str, ...] = ()
+    names: Sequence[str]
+    features: Tensor | None = None
+    """[labels, F]. A chat model needs none: it ranks the labels by how likely it is to write them."""
+    classes: Tensor | None = None
 
 
 class LabelledTask(Task):
@@ -38,8 +38,20 @@ class LabelledTask(Task):
 
     def targets(self, labels: Sequence[str]) -> Segment:
         """One text per label. Those that the model was trained on keep their prompts."""
-        card, targets = self.card, self.text(self.worded(labels), self.label_route())
-        if card.class_prompts and all(label in self.indices for label in labels):
+        card, rows = self.card, [self.tokenizer.encode(text) for text in self.worded(labels)]
+        # Trained labels stay as training saw them, even where its MAX_LENGTH cut them.
+        is_trained = all(label in self.indices for label in labels)
+        length = card.max_length if is_trained else self.config.text.max_length
+        room, first_with = self.tokenizer.room(length), dict[tuple[int, ...], int]()
+        for at, row in enumerate(rows):
+            if rows[other := first_with.setdefault(tuple(row[:room]), at)] != row and self.need != "question":
+                raise InputError(
+                    f"The labels {labels[other][:60]!r} and {labels[at][:60]!r} differ only after the {room} tokens "
+                    "that are read of them. Put what tells them apart first."
+                )
+        ids, real = self.tokenizer.pad(rows, length)
+        targets = Segment(ids, self.label_route(), real=real)
+        if card.class_prompts and is_trained:
             return replace(targets, classes=torch.tensor([self.indices[label] for label in labels]))
         if card.class_prompts and not card.labels and len(labels) == self.config.prompts.classes:
             return replace(targets, classes=torch.arange(len(labels)))  # A checkpoint that stored no class names.
@@ -68,10 +80,8 @@ class LabelledTask(Task):
 
     def encode_labels(self, model: UniPerceiver, labels: Sequence[str]) -> EncodedLabels:
         """Encode labels once, to compare many inputs with them."""
-        if self.config.chat and self.card.media != "text":
-            return EncodedLabels(torch.empty(0), None, tuple(self.worded(labels)))
         targets = self.targets(labels).to(model.device)
-        return EncodedLabels(self.encode_texts(model, targets), targets.classes)
+        return EncodedLabels(labels, self.encode_texts(model, targets), targets.classes)
 
     def label_probabilities(self, model: UniPerceiver, inputs: Sequence[Segment], labels: EncodedLabels) -> Tensor:
         """[B, labels]"""

@@ -87,11 +87,10 @@ class _Steps(Dataset):
             if all(slot in views for slot in slots[read]):
                 break
             for slot in (slot for slot in slots[read] if slot not in views):
-                file, view_of = records[slot].file, self.visuals[data.name].training_view
                 try:
-                    views[slot] = None if file is None else view_of(file, (*key, slot), self.decoded)
+                    views[slot] = self.visuals[data.name].for_training(records[slot], (*key, slot), self.decoded)
                 except InputError as error:
-                    loaded.unreadable[data.name, slot] = str(file), f"{records[slot].origin}: {error}"
+                    loaded.unreadable[data.name, slot] = str(records[slot].file), f"{records[slot].origin}: {error}"
         else:
             return
         visuals = [view for slot in slots[read] if (view := views[slot]) is not None]

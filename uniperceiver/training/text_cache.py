@@ -7,15 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import PromptConfig
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.segments import Segment, States
-from uniperceiver.training.cache_files import fingerprint, write_entry
+from uniperceiver.training.cache_files import fingerprint, read_entry, write_entry
 from uniperceiver.training.precision import autocast
 
 _BATCH = 32
@@ -60,10 +58,10 @@ class TextCache:
         paths = [self._path(ids[mask]) for ids, mask in zip(texts.data, real, strict=True)]
         states, missing = torch.zeros(*real.shape, self.model.config.shape("text").width), []
         for row, path in enumerate(paths):
-            try:
-                states[row, real[row]] = load_file(path)["states"]
-            except (OSError, SafetensorError):
+            if (entry := read_entry(path)) is None:
                 missing.append(row)
+            else:
+                states[row, real[row]] = entry["states"]
         for rows in torch.tensor(missing).split(_BATCH) if missing else ():
             with evaluating(self.model), autocast(self.model.device, self.dtype):
                 states[rows] = self.model.encoder.encode_text(texts[rows]).states.float() * real[rows, :, None]

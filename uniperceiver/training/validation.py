@@ -43,7 +43,7 @@ def _mean_loss(model: UniPerceiver, task: Task, data: TaskData) -> float:
     random.shuffle(records)  # Neighbours are often alike, and the loss may compare the rows of a batch.
     for start in range(0, len(records), data.batch_size):
         some = records[start : start + data.batch_size]
-        views = [task.visuals.training_view(each.file, (each.origin,)) for each in some if each.file is not None]
+        views = [view for each in some if (view := task.visuals.for_training(each, (each.origin,))) is not None]
         batch = task.cache.for_targets(task.batch(some, concatenate(views) if views else None)).to(model.device)
         total += task.loss(model, model(batch.inputs, batch.targets), batch).item() * batch.predictions
         predictions += batch.predictions
