@@ -4,7 +4,7 @@
 import json
 from collections.abc import Mapping
 
-from uniperceiver.config.schema import KEYS, TASK_KEY_TYPES, TASK_KEYS
+from uniperceiver.config.schema import KEYS, TASK_KEYS
 from uniperceiver.config.tree import MAX_BASES, MAX_BYTES, MAX_DEPTH, MAX_NODES
 from uniperceiver.config.values import Key
 
@@ -26,21 +26,21 @@ INTRODUCTION = f"""\
 """
 
 
-def table(keys: Mapping[str, Key], types: Mapping[str, tuple[str, ...]]) -> str:
+def table(keys: Mapping[str, Key]) -> str:
     rows = ["| Key | Default | Meaning |", "|---|---|---|"]
     for name, key in keys.items():
         default = key.default if isinstance(key.default, str) else json.dumps(key.default)
         notes = [key.doc]
         if key.choices:
             notes.append(", ".join(f"`{choice}`" for choice in key.choices) + (" or a list." if key.is_list else "."))
-        if kinds := next((kinds for prefix, kinds in types.items() if name.startswith(prefix)), None):
-            notes.append(f"({', '.join(kinds)})")
+        if key.kinds:
+            notes.append(f"({', '.join(key.kinds)})")
         rows.append(f"| `{name}`{' *' if key.field else ''} | `{default}` | {' '.join(notes)} |")
     return "\n".join(rows)
 
 
 if __name__ == "__main__":
     print(INTRODUCTION)
-    print(f"## The run\n\n{table(KEYS, {})}\n")
+    print(f"## The run\n\n{table(KEYS)}\n")
     print("## A task\n\nUnder `TASKS.<name>`. A key that applies to only some types lists them in brackets.\n")
-    print(table(TASK_KEYS, TASK_KEY_TYPES))
+    print(table(TASK_KEYS))

@@ -7,8 +7,6 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-__all__ = ["Attributes", "Batch", "EncodedImage", "Route", "Segment"]
-
 Modality = Literal["image", "text"]
 Attend = Literal["full", "causal", "probe"]
 

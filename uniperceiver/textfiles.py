@@ -9,8 +9,6 @@ import chardet
 
 from uniperceiver.errors import InputError
 
-__all__ = ["MAX_BYTES", "MAX_LINE_LENGTH", "decode_text", "numbered_lines", "read_text"]
-
 logger = logging.getLogger(__name__)
 
 MAX_BYTES = 2 << 30

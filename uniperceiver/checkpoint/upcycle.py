@@ -21,8 +21,6 @@ from uniperceiver.model import ExpertConfig, ModelConfig
 from uniperceiver.model.initialization import initial_value
 from uniperceiver.seeding import generator
 
-__all__ = ["add_experts", "upcycle"]
-
 _PERTURBATION = 0.01
 """As a share of a tensor's root mean square. Gate noise picks other experts in training, where it does not cancel."""
 

@@ -12,7 +12,7 @@ import yaml
 from yacs.config import CfgNode
 
 from uniperceiver.config.original import translate as original
-from uniperceiver.config.schema import KEYS, TASK_KEY_TYPES, TASK_KEYS
+from uniperceiver.config.schema import KEYS, TASK_KEYS
 from uniperceiver.config.tree import Node, Nodes, Overrides, entries, find_config, merge, read_overrides, read_tree
 from uniperceiver.config.values import Key, suggest_key
 from uniperceiver.errors import InputError, suggest
@@ -80,8 +80,8 @@ def _from_any_release(nodes: Nodes, where: str) -> Nodes:
 
 
 def _has_effect(key: str, kind: str) -> bool:
-    kinds = next((kinds for prefix, kinds in TASK_KEY_TYPES.items() if key.startswith(prefix)), TASK_TYPES)
-    return kind in kinds or kind not in TASK_TYPES
+    kinds = TASK_KEYS[key].kinds if key in TASK_KEYS else ()
+    return not kinds or kind in kinds or kind not in TASK_TYPES
 
 
 def _read(nodes: Nodes, keys: Mapping[str, Key], shown: str = "") -> dict[str, Any]:

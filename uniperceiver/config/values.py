@@ -29,6 +29,8 @@ class Key:
     """Whether it is a list, though its default is not."""
     field: str = ""
     """The part of `ModelConfig` that it sets. A starting model's value applies unless the key is given."""
+    kinds: tuple[str, ...] = ()
+    """For a task's key: the built-in types on which it has an effect, if not all."""
 
     @property
     def is_list(self) -> bool:

@@ -18,8 +18,6 @@ from uniperceiver.inputs.pages import pages_of
 from uniperceiver.inputs.stills import check_media
 from uniperceiver.progress import ProgressBar
 
-__all__ = ["Finding", "Report", "check_data"]
-
 MAX_LABEL_LENGTH = 1000
 """In characters."""
 MAX_TEXT_LENGTH = 20_000

@@ -10,8 +10,6 @@ import torch
 
 from uniperceiver.data.records import Record
 
-__all__ = ["RecordTable"]
-
 _CHUNK = 1024
 
 

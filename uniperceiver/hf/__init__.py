@@ -14,8 +14,6 @@ from uniperceiver.hf.model import UniPerceiverConfig, UniPerceiverModel
 from uniperceiver.hf.parts import ImageProcessor, Tokenizer
 from uniperceiver.hf.processor import Processor
 
-__all__ = ["Processor", "UniPerceiverConfig", "UniPerceiverModel"]
-
 AutoConfig.register(UniPerceiverConfig.model_type, UniPerceiverConfig, exist_ok=True)
 AutoModel.register(UniPerceiverConfig, UniPerceiverModel, exist_ok=True)
 AutoModelForImageTextToText.register(UniPerceiverConfig, UniPerceiverModel, exist_ok=True)

@@ -7,8 +7,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-__all__ = ["Cell", "Extent", "Member", "member"]
-
 if TYPE_CHECKING:
     _Path = Path
 else:

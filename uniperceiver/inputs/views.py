@@ -31,8 +31,6 @@ from uniperceiver.model.cards import Clips, TaskCard
 from uniperceiver.seeding import seeded
 from uniperceiver.segments import Tiles
 
-__all__ = ["load_training_view", "load_views"]
-
 
 def load_views(source: ImageInput, format: ImageFormat, clips: Clips, crop: float) -> Tensor:
     """[views, T, 3, S, S], as evaluation and prediction see it. An image gives [1, 1, 3, S, S].

@@ -1,9 +1,9 @@
 """Experts and their gates. They take plain arguments and fit into any model."""
 
-from uniperceiver.moe.attach import AttachedExperts, attach_experts, load_experts
+from uniperceiver.moe.attach import attach_experts, load_experts
 from uniperceiver.moe.capacity import Capacity, DynamicPadding
 from uniperceiver.moe.counting import apply_global_capacity, count_tokens, limit_counts, prune_ids, token_positions
-from uniperceiver.moe.fused import Dense, FusedExperts, Merged
+from uniperceiver.moe.fused import Dense, FusedExperts
 from uniperceiver.moe.gates import Decision, SegmentGate, TableGate, balance_loss
 from uniperceiver.moe.load import Load
 from uniperceiver.moe.mlp import MLP
@@ -11,14 +11,12 @@ from uniperceiver.moe.tokens import TokenMoE
 
 __all__ = [
     "MLP",
-    "AttachedExperts",
     "Capacity",
     "Decision",
     "Dense",
     "DynamicPadding",
     "FusedExperts",
     "Load",
-    "Merged",
     "SegmentGate",
     "TableGate",
     "TokenMoE",

@@ -65,9 +65,8 @@ def stored_tasks(
     records, tasks = [Record(str(file), file) for file in files], []
     for card in (card for card in config.tasks if card.kind in task_types):
         suits = card.kind == "caption" or (card.kind == "classification" and card.labels)
-        tasks.append(
-            TaskData(task_class(task_types[card.kind], config)(card, config, processor), test=records if suits else ())
-        )
+        task = task_class(task_types[card.kind], config)(card, config, processor)
+        tasks.append(TaskData(task, test=records if suits else ()))
     if files and not any(data.test for data in tasks):
         raise InputError("The model has no task that predicts from a picture alone, so leave the files out.")
     return tasks
