@@ -6,9 +6,9 @@ from uniperceiver.errors import InputError
 from uniperceiver.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from uniperceiver.inference.exporting import export_task
     from uniperceiver.inference.folding import fold
     from uniperceiver.inference.predictor import Predictor
-    from uniperceiver.inference.shipping import export_task
     from uniperceiver.loading.model import UniPerceiver
     from uniperceiver.loading.processor import UniPerceiverProcessor
 
@@ -17,7 +17,7 @@ __version__ = "0.1.0"
 
 # Imported on first use: PyTorch and transformers take seconds to load, and `--help` needs neither.
 _LAZY = {
-    "export_task": "uniperceiver.inference.shipping",
+    "export_task": "uniperceiver.inference.exporting",
     "fold": "uniperceiver.inference.folding",
     "Predictor": "uniperceiver.inference.predictor",
     "UniPerceiver": "uniperceiver.loading.model",

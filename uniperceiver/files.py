@@ -127,16 +127,23 @@ def write_json(path: Path, value: Any) -> None:
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
-    """Read a JSON object that we wrote, refusing one whose `format_version` is above `newest`."""
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file."""
     try:
-        stored = json.loads(path.read_text(encoding="utf-8"))
+        stored = json.loads(path.read_bytes())
     except FileNotFoundError as error:
         raise InputError(f"{path} is missing.") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {error}.") from error
-    version = stored.get("format_version") if isinstance(stored, dict) else None
-    if not isinstance(version, int):
+    if not isinstance(stored, dict):
+        raise InputError(f"{path} is damaged: it does not hold a JSON object.")
+    return stored
+
+
+def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
+    """Read a JSON object that we wrote, refusing one whose `format_version` is above `newest`."""
+    stored = read_json(path)
+    if not isinstance(version := stored.get("format_version"), int):
         raise InputError(f"{path} was not written by uniperceiver: it has no format_version.")
     if version > newest:
         raise NewerFormatError(

@@ -1,8 +1,43 @@
-"""Why the Hugging Face hub did not serve a model, in words that say what to do next."""
+"""All that is fetched from the Hugging Face hub, and why it was not served, in words that say what to do next."""
 
-from collections.abc import Iterator
+import errno
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
 
 from uniperceiver.errors import InputError
+
+HubOptions = Mapping[str, Any]
+"""Arguments of `snapshot_download`, such as `token`, `cache_dir` and `local_files_only`."""
+NO_OPTIONS: HubOptions = MappingProxyType({})
+
+
+def download(name: str, patterns: Sequence[str], options: HubOptions = NO_OPTIONS, *, quiet: bool = False) -> Path:
+    """The folder, named by its commit, with those files of `id` or `id@revision` that match `patterns`."""
+    from huggingface_hub import snapshot_download, utils
+
+    hub_id, _, revision = name.partition("@")
+    options = {**options, "revision": revision} if revision else options
+    try:
+        with utils.disable_progress_bars() if quiet else nullcontext():
+            return Path(snapshot_download(hub_id, allow_patterns=list(patterns), **options))
+    except Exception as error:  # The hub client's errors have no common base.
+        raise hub_error(hub_id, error) from error
+
+
+def check_absent(hub_id: str, commit: str, filename: str, options: HubOptions) -> None:
+    """Offline, a snapshot is whatever was fetched before. Refuse unless the cache knows that there is no such file."""
+    from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
+
+    try:  # With this listing, `snapshot_download` has checked that nothing is missing.
+        get_cached_repo_tree(hub_id, revision=commit, cache_dir=options.get("cache_dir"))
+    except errors.CachedRepoTreeNotFoundError as error:
+        if try_to_load_from_cache(hub_id, filename, options.get("cache_dir"), commit) is None:
+            raise InputError(
+                f"The cache of downloads holds only part of {hub_id}, without {filename}. Run this once online."
+            ) from error
 
 
 def hub_error(name: str, error: BaseException) -> InputError:
@@ -16,6 +51,8 @@ def _reason(name: str, causes: list[BaseException]) -> str:
     def among(kind: type[BaseException]) -> bool:
         return any(isinstance(each, kind) for each in causes)
 
+    if any(isinstance(each, OSError) and each.errno in (errno.EACCES, errno.EROFS) for each in causes):
+        return "the cache of downloads cannot be written. Set HF_HOME to a folder that can."
     answer = next((each for each in causes if isinstance(each, errors.HfHubHTTPError)), None)
     if among(errors.GatedRepoError):  # It is a kind of RepositoryNotFoundError, so it comes first.
         return (

@@ -20,7 +20,10 @@ def read_tensors(path: Path, *, mapped: bool = False) -> tuple[dict[str, Tensor]
         with safe_open(path, "pt", backend="mmap" if mapped else "pread") as stored:
             return {name: stored.get_tensor(name) for name in stored.keys()}, stored.metadata() or {}  # noqa: SIM118
     except FileNotFoundError as error:
-        raise InputError(f"{path} is missing.") from error
+        # safetensors says the same of a file that this user may not read.
+        raise InputError(
+            f"{path} {'cannot be read: check its permissions' if path.exists() else 'is missing'}."
+        ) from error
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path} is damaged or cut off: {error}") from error
 
@@ -28,7 +31,10 @@ def read_tensors(path: Path, *, mapped: bool = False) -> tuple[dict[str, Tensor]
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with atomic_file(path) as temporary:
+        temporary.touch()
+        mode = temporary.stat().st_mode  # By the umask, where safetensors would let no other user read the file.
         try:
             save_file(plain, temporary, {"format": "pt", **(metadata or {})})
         except SafetensorError as error:  # How it reports a full disk.
             raise OSError(f"Could not write {path}: {error}") from error
+        temporary.chmod(mode)

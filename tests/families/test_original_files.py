@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import regex
 import torch
+from mock_hub import mock_hub
 
 from uniperceiver import UniPerceiver
 from uniperceiver.errors import InputError
@@ -81,13 +82,12 @@ def test_tokenizer_splits_from_left_to_right(tokenizer):
 
 
 def test_merges_come_from_the_hub_by_default(merges, tokenizer, tmp_path, monkeypatch):
-    (tmp_path / "merges.txt").write_text("\n".join(["#version: 0.2", *merges[1:48895], ""]), encoding="utf-8")
-    files = {("openai/clip-vit-base-patch32", "merges.txt"): str(tmp_path / "merges.txt")}
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda model, name: files[model, name])
-    assert original_tokenizer().backend.get_vocab() == tokenizer.backend.get_vocab()
-    files.clear()
-    with pytest.raises(InputError, match="--bpe.*TOKENIZER.BPE"):
-        original_tokenizer()
+    content = "\n".join(["#version: 0.2", *merges[1:48895], ""]).encode()
+    with mock_hub(monkeypatch, tmp_path) as hub:
+        with pytest.raises(InputError, match="--bpe.*TOKENIZER.BPE"):
+            original_tokenizer()
+        hub.models["openai/clip-vit-base-patch32"] = {"merges.txt": content}
+        assert original_tokenizer().backend.get_vocab() == tokenizer.backend.get_vocab()
 
 
 @pytest.mark.parametrize(

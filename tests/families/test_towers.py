@@ -8,13 +8,14 @@ import pytest
 import timm
 import torch
 import transformers as hf
+from mock_hub import mock_hub
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from uniperceiver import UniPerceiver
 from uniperceiver.checkpoint.towers import from_towers
 from uniperceiver.errors import InputError
-from uniperceiver.families.towers import load_towers
+from uniperceiver.families.table import load_towers
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.model import captions
@@ -151,16 +152,17 @@ def test_an_image_tower_equals_its_timm_source(tmp_path, settings, size):
     close(model.encode([image], project=False), source.forward_head(hidden, pre_logits=True))
 
 
-@pytest.mark.parametrize("kind", ["GPT2Model", "GPT2LMHeadModel"])
-def test_gpt2_keeps_its_states_and_its_logits(tmp_path, kind):
-    source = save(tmp_path, getattr(hf, kind), **GPT2, n_inner=20)
+@pytest.mark.parametrize(("kind", "tied"), [("GPT2Model", True), ("GPT2LMHeadModel", True), ("GPT2LMHeadModel", False)])
+def test_gpt2_keeps_its_states_and_its_logits(tmp_path, kind, tied):
+    source = save(tmp_path, getattr(hf, kind), **GPT2, n_inner=20, tie_word_embeddings=tied)
     model, (tokens, real) = build(text=tmp_path), ids()
     text, hidden = Segment(tokens, TEXT, real=real), source.base_model(tokens).last_hidden_state
     close(states(model, text)[real], hidden[real])
     close(model.encode([text], project=False), hidden[[0, 1], [6, 3]])
     words, _ = captions.teacher_forced(model.config, "caption", [[tokens[0].tolist()]])
     hidden = source.base_model(torch.tensor([[59, *tokens[0, :-1]]])).last_hidden_state[0]
-    close(model.word_logits(words, model.config.card("caption")), hidden @ source.base_model.wte.weight.T)
+    table = source.base_model.wte.weight if tied else source.lm_head.weight
+    close(model.word_logits(words, model.config.card("caption")), hidden @ table.T)
 
 
 @pytest.mark.parametrize("kind", ["CLIPTextModel", "CLIPTextModelWithProjection", "SiglipTextModel"])
@@ -313,7 +315,6 @@ def test_other_layouts_of_the_weights(tmp_path, layout):
         ({"hidden_size": "wide"}, {}, "not valid"),
         ({}, {"model_type": "openai-gpt"}, "post-norm"),
         ({}, {"scale_attn_by_inverse_layer_idx": True}, "attention scores"),
-        ({}, {"tie_word_embeddings": False}, "not its word table"),
         ({}, {}, "has no model.safetensors"),
     ],
 )
@@ -353,6 +354,15 @@ def test_unfit_timm_models_are_refused(tmp_path, settings, reason):
 def test_a_bare_timm_name_is_judged_without_a_download(name, reason):
     with pytest.raises(InputError, match=reason):
         load_towers(image=name)
+
+
+def test_a_timm_model_is_read_at_its_revision(tmp_path, monkeypatch):
+    source = save_timm(tmp_path / "source")
+    with mock_hub(monkeypatch, tmp_path / "cache") as hub:
+        hub.models["a/vit"] = {path.name: path.read_bytes() for path in (tmp_path / "source").iterdir()}
+        model = build(image="a/vit@v1")
+    assert [path.name for path in (tmp_path / "cache/models--a--vit/refs").iterdir()] == ["v1"]
+    close(states(model, Segment(pixels(32), IMAGE)), source.forward_features(pixels(32)))
 
 
 def test_damaged_and_missing_files_are_named(tmp_path):

@@ -5,6 +5,7 @@ import tiny
 import yaml
 from huggingface_hub import ModelCard
 
+from uniperceiver.loading.folder import Reference
 from uniperceiver.loading.model_card import TaskData, write_model_card, write_task_card
 from uniperceiver.model import TaskCard
 
@@ -66,7 +67,7 @@ def test_paths_outside_the_project_are_cut(tmp_path, path, shown):
 
 def test_text_stays_text(tmp_path):
     body = ModelCard(card(tmp_path, "<b>a|b\n[c](d)", 'TEMPLATE: "``` {}"\n')).text
-    assert r"| \<b\>a\|b \[c\](d) |" in body and '````yaml\nTEMPLATE: "``` {}"\n````' in body
+    assert r"| \<b\>a\|b \[c\](d) |" in body and "````yaml\nTEMPLATE: '``` {}'\n````" in body
 
 
 def test_saving_writes_a_card_and_keeps_one_that_is_there(tmp_path):
@@ -80,7 +81,8 @@ def test_saving_writes_a_card_and_keeps_one_that_is_there(tmp_path):
 
 @pytest.mark.parametrize(("start", "base"), [("google/siglip", "google/siglip"), ("/home/alice/models/siglip", None)])
 def test_the_card_of_one_task_names_its_starting_model(tmp_path, start, base):
-    write_task_card(tmp_path, replace(CARDS[1], prompt="Say <what> it is."), start, "peft")
+    reference = Reference(start, base and "c" * 40, "")
+    write_task_card(tmp_path, replace(CARDS[1], prompt="Say <what> it is."), reference, "peft", [], chat=True)
     found = ModelCard.load(tmp_path / "README.md")
     assert (found.data.base_model, found.data.library_name) == (base, "peft")
     assert "alice" not in found.content and r"Say \<what\> it is." in found.text
@@ -90,6 +92,6 @@ def test_the_card_of_a_chat_model_describes_each_tower_and_ability(tmp_path):
     tasks = (TaskCard("base", "vqa"), TaskCard("base", "classification"), TaskCard("words", "caption"))
     write_model_card(tmp_path, replace(tiny.CHAT, tasks=tasks), parameters=1)
     found = ModelCard.load(tmp_path / "README.md")
-    assert found.data.tags == ["uniperceiver", "image-to-text", "visual-question-answering", "image-classification"]
+    assert found.data.tags == ["uniperceiver", "image-to-text", "image-text-to-text", "image-classification"]
     assert "image: 1 of width 12, with 3 heads; text: 2 of width 16, with 4 heads" in found.text
     assert "2 of 4, of rank 2" in found.text and 'classify("a.jpg", ["cat", "dog"])' in found.text

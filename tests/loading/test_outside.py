@@ -110,7 +110,7 @@ def test_a_llama_is_a_text_tower_alone_or_behind_a_connector(outside):
 
 def test_another_family_is_refused_from_its_config_alone(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llava"}))
-    with pytest.raises(InputError, match="llava.*SigLIP.*CLIP.*SmolVLM"):
+    with pytest.raises(InputError, match="llava.*siglip.*clip.*smolvlm"):
         UniPerceiver.from_pretrained(tmp_path)
 
 

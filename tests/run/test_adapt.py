@@ -96,12 +96,6 @@ def test_a_pretrained_model_scores_words_as_its_source_does(stages, monkeypatch)
         assert model.similarity(table[:4], None, "caption").equal(torch.nn.functional.linear(table[:4], table))
 
 
-def test_a_run_s_folder_is_looked_up_once_as_a_start(stages, data, tmp_path, caplog):
-    caplog.set_level("INFO")
-    adapt("answers", stages["caption"].parent, data, tmp_path, "SOLVER.MAX_ITER 1")
-    assert caplog.text.count("Using the run's final model") == 1
-
-
 def test_a_contrastive_model_keeps_its_start_and_earlier_tasks(contrastive, outside, data):
     last, first = contrastive["siglip"], contrastive["siglip"].parents[1] / "first"
     assert outputs(last, data, "base").equal(outputs(outside["siglip"], data, "base"))
@@ -181,13 +175,14 @@ def test_cached_equals_uncached_and_resumed_equals_uninterrupted(outside, data, 
     assert_close(outputs(resumed, data, NAMES[recipe]), outputs(whole, data, NAMES[recipe]), atol=1e-3, rtol=0)
 
 
-def test_a_result_holds_only_what_was_learned_and_names_its_start(outside, data, tmp_path):
+def test_a_result_holds_only_what_was_learned_and_names_its_start(outside, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))  # With no other copy.
     start = shutil.copytree(outside["clip"], tmp_path / "clip")
     model = adapt("search", start, data, tmp_path / "run")
     loaded, base = UniPerceiver.from_pretrained(model), json.loads((model / "config.json").read_text())["base"]
     roles = [loaded.roles[name] for name in load_file(model / "model.safetensors")]
     assert roles and all(role.expert is not None or role.place == "gates" for role in roles)
-    assert (base["id"], base["commit"]) == (str(start), None)
+    assert (base["id"], base["commit"]) == ("../../clip", None)
     shutil.rmtree(find_folder(start))
     assert_close(UniPerceiver.from_pretrained(model).state_dict(), loaded.state_dict())
     hf.CLIPModel(hf.CLIPConfig.from_pretrained(start)).save_pretrained(start)

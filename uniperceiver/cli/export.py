@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _one_task(options: argparse.Namespace) -> int:
-    from uniperceiver.inference.shipping import export_task
+    from uniperceiver.inference.exporting import export_task
 
     result = export_task(options.model, options.out, task=options.trained_task, format=options.format)
     kind = f"a LoRA adapter of rank {result.rank} to" if options.format == "peft" else "a checkpoint like"

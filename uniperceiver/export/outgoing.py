@@ -1,79 +1,61 @@
-"""Low-rank updates as files for other libraries: a checkpoint of the starting model's class, or a PEFT adapter."""
+"""Low-rank updates as files for other libraries: a checkpoint of the base model's class, or a PEFT adapter."""
 
 import json
 import shutil
-from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
+from typing import Any
 
-from torch import Tensor
-
-from uniperceiver.families import llama
-from uniperceiver.families.repository import Repository
-from uniperceiver.files import write_json
-from uniperceiver.loading.locating import Source, download
-from uniperceiver.model import ModelConfig
-from uniperceiver.segments import Modality
+from uniperceiver.families.repository import ADAPTER_CONFIG, CONFIG, SETTINGS, Repository
+from uniperceiver.files import read_json, write_json
+from uniperceiver.loading.adapters import ADAPTER_WEIGHTS, Updates
+from uniperceiver.loading.folder import WEIGHTS, Reference
 from uniperceiver.tensor_files import write_tensors
 
-Updates = Mapping[str, tuple[Tensor, Tensor]]
-"""For each linear layer of the starting model, A [r, in] and B [out, r]."""
-
-_CLIP_PROJECTIONS = {
-    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "out": ("self_attn.out_proj",),
-    "mlp.up": ("mlp.fc1",),
-    "mlp.down": ("mlp.fc2",),
-}
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_MODEL_FILES = (CONFIG, "generation_config.json")
 
 
-def their_layers(config: ModelConfig, tower: Modality, layer: int, part: str, a: Tensor, b: Tensor) -> Updates:
-    """One update of ours as those of the layers that it packs. They share A, and each has its own rows of B."""
-    is_llama = tower == "text" and config.chat is not None
-    stack = "text_model.layers" if is_llama else f"{'text' if tower == 'text' else 'vision'}_model.encoder.layers"
-    block = f"{'model.' if config.chat else ''}{stack}.{layer - config.side(tower).first_layer}"
-    names = (llama.PROJECTIONS if is_llama else _CLIP_PROJECTIONS)[part]
-    rows = b.split(list(config.shape(tower).qkv)) if part == "qkv" else b.chunk(len(names))
-    return {f"{block}.{name}": (a.clone(), own.clone()) for name, own in zip(names, rows, strict=True)}
-
-
-def write_transformers(folder: Path, source: Source, updates: Updates) -> None:
+def write_transformers(folder: Path, base: Repository, updates: Updates) -> None:
     """In fp32, since rounding the sum to the bf16 that some models are published in would lose much of an update."""
-    tensors = Repository(source.name).tensors()
-    tensors = {name: value.float() if value.is_floating_point() else value for name, value in tensors.items()}
+    _copy_settings(folder, base, without=())
+    tensors = {name: value.float() if value.is_floating_point() else value for name, value in base.tensors().items()}
     for name, (a, b) in updates.items():
         tensors[f"{name}.weight"] = tensors[f"{name}.weight"].addmm(b, a)
-    write_tensors(folder / "model.safetensors", tensors)
-    _copy_settings(folder, source, with_model=True)
-    config = json.loads((folder / "config.json").read_bytes())
+    write_tensors(folder / WEIGHTS, tensors)
+    config = read_json(folder / CONFIG)
     for part in (config, config.get("text_config", {}), config.get("vision_config", {})):
         part |= dict.fromkeys(part.keys() & {"dtype", "torch_dtype"}, "float32")
-    write_json(folder / "config.json", config)
+    write_json(folder / CONFIG, config)
 
 
-def write_peft(folder: Path, source: Source, updates: Updates) -> None:
-    rank = max(len(a) for a, _ in updates.values())
+def write_peft(folder: Path, base: Repository, updates: Updates, source: Reference, model_class: str) -> None:
+    _copy_settings(folder, base, without=_MODEL_FILES)
     tensors = {
-        f"base_model.model.{name}.lora_{letter}.weight": factor
+        f"base_model.model.{name}.lora_{letter}.weight": factor.clone()
         for name, factors in updates.items()
         for letter, factor in zip("AB", factors, strict=True)
     }
-    write_tensors(folder / "adapter_model.safetensors", tensors)
-    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": list(updates)}
-    settings |= {"base_model_name_or_path": source.id, "revision": source.commit, "inference_mode": True}
-    write_json(folder / "adapter_config.json", settings)
-    _copy_settings(folder, source, with_model=False)
+    write_tensors(folder / ADAPTER_WEIGHTS[0], tensors)
+    rank = max(len(a) for a, _ in updates.values())
+    others = {name: len(a) for name, (a, _) in updates.items() if len(a) != rank}
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "rank_pattern": others, "alpha_pattern": others}
+    settings |= {"target_modules": list(updates), "base_model_name_or_path": source.id, "revision": source.commit}
+    settings |= {"auto_mapping": {"base_model_class": model_class, "parent_library": "transformers"}}
+    write_json(folder / ADAPTER_CONFIG, settings | {"task_type": None, "inference_mode": True})
 
 
-def _copy_settings(folder: Path, source: Source, *, with_model: bool) -> None:
-    """The source's processor, set to the one view of an image that the task was trained on; and perhaps its config."""
-    place = download(source.id, _SMALL_FILES, {"revision": source.commit}) if source.commit else Path(source.id)
-    for path in (path for pattern in _SMALL_FILES for path in place.glob(pattern)):
-        describes_model = path.name in ("config.json", "generation_config.json")
-        if not path.name.endswith(".index.json") and (with_model or not describes_model):
+def _copy_settings(folder: Path, base: Repository, without: tuple[str, ...]) -> None:
+    for filename in ("processor_config.json", *_MODEL_FILES):
+        base.file(filename)  # Refuses a part of a download, which would give an export that fails later.
+    for path in (path for pattern in SETTINGS for path in base.settings.glob(pattern)):
+        if path.name.endswith(".index.json") or path.name in without:
+            continue
+        if path.name.endswith("config.json"):
+            write_json(folder / path.name, json.loads(path.read_bytes(), object_hook=_without_paths))
+        else:
             shutil.copyfile(path, folder / path.name)
-    for path in folder.glob("*processor_config.json"):
-        settings = json.loads(path.read_bytes())
-        if "max_image_size" in (images := settings.get("image_processor", settings)):
-            images["do_image_splitting"] = False
-            write_json(path, settings)
+
+
+def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers notes where it loaded from, in keys such as `_name_or_path` and `tokenizer_file`."""
+    paths = [key for key in settings if key.endswith(("_path", "_file")) and PureWindowsPath(str(settings[key])).root]
+    return {key: value for key, value in settings.items() if key not in paths}

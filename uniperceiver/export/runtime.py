@@ -11,6 +11,7 @@ from torch import Tensor
 from uniperceiver.errors import InputError, import_extra
 from uniperceiver.export.calls import SCORING, GraphEncoder, Tensors, words_graph
 from uniperceiver.export.folder import read_graph_names
+from uniperceiver.hub import NO_OPTIONS, HubOptions
 from uniperceiver.loading import storage
 from uniperceiver.loading.locating import at_revision, find_folder
 from uniperceiver.loading.model import UniPerceiver
@@ -67,13 +68,14 @@ class ExportedModel(UniPerceiver):
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,
         revision: str | None = None,
+        hub_options: HubOptions = NO_OPTIONS,
     ) -> "ExportedModel":
         if torch.device(device).type != "cpu" or dtype != torch.float32:
             raise InputError(
                 f"{model} is an exported model, which runs on the CPU in the precision that it was exported in. "
                 "Leave out the device and dtype, or use the model that it came from."
             )
-        return cls(find_folder(at_revision(model, revision)))
+        return cls(find_folder(at_revision(model, revision), hub_options))
 
     @property
     def device(self) -> torch.device:

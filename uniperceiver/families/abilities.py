@@ -1,12 +1,25 @@
 """What a pretrained model can do with no training, as the task cards that `--as base` picks."""
 
+from dataclasses import replace
+
+from uniperceiver.errors import InputError
+from uniperceiver.families.family import ImageTower, TextTower
 from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.families.towers import join_towers
 from uniperceiver.inputs.tiles import most_detail
 from uniperceiver.model import Clips, Decoding, TaskCard
 from uniperceiver.model.config import BASE
 
 CAPTION_PROMPT = "Describe this photo in one short sentence."
 CLASS_PROMPT = "What is this a photo of? Answer with one word or a short phrase."
+
+
+def contrastive_model(image: ImageTower, text: TextTower) -> Pretrained:
+    if text.tokenizer is None:
+        raise InputError(f"{text.name} has no tokenizer files. Save the model's processor into that folder.")
+    start = join_towers(image, text)
+    cards = contrastive_cards(start)
+    return replace(start, config=replace(start.config, tasks=cards, temperatures=tuple(card.kind for card in cards)))
 
 
 def contrastive_cards(start: Pretrained) -> tuple[TaskCard, ...]:

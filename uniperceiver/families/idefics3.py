@@ -1,6 +1,7 @@
 """Vision-language models of the Idefics3 and SmolVLM family: a SigLIP tower, a connector and a Llama."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,20 +9,23 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from uniperceiver.errors import InputError
-from uniperceiver.families import llama, preprocessing
-from uniperceiver.families.conversion import Checkpoint
+from uniperceiver.families import llama, preprocessing, siglip
+from uniperceiver.families.abilities import chat_cards
+from uniperceiver.families.family import Family, ImageTower, Whole, block_config, refuse, sizes
 from uniperceiver.families.pretrained import Pretrained
 from uniperceiver.families.repository import Repository
-from uniperceiver.families.source import ImageSource, TextSource, Weights, activation, refuse
 from uniperceiver.families.towers import join_towers
-from uniperceiver.families.vision import siglip_ends
+from uniperceiver.families.weights import Weights
 from uniperceiver.inputs.formats import ChatFormat, ImageFormat, TextFormat
 from uniperceiver.inputs.template import render
+from uniperceiver.inputs.tiles import SLACK
 from uniperceiver.inputs.tokenizer import TextTokenizer
-from uniperceiver.model import ChatConfig, ImageConfig, TowerConfig
+from uniperceiver.model import ChatConfig, ImageConfig, TaskCard
 
-MODEL_TYPES = ("idefics3", "smolvlm")
-_HALF = (0.5, 0.5, 0.5)
+_ENDS = {ours: f"model.{theirs}" for ours, theirs in siglip.UNPOOLED.ends.items()}
+_ENDS |= {"connector.projection.weight": "model.connector.modality_projection.proj.weight"}
+IMAGE = siglip.UNPOOLED._replace(prefix="model.vision_model.", ends=_ENDS)
+TEXT = llama.names("model.text_model.")
 _AROUND_IMAGE, _WHOLE_IMAGE = "<fake_token_around_image>", "<global-img>"
 _PICTURE = (
     "{% for row in range(rows) %}{% for column in range(columns) %}"
@@ -31,44 +35,30 @@ _PICTURE = (
 )
 
 
-def load_idefics3(repository: Repository) -> Pretrained:
-    whole, name = repository.config("image", MODEL_TYPES), repository.name
-    theirs = whole.text_config
-    refuse(name, {f"its language model is {theirs.model_type}, not llama": theirs.model_type != "llama"})
+def _load(repository: Repository) -> Pretrained:
+    whole = repository.config()
+    kind = whole.text_config.model_type
+    refuse(repository.name, {f"its language model is {kind}, not llama": kind != "llama"})
     tokenizer, chat = _read_template(repository)
-    text = llama.text_config(name, theirs, tied=whole.tie_word_embeddings)
-    text = replace(text, end_id=tokenizer.format.end_id, marker_id=tokenizer.format.marker_id)
-
-    def read() -> Weights:
-        return llama.weights(Checkpoint(name, repository.tensors(), "model.text_model"), text, depth)
-
-    depth = theirs.num_hidden_layers
-    reading = TextSource(name, theirs.hidden_size, depth, theirs.num_attention_heads, read, text, tokenizer)
-    start = join_towers(_image_source(repository, whole), reading)
-    return replace(start, config=replace(start.config, chat=chat, temperatures=()))
+    text = llama.tower(repository, whole.text_config, TEXT, tokenizer, tied=whole.tie_word_embeddings)
+    start = join_towers(_image_tower(repository, whole), text)
+    return replace(start, config=replace(start.config, chat=chat, temperatures=(), tasks=chat_cards(start)))
 
 
-def _image_source(repository: Repository, whole: Any) -> ImageSource:
-    name, theirs, depth = repository.name, whole.vision_config, whole.vision_config.num_hidden_layers
-    usual = ImageFormat(theirs.image_size, _HALF, _HALF, "squash", "lanczos", longest_edge=4 * theirs.image_size)
-    format = preprocessing.image_format(repository, usual)
-    tower = TowerConfig(
-        mlp_ratio=theirs.intermediate_size / theirs.hidden_size,
-        activation=activation(name, theirs.hidden_act),
-        norm_eps=theirs.layer_norm_eps,
-    )
+def _image_tower(repository: Repository, whole: Any) -> ImageTower:
+    name, theirs = repository.name, whole.vision_config
+    usual = replace(siglip.FORMAT, interpolation="lanczos", longest_edge=4 * theirs.image_size)
+    format, tower = preprocessing.tower_format(repository, theirs, usual, None), block_config(name, theirs)
     config = ImageConfig(
         format.size, theirs.patch_size, tower=tower, lead_tokens=0, embed_norm=False, connector=whole.scale_factor
     )
 
     def read() -> Weights:
-        stored = Checkpoint(name, repository.tensors(), "model.vision_model")
-        side = theirs.image_size // theirs.patch_size
-        weights = stored.blocks(depth) | siglip_ends(stored, side)
-        weights["embeddings.spatial"] = weights["embeddings.spatial"][_position_ids(side, config.size // config.patch)]
-        return weights | {"connector.projection.weight": stored["model.connector.modality_projection.proj.weight"]}
+        weights = repository.checkpoint(IMAGE.prefix).take(IMAGE, theirs.num_hidden_layers)
+        places = _position_ids(theirs.image_size // config.patch, config.size // config.patch)
+        return weights | {"embeddings.spatial": weights["embeddings.spatial"][places]}
 
-    return ImageSource(name, theirs.hidden_size, depth, theirs.num_attention_heads, read, config, format)
+    return ImageTower(*sizes(name, theirs), read, config, format)
 
 
 def _position_ids(side: int, grid: int) -> Tensor:
@@ -81,7 +71,7 @@ def _position_ids(side: int, grid: int) -> Tensor:
 
 def _read_template(repository: Repository) -> tuple[TextTokenizer, ChatConfig]:
     """The tokenizer with the source's template, and the ids around the parts of one exchange about an image."""
-    source = TextTokenizer.source(repository.name, repository.revision)
+    source = TextTokenizer.source(str(repository.settings))
     backend = Tokenizer.from_str(source.backend_tokenizer.to_str())
     backend.no_padding()
     variables = tuple((name, text) for name, text in source.special_tokens_map.items() if isinstance(text, str))
@@ -109,3 +99,25 @@ def _template(repository: Repository) -> str:
         if isinstance(template := (repository.json(filename) or {}).get("chat_template"), str):
             return template
     raise InputError(f"{repository.name} has no chat template. Save the model's processor into that folder.")
+
+
+def _export_inputs(folder: Path, card: TaskCard, format: ImageFormat, _: TextTokenizer) -> list[str]:
+    if card.crop != 1:
+        raise InputError(f"The task {card.name} has CROP {card.crop}, and this family's processor cannot crop.")
+    side, tiled = format.size, card.resolution > format.size
+    size = {"size": {"longest_edge": card.resolution}, "do_resize": True} if tiled else {}
+    preprocessing.set_image_settings(folder, {"do_image_splitting": tiled, **size})
+    notes = [f"Give a clip as {card.clips.frames} evenly spaced frames, each an image."] * (card.media == "video")
+    if tiled and not card.enlarge:
+        notes.append(
+            f"The processor enlarges pictures to {card.resolution} pixels, and training did not. For a picture whose "
+            f"long side is `n`, call it with `size={{'longest_edge': min(n, {card.resolution}, {side} * math.ceil(n / "
+            f"{SLACK * side:g}))}}`, or with `do_image_splitting=False` if `n` is at most {SLACK * side:g}."
+        )
+    return notes
+
+
+TYPES = {
+    kind: Family(whole=Whole(_load, {"image": IMAGE, "text": TEXT}, f"{name}ForConditionalGeneration", _export_inputs))
+    for kind, name in (("idefics3", "Idefics3"), ("smolvlm", "SmolVLM"))
+}

@@ -1,29 +1,40 @@
 """Llama-style language models, such as SmolLM2: RMSNorm, rotary positions, grouped keys and values, and SwiGLU."""
 
+from dataclasses import replace
 from typing import Any
 
-import torch
+from uniperceiver.families import preprocessing
+from uniperceiver.families.family import Family, TextTower, activation, refuse, sizes
+from uniperceiver.families.repository import Repository
+from uniperceiver.families.weights import Names, Weights
+from uniperceiver.inputs.tokenizer import TextTokenizer
+from uniperceiver.model import TowerConfig
 
-from uniperceiver.families.conversion import Checkpoint
-from uniperceiver.families.source import Weights, activation, refuse
-from uniperceiver.model import TextConfig, TowerConfig
-
-PROJECTIONS = {
+_BLOCK: dict[str, str | tuple[str, ...]] = {
+    "norm1.weight": "input_layernorm.weight",
     "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "out": ("self_attn.o_proj",),
+    "out": "self_attn.o_proj",
+    "norm2.weight": "post_attention_layernorm.weight",
     "mlp.up": ("mlp.gate_proj", "mlp.up_proj"),
-    "mlp.down": ("mlp.down_proj",),
+    "mlp.down": "mlp.down_proj",
 }
-"""The layers that each of our projections packs, in order."""
 
 
-def text_config(name: str, theirs: Any, *, tied: bool) -> TextConfig:
+def names(prefix: str) -> Names:
+    ends = {"embeddings.words": f"{prefix}embed_tokens.weight", "head.norm.weight": f"{prefix}norm.weight"}
+    return Names(prefix, "layers", _BLOCK, ends, unbiased=("",))
+
+
+def tower(
+    repository: Repository, theirs: Any, names: Names, tokenizer: TextTokenizer | None, *, tied: bool
+) -> TextTower:
+    """The Llama with the config `theirs`, which may be part of a larger model."""
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-    rotary = LlamaRotaryEmbedding(theirs)
+    name, rotary = repository.name, LlamaRotaryEmbedding(theirs)
     unusual = rotary.rope_type not in ("default", "linear", "llama3")
     refuse(name, {f"its rotary positions are of the type {rotary.rope_type}": unusual})
-    tower = TowerConfig(
+    block = TowerConfig(
         mlp_ratio=theirs.intermediate_size / theirs.hidden_size,
         activation=activation(name, theirs.hidden_act),
         norm_eps=theirs.rms_norm_eps,
@@ -35,29 +46,20 @@ def text_config(name: str, theirs: Any, *, tied: bool) -> TextConfig:
         bias=theirs.attention_bias or theirs.mlp_bias,
         rotary=tuple(rotary.inv_freq.tolist()),
     )
-    return TextConfig(
-        vocab_size=theirs.vocab_size,
-        max_length=theirs.max_position_embeddings,
-        causal=True,
-        tower=tower,
-        lead_tokens=0,
-        embed_norm=False,
-        pool="mean",
-        untied=not tied,
-    )
+
+    def read() -> Weights:
+        stored = repository.checkpoint(names.prefix)
+        weights = stored.take(names, theirs.num_hidden_layers)
+        weights = {key: value for key, value in weights.items() if block.bias or not key.endswith(".bias")}
+        return weights | stored.output_words(weights["embeddings.words"], tied=tied)
+
+    config = replace(preprocessing.text_config(theirs, block), pool="mean")
+    return TextTower(*sizes(name, theirs), read, config, tokenizer)
 
 
-def weights(stored: Checkpoint, config: TextConfig, depth: int) -> Weights:
-    assert config.tower is not None
-    result = {"embeddings.words": stored["embed_tokens.weight"], "head.norm.weight": stored["norm.weight"]}
-    if config.untied:
-        result["output_words"] = stored["lm_head.weight"]
-    for index in range(depth):
-        ours, theirs = f"blocks.{index}", f"layers.{index}"
-        result[f"{ours}.norm1.weight"] = stored[f"{theirs}.input_layernorm.weight"]
-        result[f"{ours}.norm2.weight"] = stored[f"{theirs}.post_attention_layernorm.weight"]
-        for part, names in PROJECTIONS.items():
-            layers = [stored.layer(f"{ours}.{part}", f"{theirs}.{name}", bias=False) for name in names]
-            kept = [key for key in layers[0] if config.tower.bias or key.endswith(".weight")]
-            result |= {key: torch.cat([layer[key] for layer in layers]) for key in kept}
-    return result
+def text_tower(repository: Repository) -> TextTower:
+    theirs, tokenizer = repository.config(), preprocessing.tokenizer(repository)
+    return tower(repository, theirs, names("model."), tokenizer, tied=theirs.tie_word_embeddings)
+
+
+TYPES = {"llama": Family(text=text_tower)}

@@ -2,26 +2,33 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers
-
 from uniperceiver.errors import InputError
+from uniperceiver.families.family import refuse, side_of
 from uniperceiver.families.repository import Repository
-from uniperceiver.families.source import reason_of, side_of
-from uniperceiver.inputs.formats import ImageFormat, TextFormat
+from uniperceiver.files import read_json, write_json
+from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.tokenizer import TextTokenizer
+from uniperceiver.model import TaskCard, TextConfig, TowerConfig
 
 logger = logging.getLogger(__name__)
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "sentencepiece.bpe.model")
+_NESTED, _PLAIN = "processor_config.json", "preprocessor_config.json"
+
+
+def tower_format(repository: Repository, theirs: Any, usual: ImageFormat, size: int | None) -> ImageFormat:
+    """The format of an image tower with the config `theirs`, at `size` if that is given."""
+    refuse(repository.name, {f"it reads {theirs.num_channels} channels, not 3": theirs.num_channels != 3})
+    format = image_format(repository, replace(usual, size=side_of(repository.name, "image size", theirs.image_size)))
+    return format if size is None else replace(format, size=size)
 
 
 def image_format(repository: Repository, usual: ImageFormat) -> ImageFormat:
     """What a transformers image processor does. Settings that it leaves out are the `usual` ones of its family."""
-    stored = repository.json("preprocessor_config.json")
-    if stored is None:
-        stored = (repository.json("processor_config.json") or {}).get("image_processor")
+    stored = (repository.json(_NESTED) or {}).get("image_processor") or repository.json(_PLAIN)
     if stored is None:
         logger.warning("%s has no preprocessor_config.json; using the usual settings of its family.", repository.name)
         return usual
@@ -72,38 +79,39 @@ def interpolation(name: str, method: object) -> Literal["bicubic", "bilinear", "
     return "bicubic"
 
 
-def tokenizer(repository: Repository, family: str, max_length: int) -> TextTokenizer | None:
-    """The source's tokenizer, framing whole texts as its `family` expects. None for a folder that has none."""
-    if repository.is_local and not any(map(repository.file, _TOKENIZER_FILES)):
-        return None
-    if family == "siglip":
-        return _siglip_tokenizer(repository, max_length)
-    named = TextTokenizer.named(repository.name, repository.revision)
-    if family != "clip":
-        return named
-    # transformers turns CLIP's end-of-word marks into spaces outside the backend.
-    named.backend.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Replace("</w>", " ")])
-    return TextTokenizer(named.backend, replace(named.format, start_id=named.format.marker_id))
+def set_image_settings(folder: Path, changes: dict[str, Any]) -> None:
+    """Change the image processor of a folder in transformers' layout, in each file that describes it."""
+    for path in (folder / name for name in (_NESTED, _PLAIN) if (folder / name).is_file()):
+        stored = read_json(path)
+        (stored if path.name == _PLAIN else stored.get("image_processor", {})).update(changes)
+        write_json(path, stored)
 
 
-def _siglip_tokenizer(repository: Repository, length: int) -> TextTokenizer:
-    """SigLIP's own tokenizer class needs sentencepiece and has no `tokenizers` form, so read tokenizer.json."""
-    from transformers import PreTrainedTokenizerFast
+def export_view(folder: Path, card: TaskCard, format: ImageFormat, _: TextTokenizer) -> list[str]:
+    """For a model that sees one square of a picture: the task's crop."""
+    if card.crop != format.crop:
+        side, square = int(format.size / card.crop), {"height": format.size, "width": format.size}
+        size = {"shortest_edge": side} if format.resize == "crop" else {"height": side, "width": side}
+        set_image_settings(folder, {"size": size, "do_center_crop": True, "crop_size": square})
+    return [f"A clip is {card.clips.views} evenly spaced frames, whose results are averaged."] * (card.media == "video")
 
-    if repository.file("tokenizer.json") is None:
-        raise InputError(f"{repository.name} has no tokenizer.json. Copy it from the model that this was tuned from.")
-    try:
-        source = PreTrainedTokenizerFast.from_pretrained(repository.name, revision=repository.revision)
-    except Exception as error:  # `tokenizers` raises the bare class.
-        raise InputError(f"Could not load the tokenizer of {repository.name}: {reason_of(error)}") from error
-    end, pad = source.eos_token_id, source.pad_token_id
-    if end is None or pad is None:
-        raise InputError(f"The tokenizer_config.json of {repository.name} must name an eos_token and a pad_token.")
-    backend = Tokenizer.from_str(source.backend_tokenizer.to_str())
-    if isinstance(backend.model, models.Unigram) and backend.normalizer is not None:
-        # The sentencepiece class drops all punctuation, but the published tokenizer.json keeps these three marks.
-        backend.normalizer = normalizers.Sequence([normalizers.Replace(Regex("[/<>]"), ""), backend.normalizer])
-    # SigLIP 2 was trained on lower case, which its tokenizer.json does not say.
-    theirs = [] if backend.normalizer is None else [backend.normalizer]
-    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *theirs])
-    return TextTokenizer(backend, TextFormat(end_id=end, marker_id=end, pad_to=length, pad_id=pad))
+
+def has_tokenizer(repository: Repository) -> bool:
+    return any(map(repository.file, _TOKENIZER_FILES))
+
+
+def tokenizer(repository: Repository) -> TextTokenizer | None:
+    return TextTokenizer.named(str(repository.settings)) if has_tokenizer(repository) else None
+
+
+def text_config(theirs: Any, tower: TowerConfig | None) -> TextConfig:
+    """A causal tower that is pooled at its last token, or a word table alone. Its end and marker tokens are those of
+    the config `theirs`, which a tokenizer overrules."""
+    last = theirs.vocab_size - 1
+    end, start = getattr(theirs, "eos_token_id", None), getattr(theirs, "bos_token_id", None)
+    end = end if isinstance(end, int) and 0 <= end <= last else last
+    config = TextConfig(last + 1, end_id=end, marker_id=start if isinstance(start, int) and 0 <= start <= last else end)
+    if tower is None:
+        return config
+    length = theirs.max_position_embeddings
+    return replace(config, max_length=length, causal=True, tower=tower, lead_tokens=0, embed_norm=False, pool="last")

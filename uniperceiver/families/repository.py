@@ -1,128 +1,111 @@
-"""The files of a local folder or a Hugging Face model. Each is downloaded when it is first asked for."""
+"""The files of a local folder or a Hugging Face model. Weights are downloaded only when they are asked for."""
 
-import json
 import logging
-from collections.abc import Collection
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from uniperceiver import hub
 from uniperceiver.errors import InputError
-from uniperceiver.families.source import Weights, reason_of, refuse
-from uniperceiver.hub import hub_error
+from uniperceiver.families.weights import Checkpoint, Weights
+from uniperceiver.files import read_json
 from uniperceiver.tensor_files import read_tensors
 
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_UNFIT = {
-    "rotary positions over an image": ("dinov3_vit",),
-    "relative position biases": ("beit", "data2vec-vision", "t5"),
-    "windowed attention": ("swin", "swinv2"),
-    "convolutional blocks": ("resnet", "convnext", "convnextv2"),
-    "post-norm blocks": ("openai-gpt", "bart"),
-    "images of varying shape": ("siglip2", "siglip2_vision_model"),
-}  # fmt: skip
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+SETTINGS = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model")
+"""The small files that describe a model, its processor and its tokenizer."""
+MODEL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 class Repository:
-    """`name` is a folder, or a hub id that may end in `@revision`."""
+    """`name` is a folder, or a hub id that may end in `@revision`. That is pinned to a commit at once."""
 
-    def __init__(self, name: str) -> None:
-        path = Path(name).expanduser()
+    def __init__(self, name: str, options: hub.HubOptions = hub.NO_OPTIONS) -> None:
+        path, hub_id = Path(name).expanduser(), name.partition("@")[0]
         if path.is_file():
             raise InputError(f"{path} is a file. Give the folder that holds config.json and the weights.")
-        self.is_local, (hub_id, _, revision) = path.is_dir(), name.partition("@")
-        if not self.is_local and (path.is_absolute() or name.startswith(".") or hub_id.count("/") > 1):
+        if not path.is_dir() and (path.is_absolute() or name.startswith(".") or hub_id.count("/") > 1):
             raise InputError(f"The folder {path} does not exist.")
-        self.name = str(path.resolve()) if self.is_local else hub_id
-        self.revision = None if self.is_local else revision or None
+        self.is_local, self.options = path.is_dir(), options
+        self.folder = (
+            path.resolve() if self.is_local else hub.download(name, [CONFIG, ADAPTER_CONFIG], options, quiet=True)
+        )
+        self.name = str(self.folder) if self.is_local else hub_id
+        self.revision = None if self.is_local else self.folder.name
+
+    def _fetch(self, patterns: list[str], *, quiet: bool = False) -> None:
+        if not self.is_local:
+            hub.download(f"{self.name}@{self.revision}", patterns, self.options, quiet=quiet)
+
+    @cached_property
+    def settings(self) -> Path:
+        """The folder, once it holds all the `SETTINGS` files."""
+        self._fetch(list(SETTINGS), quiet=True)
+        return self.folder
 
     def file(self, filename: str) -> Path | None:
-        """None if there is no such file."""
-        if self.is_local:
-            path = Path(self.name, filename)
-            return path if path.is_file() else None
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
-        from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
-
-        try:
-            return Path(hf_hub_download(self.name, filename, revision=self.revision))
-        except Exception as error:  # The hub client's errors have no common base.
-            if isinstance(error, LocalEntryNotFoundError):  # Offline, only the cache knows what does not exist.
-                if not isinstance(try_to_load_from_cache(self.name, filename, revision=self.revision), str | None):
-                    return None
-            elif isinstance(error, EntryNotFoundError):
-                return None
-            # A mirror may say no more than 404. Once the config is known to exist, that means this file does not.
-            answers = (each.response for each in (error, error.__cause__) if isinstance(each, HfHubHTTPError))
-            if filename != "config.json" and any(answer.status_code == 404 for answer in answers):
-                return None
-            raise hub_error(self.name, error) from error
+        """One of the `SETTINGS` files, or None if the model has no such file."""
+        if (self.folder / filename).is_file() or (self.settings / filename).is_file():
+            return self.folder / filename
+        if self.revision:
+            hub.check_absent(self.name, self.revision, filename, self.options)
+        return None
 
     def json(self, filename: str) -> dict[str, Any] | None:
-        path = self.file(filename)
-        if path is None:
-            return None
-        try:
-            stored = json.loads(path.read_text(encoding="utf-8"))
-        except ValueError as error:
-            raise InputError(f"{path} is damaged: {error}.") from error
-        if not isinstance(stored, dict):
-            raise InputError(f"{path} is damaged: it does not hold a JSON object.")
-        return stored
+        return read_json(path) if (path := self.file(filename)) else None
 
     def description(self) -> dict[str, Any]:
         """config.json, as it is written."""
-        stored = self.json("config.json")
-        if stored is None:
+        if (stored := self.json(CONFIG)) is None:
             raise InputError(f"{self.name} has no config.json, so it is not a transformers or timm model.")
         return stored
 
-    def config(self, modality: str, supported: Collection[str]) -> Any:
-        """The transformers config with its defaults filled in, if its model type is one of `supported`."""
-        stored = self.description()
-        kind = str(stored.get("model_type", stored.get("architecture")))
-        refuse(self.name, {f"{kind} models have {what}": kind in kinds for what, kinds in _UNFIT.items()})
-        if kind not in supported:
-            raise InputError(
-                f"{self.name} is a {kind} model, which cannot be the {modality} tower. "
-                f"These types can: {', '.join(supported)}."
-            )
+    def config(self) -> Any:
+        """The transformers config, with its defaults filled in."""
         from transformers import CONFIG_MAPPING
 
+        stored = self.description()
+        if any(isinstance(part, dict) and part.get("quantization_config") for part in (stored, *stored.values())):
+            raise InputError(
+                f"{self.name} is quantized: it has a quantization_config. Use the model that it was made from."
+            )
         # It would warn of SigLIP's default token ids, which lie outside that vocabulary and which nothing uses.
         their_logger = logging.getLogger("transformers")
         level = their_logger.level
         their_logger.setLevel(logging.ERROR)
         try:
-            return CONFIG_MAPPING[kind].from_dict(stored)
+            return CONFIG_MAPPING[stored["model_type"]].from_dict(stored)
         except Exception as error:  # Each config class validates in its own way.
             raise InputError(f"The config.json of {self.name} is not valid: {reason_of(error)}") from error
         finally:
             their_logger.setLevel(level)
 
-    def tensors(self) -> Weights:
+    def checkpoint(self, prefix: str) -> Checkpoint:
+        return Checkpoint(self.name, self.tensors(), prefix)
+
+    def tensors(self, filenames: tuple[str, ...] = MODEL_WEIGHTS) -> Weights:
         """The weights under their names on disk, which stay the same when transformers renames its modules."""
-        return {name: value for path in self.weight_files() for name, value in _read(path).items()}
+        return {name: value for path in self.weight_files(filenames) for name, value in _read(path).items()}
 
-    def weight_files(self) -> list[Path]:
-        found, paths = self._weights_file(), []
-        is_index = found.endswith(".json")
-        for shard in sorted(set((self.json(found) or {}).get("weight_map", {}).values())) if is_index else [found]:
-            if not (path := self.file(shard)):
-                raise InputError(f"{self.name} lacks {shard}, which {found} lists.")
-            paths.append(path)
-        return paths
+    def weight_files(self, filenames: tuple[str, ...] = MODEL_WEIGHTS) -> list[Path]:
+        """The first of `filenames` that the model has, or its shards."""
+        for filename in filenames:
+            self._fetch([filename])
+            if (self.folder / filename).is_file():
+                return [self.folder / filename]
+            if index := self.json(f"{filename}.index.json"):
+                self._fetch(shards := sorted(set(index.get("weight_map", {}).values())))
+                for shard in (shard for shard in shards if not (self.folder / shard).is_file()):
+                    raise InputError(f"{self.name} lacks {shard}, which {filename}.index.json lists.")
+                return [self.folder / shard for shard in shards]
+        raise InputError(f"{self.name} has no {' or '.join(filenames)}.")
 
-    def _weights_file(self) -> str:
-        errors = []
-        for filename in _WEIGHTS:
-            try:
-                if self.file(filename):
-                    return filename
-            except InputError as error:  # Some mirrors answer for a missing file as if they were out of reach.
-                errors.append(error)
-        raise errors[0] if errors else InputError(f"{self.name} has no model.safetensors or pytorch_model.bin.")
+
+def reason_of(error: Exception) -> str:
+    """The first line of another library's message."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
 
 
 def _read(path: Path) -> Weights:

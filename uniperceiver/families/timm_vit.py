@@ -1,5 +1,6 @@
 """Image towers from timm's `VisionTransformer`."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor, nn
 
 from uniperceiver.errors import InputError
 from uniperceiver.families import preprocessing
-from uniperceiver.families.conversion import Checkpoint
-from uniperceiver.families.source import ImageSource, Weights, activation, reason_of, refuse, side_of
+from uniperceiver.families.family import ImageTower, activation, refuse, side_of
+from uniperceiver.families.repository import Repository, reason_of
+from uniperceiver.families.weights import Checkpoint, Names, Weights
 from uniperceiver.hub import hub_error
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.layers.head import Pool
@@ -16,19 +18,24 @@ from uniperceiver.model import ImageConfig, TowerConfig
 
 _ACTIVATIONS = {"GELU": "gelu", "GELUTanh": "gelu_new", "QuickGELU": "quick_gelu", "ReLU": "relu"}
 _POOLS: dict[str, Pool] = {"token": "lead", "avg": "mean", "map": "attention"}
-_BLOCK_PARTS = {"norm1", "attn.qkv", "attn.proj", "ls1", "norm2", "mlp.fc1", "mlp.fc2", "ls2"}
+_BLOCK = {"norm1": "norm1", "qkv": "attn.qkv", "out": "attn.proj"}
+_BLOCK |= {"norm2": "norm2", "mlp.up": "mlp.fc1", "mlp.down": "mlp.fc2"}
+_SCALES = {"scale1": "ls1.gamma", "scale2": "ls2.gamma"}
+_POOL = {"q": "q", "kv": "kv", "out": "proj", "norm": "norm", "mlp.up": "mlp.fc1", "mlp.down": "mlp.fc2"}
 
 
 def is_timm_name(name: str) -> bool:
+    if "/" in name or Path(name).exists():
+        return False
     import timm
 
     return timm.is_model(name)
 
 
-def timm_source(name: str, timm_name: str, size: int | None) -> ImageSource:
-    """`timm_name` is what `timm.create_model` takes; `name` is for messages."""
+def image_tower(name: str, repository: Repository | None, size: int | None) -> ImageTower:
+    """The model in a `repository`, or else the one that timm knows as `name`."""
     with torch.device("meta"):
-        outline = _create(name, timm_name, pretrained=False)
+        outline = _create(name, repository, pretrained=False)
     _check_blocks(name, outline)
     pooling = outline.global_pool or ("token" if outline.has_class_token else "avg")
     _check_ends(name, outline, pooling)
@@ -54,24 +61,28 @@ def timm_source(name: str, timm_name: str, size: int | None) -> ImageSource:
         pool=_POOLS[pooling],
     )
 
+    ends = {"embeddings.patches": "patch_embed.proj", "head.norm": "norm" if _present(outline.norm) else "fc_norm"}
+    ends |= {"embeddings.norm": "norm_pre"} if config.embed_norm else {}
+    ends |= {f"head.attention.{ours}": f"attn_pool.{theirs}" for ours, theirs in _POOL.items() if pooling == "map"}
+    names = Names("", "blocks", {**_BLOCK, **_SCALES} if tower.layer_scale else _BLOCK, ends, unbiased=("",))
+
     def read() -> Weights:
-        stored = Checkpoint(name, _create(name, timm_name, pretrained=True).state_dict())
-        return {
-            **_embeddings(stored, config, width, lead_has_positions=not outline.no_embed_class),
-            **stored.blocks(len(outline.blocks), layer_scale=tower.layer_scale > 0, bias=False, qkv_bias=False),
-            **stored.layer("head.norm", "norm", "fc_norm", bias=False),
-            **(_attention_pool(stored) if config.pool == "attention" else {}),
-        }
+        stored = Checkpoint(name, _create(name, repository, pretrained=True).state_dict())
+        weights = stored.take(names, len(outline.blocks))
+        weights |= {"head.attention.query": stored["attn_pool.latent"][0]} if pooling == "map" else {}
+        return weights | _positions(stored, config, width, lead_has_positions=not outline.no_embed_class)
 
-    return ImageSource(name, width, len(outline.blocks), block.attn.num_heads, read, config, format)
+    return ImageTower(name, width, len(outline.blocks), block.attn.num_heads, read, config, format)
 
 
-def _create(name: str, timm_name: str, *, pretrained: bool) -> Any:
+def _create(name: str, repository: Repository | None, *, pretrained: bool) -> Any:
     import timm
 
+    if repository and pretrained:
+        repository.weight_files()
     try:
         with torch.random.fork_rng(devices=[]):  # timm draws initial weights before it loads the real ones.
-            return timm.create_model(timm_name, pretrained=pretrained)
+            return timm.create_model(f"local-dir:{repository.folder}" if repository else name, pretrained=pretrained)
     except Exception as error:  # The hub client's errors have no common base, and timm's are bare.
         if type(error).__module__.startswith("huggingface_hub"):
             raise hub_error(name, error) from error
@@ -101,7 +112,7 @@ def _check_blocks(name: str, model: Any) -> None:
             f"its blocks are {type(block).__name__}s, not plain pre-norm ones": type(block) is not Block,
         },
     )
-    extra = sorted({key.rpartition(".")[0] for key in block.state_dict()} - _BLOCK_PARTS)
+    extra = sorted({key.rpartition(".")[0] for key in block.state_dict()} - {*_BLOCK.values(), "ls1", "ls2"})
     refuse(
         name,
         {
@@ -149,26 +160,16 @@ def _format(name: str, settings: dict[str, Any], size: int | None) -> ImageForma
     )
 
 
-def _embeddings(stored: Checkpoint, config: ImageConfig, width: int, *, lead_has_positions: bool) -> Weights:
+def _positions(stored: Checkpoint, config: ImageConfig, width: int, *, lead_has_positions: bool) -> Weights:
     grid, leads = config.size // config.patch, config.lead_tokens
-    weights = stored.layer("embeddings.patches", "patch_embed.proj", bias=False)
+    weights = {"embeddings.spatial": torch.zeros(grid * grid, width)}
     lead_positions: Tensor | float = 0.0
     if "pos_embed" in stored:
         table = stored["pos_embed"][0]
         if lead_has_positions:
             lead_positions, table = table[:leads], table[leads:]
         weights["embeddings.spatial"] = stored.positions(table, grid, antialias=True)
-    else:
-        weights["embeddings.spatial"] = torch.zeros(grid * grid, width)
     if leads:
         tokens = [stored[key][0] for key in ("cls_token", "reg_token") if key in stored]
         weights["embeddings.lead"] = torch.cat(tokens) + lead_positions
-    return weights | (stored.layer("embeddings.norm", "norm_pre", bias=False) if config.embed_norm else {})
-
-
-def _attention_pool(stored: Checkpoint) -> Weights:
-    weights = {"head.attention.query": stored["attn_pool.latent"][0]}
-    parts = {"q": "q", "kv": "kv", "out": "proj", "norm": "norm", "mlp.up": "mlp.fc1", "mlp.down": "mlp.fc2"}
-    for ours, theirs in parts.items():
-        weights |= stored.layer(f"head.attention.{ours}", f"attn_pool.{theirs}", bias=False)
     return weights

@@ -1,17 +1,15 @@
-"""Puts an image source and a text source into the blocks of one model."""
+"""Puts an image tower and a text tower into the blocks of one model, and names their weights as it does."""
 
 import logging
 import math
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 from uniperceiver.errors import InputError
+from uniperceiver.families.family import ImageTower, TextTower, Whole
 from uniperceiver.families.pretrained import Pretrained
-from uniperceiver.families.repository import Repository
-from uniperceiver.families.source import ImageSource, TextSource, Weights
-from uniperceiver.families.text import text_source
-from uniperceiver.families.timm_vit import is_timm_name, timm_source
-from uniperceiver.families.vision import vision_source
+from uniperceiver.families.weights import Weights
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.model import ImageConfig, ModelConfig
 
@@ -20,22 +18,10 @@ logger = logging.getLogger(__name__)
 _PROJECTION = "head.projection.weight"
 
 
-def load_towers(*, image: str | None = None, text: str | None = None, image_size: int | None = None) -> Pretrained:
-    """The config, weights and preprocessing of a model whose towers compute what their sources do.
-
-    `image` and `text` are Hugging Face ids or local folders, and `image` may be a timm name. A side that is not given
-    stays in the shared tower. `image_size` defaults to that of the source's preprocessing. Sources that do not fit
-    are refused before any weights are downloaded.
-    """
-    if image is None and text is None:
-        raise InputError("Name a source for the image tower, for the text tower, or for both.")
-    seeing = None if image is None else _image_source(image, image_size)
-    return join_towers(seeing, None if text is None else text_source(Repository(text)), image_size)
-
-
-def join_towers(seeing: ImageSource | None, reading: TextSource | None, image_size: int | None = None) -> Pretrained:
+def join_towers(seeing: ImageTower | None, reading: TextTower | None, image_size: int | None = None) -> Pretrained:
     """Read the weights of one or two sources, and name them as one model does."""
     format = seeing.format if seeing else ImageFormat() if image_size is None else ImageFormat(size=image_size)
+    reading = reading and _with_tokenizer(reading)
     config = _one_stack(seeing, reading, format.size)
     config.check()
     if reading and reading.config.tower is None:
@@ -47,7 +33,7 @@ def join_towers(seeing: ImageSource | None, reading: TextSource | None, image_si
 
     towers = {"image": seeing.read() if seeing else {}, "text": reading.read() if reading else {}}
     scale = towers["text"].pop("logit_scale", None)
-    towers["image"].pop("logit_scale", None)
+    config = replace(config, text=replace(config.text, untied="output_words" in towers["text"]))
     if config.image.connector:  # It takes the place of the image tower's pooling and projection.
         unused = ("head.attention.", "head.projection.")
         towers["image"] = {name: value for name, value in towers["image"].items() if not name.startswith(unused)}
@@ -63,21 +49,20 @@ def join_towers(seeing: ImageSource | None, reading: TextSource | None, image_si
         tower = replace(config.image.tower, projection=_PROJECTION in towers["image"])
         limit = max(config.max_logit_scale, float(math.ceil(scale.exp().item())))
         config = replace(config, image=replace(config.image, tower=tower), max_logit_scale=limit)
-        weights |= {f"logit_scales.{name}": scale.clone() for name in ("retrieval", "classification")}
+        weights |= {f"logit_scales.{name}": scale.reshape(()).clone() for name in ("retrieval", "classification")}
     return Pretrained(config, weights, format, reading.tokenizer if reading else None)
 
 
-def _image_source(name: str, size: int | None) -> ImageSource:
-    repository = Repository(name.removeprefix("hf-hub:").removeprefix("hf_hub:"))
-    if not repository.is_local and "/" not in name and is_timm_name(name):
-        return timm_source(name, name, size)
-    if "architecture" in repository.description():  # transformers writes `architectures`.
-        scheme = "local-dir" if repository.is_local else "hf-hub"
-        return timm_source(repository.name, f"{scheme}:{repository.name}", size)
-    return vision_source(repository, size)
+def _with_tokenizer(text: TextTower) -> TextTower:
+    if text.tokenizer is None:
+        return text
+    ids, count = text.tokenizer.format, len(text.tokenizer)
+    if count > text.config.vocab_size:
+        raise InputError(f"The tokenizer of {text.name} has {count} tokens, but its model {text.config.vocab_size}.")
+    return replace(text, config=replace(text.config, end_id=ids.end_id, marker_id=ids.marker_id))
 
 
-def _one_stack(image: ImageSource | None, text: TextSource | None, image_size: int) -> ModelConfig:
+def _one_stack(image: ImageTower | None, text: TextTower | None, image_size: int) -> ModelConfig:
     """One stack of blocks for both sources.
 
     A language model with rotary positions comes after the image tower, and reads it through a connector. Other towers
@@ -104,13 +89,13 @@ def _one_stack(image: ImageSource | None, text: TextSource | None, image_size: i
     return replace(config, image=replace(image.config, first_layer=config.depth - image.depth)) if image else config
 
 
-def _with_sizes(source: ImageSource | TextSource) -> Any:
+def _with_sizes(source: ImageTower | TextTower) -> Any:
     """Its config, for a tower whose sizes are not those of the model."""
     assert source.config.tower is not None
     return replace(source.config, tower=replace(source.config.tower, width=source.width, heads=source.heads))
 
 
-def _check_shared_attention(image: ImageSource, text: TextSource) -> None:
+def _check_shared_attention(image: ImageTower, text: TextTower) -> None:
     if image.width != text.width:
         raise InputError(
             f"{image.name} and {text.name} cannot share blocks: the image side has width {image.width} and the "
@@ -144,3 +129,18 @@ def _model_name(config: ModelConfig, modality: str, name: str) -> str:
         layer, _, rest = rest.partition(".")
         return f"encoder.blocks.{int(layer) + config.side(modality).first_layer}.towers.{modality}.{rest}"
     return f"encoder.{'heads' if part == 'head' else part}.{modality}.{rest}"
+
+
+def source_layers(config: ModelConfig, family: Whole) -> dict[str, dict[str, slice]]:
+    """For each of our layers, the source's layers that it packs, and the rows of its weight that each has."""
+    layers = {}
+    for modality, names in family.names.items():
+        depth = sum(modality in config.modalities_in(layer) for layer in range(config.depth))
+        inner = round(config.shape(modality).width * config.tower(modality).mlp_ratio)
+        for ours, theirs in names.table(depth).items():
+            rows = config.shape(modality).qkv if ours.endswith(".qkv") else (inner, inner)
+            starts = [0, *accumulate(rows[: len(theirs) - 1]), None]
+            layers[_model_name(config, modality, ours).removesuffix(".weight")] = {
+                name.removesuffix(".weight"): slice(*span) for name, span in zip(theirs, pairwise(starts), strict=True)
+            }
+    return layers

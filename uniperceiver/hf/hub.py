@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from uniperceiver.errors import InputError, suggest
-from uniperceiver.loading.locating import download, find_folder
+from uniperceiver.hub import download
+from uniperceiver.loading.locating import find_folder
 from uniperceiver.loading.processor import UniPerceiverProcessor
 
 _DOWNLOAD = ("revision", "cache_dir", "token", "local_files_only", "force_download")
@@ -19,7 +20,7 @@ def load_processor(model: str | os.PathLike[str], options: Mapping[str, Any]) ->
     own = {
         name: value for name, value in options.items() if name not in ("config", "dtype", "torch_dtype", "device_map")
     }
-    return UniPerceiverProcessor.from_pretrained(locate(model, own, ["*.json"]))
+    return UniPerceiverProcessor.from_pretrained(locate(model, own, ["*.json"]), hub_options=cache_options(own))
 
 
 def locate(model: str | os.PathLike[str], options: Mapping[str, Any], files: Sequence[str]) -> Path:
@@ -31,6 +32,11 @@ def locate(model: str | os.PathLike[str], options: Mapping[str, Any], files: Seq
         raise InputError(f"from_pretrained has no option {name} for this model. {suggest(name, _DOWNLOAD)}")
     path = Path(model).expanduser()
     if not isinstance(model, str) or path.exists() or path.is_absolute():
-        return find_folder(path.absolute() / subfolder)
+        return find_folder(path.absolute() / subfolder, cache_options(options))
     patterns = [(Path(subfolder) / pattern).as_posix() for pattern in files]
-    return find_folder(download(model, patterns, given) / subfolder)
+    return find_folder(download(model, patterns, given) / subfolder, cache_options(options))
+
+
+def cache_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that apply to a base model too, which has a revision of its own."""
+    return {name: options[name] for name in _DOWNLOAD if name != "revision" and options.get(name) is not None}

@@ -17,7 +17,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.files import read_versioned_json
 from uniperceiver.generation.reply import Generation
 from uniperceiver.hf.decoding import OPTIONS, decoding_for, limited
-from uniperceiver.hf.hub import locate
+from uniperceiver.hf.hub import cache_options, locate
 from uniperceiver.hf.losses import caption_loss, contrastive_loss
 from uniperceiver.hf.prompts import answer_prompts, continue_prompts, read_prompts
 from uniperceiver.inference.devices import pick_device, pick_dtype
@@ -90,7 +90,8 @@ class UniPerceiverModel(PreTrainedModel):
             raise InputError(f"The architecture is fixed by the weights in {folder}. Train from them to change it.")
         precision = torch.float32 if dtype is None or dtype == "auto" else pick_dtype(dtype)
         stored.name_or_path, stored.dtype = str(model), precision
-        return cls(UniPerceiver.from_pretrained(folder, device=device, dtype=precision), stored)
+        options = cache_options(hub_options)
+        return cls(UniPerceiver.from_pretrained(folder, device=device, dtype=precision, hub_options=options), stored)
 
     def save_pretrained(
         self,

@@ -12,7 +12,7 @@ from uniperceiver.inputs.transforms import resampling, to_longest_edge
 MAX_RESOLUTION = 4096
 """transformers has the same limit."""
 _MOST_ACROSS = 8
-_SLACK = 1.125
+SLACK = 1.125
 """A picture up to this much longer than a whole number of tiles is shrunk, rather than given another row of them."""
 
 
@@ -29,7 +29,7 @@ def check_resolution(resolution: int, format: ImageFormat, name: str) -> None:
 
 def tiles_across(image: Image.Image, format: ImageFormat) -> int:
     """How many tiles along its long side keep a picture's own detail."""
-    return math.ceil(max(image.size) / (_SLACK * format.size))
+    return math.ceil(max(image.size) / (SLACK * format.size))
 
 
 def own_resolution(image: Image.Image, format: ImageFormat) -> int:

@@ -1,49 +1,17 @@
 """From what a user calls a model, a path or a hub id, to a model folder."""
 
-import dataclasses
-import json
-import logging
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from uniperceiver.errors import InputError
-from uniperceiver.files import read_versioned_json, restore, write_json
-from uniperceiver.hub import hub_error
-
-CONFIG, SOURCE = "config.json", "source.json"
-MODEL_TYPE = "uniperceiver"
-
-logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Source:
-    """The outside model that a folder was converted from."""
-
-    id: str
-    """A hub id, or the full path of a folder."""
-    commit: str | None
-    checksum: str
-    """Of its weight files."""
-
-    @property
-    def name(self) -> str:
-        """What `find_folder` takes to reach exactly this model again."""
-        return at_revision(self.id, self.commit)
-
-    @classmethod
-    def of(cls, folder: Path) -> "Source | None":
-        """None for a folder that was not converted."""
-        if not (folder / SOURCE).is_file():
-            return None
-        return restore(cls, read_versioned_json(folder / SOURCE, 1).get("source"), str(folder / SOURCE))
-
-    def write(self, folder: Path) -> None:
-        write_json(folder / SOURCE, {"format_version": 1, "source": dataclasses.asdict(self)})
+from uniperceiver.families.repository import ADAPTER_CONFIG, Repository
+from uniperceiver.files import read_json, restore
+from uniperceiver.hub import NO_OPTIONS, HubOptions, download
+from uniperceiver.loading.adapters import TASK_FILE, check_plain_lora, converted_adapter
+from uniperceiver.loading.conversion import converted_model, known_folders
+from uniperceiver.loading.folder import CONFIG, MODEL_TYPE, Reference
 
 
 def at_revision(model: str | os.PathLike[str], revision: str | None) -> str:
@@ -53,52 +21,61 @@ def at_revision(model: str | os.PathLike[str], revision: str | None) -> str:
     return str(model) if revision is None else f"{model}@{revision}"
 
 
-def find_folder(model: str | os.PathLike[str]) -> Path:
-    """A model folder, given as itself, as the run that holds it, or as a hub id. An outside model is converted."""
-    path = Path(model).expanduser()
-    if (path / CONFIG).is_file():
-        return _converted(str(path)) if _is_outside(path) else path
-    if (path / "model" / CONFIG).is_file():
-        logger.info("Using the run's final model, %s.", path / "model")
-        return find_folder(path / "model")
+def find_folder(model: str | os.PathLike[str], options: HubOptions = NO_OPTIONS) -> Path:
+    """A model folder, given as itself, as the run that holds it, or as a hub id. Models and adapters of other
+    libraries are converted."""
+    path, name = Path(model).expanduser(), str(model).partition("@")[0]
     if path.is_file():
         raise InputError(f"{path} is a file, not a model folder. `uniperceiver convert` reads the original's files.")
-    if path.is_dir():
-        raise InputError(f"{path} is not a model folder: it has no {CONFIG}. A finished run leaves one in model/.")
-    name, _, revision = str(model).partition("@")
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or Path(name).parent.is_dir():
+    if path.is_dir() and not any((path / each).is_file() for each in (CONFIG, ADAPTER_CONFIG)):
+        if not (path / "model" / CONFIG).is_file():
+            raise InputError(f"{path} is not a model folder: it has no {CONFIG}. A finished run leaves one in model/.")
+        model = path = path / "model"
+    if not path.is_dir() and (not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or Path(name).parent.is_dir()):
         raise InputError(f"The model folder {path} does not exist.")
-    from huggingface_hub import hf_hub_download
+    repository = Repository(str(model), options)
+    if (repository.folder / ADAPTER_CONFIG).is_file():
+        return _adapter(repository)
+    stored = repository.description()
+    if (
+        "format_version" not in stored
+        and stored.get("model_type", stored.get("architecture", MODEL_TYPE)) != MODEL_TYPE
+    ):
+        return converted_model(repository)
+    patterns = ["*.json", "*.safetensors", "*.onnx", "*.data"]
+    return path if repository.is_local else download(f"{name}@{repository.revision}", patterns, options)
 
-    try:  # The config alone, so that a model which cannot run here is refused before its weights are fetched.
-        snapshot = Path(hf_hub_download(name, CONFIG, revision=revision or None)).parent
-    except Exception as error:  # The hub client's errors have no common base.
-        raise hub_error(name, error) from error
-    if _is_outside(snapshot):
-        return _converted(f"{name}@{snapshot.name}")
-    return download(name, ["*.json", "*.safetensors", "*.onnx", "*.data"], {"revision": snapshot.name})
+
+def find_base(wanted: Reference, file: Path, options: HubOptions) -> Path:
+    """The converted folder of the model that `file` refers to, which is fetched if need be."""
+    places = chain([file.parent / wanted.id, Path(wanted.id)], known_folders(wanted.checksum))
+    needs = f"{file.parent} holds only what was learned, and needs its starting model"
+    for name in [wanted.name] if wanted.commit else (str(each) for each in places if (each / CONFIG).is_file()):
+        try:
+            found = converted_model(Repository(name, options))
+        except InputError as error:
+            raise InputError(f"{needs}. {error}") from error
+        if (source := Reference.of(found)) and source.checksum == wanted.checksum:
+            return found
+    raise InputError(
+        f"{needs}. That was {wanted.name}, which has moved or whose weights are no longer those that it started from. "
+        f"Put it back, or give its new place as base.id in {file}."
+    )
 
 
-def download(model: str, patterns: list[str], options: Mapping[str, Any]) -> Path:
-    """The folder with those files of a hub id that match `patterns`. `options` go to `snapshot_download`."""
-    from huggingface_hub import snapshot_download
-
+def _adapter(adapter: Repository) -> Path:
+    file, options = adapter.folder / ADAPTER_CONFIG, adapter.options
+    check_plain_lora(adapter.name, settings := read_json(file))
+    if any(adapter.folder.glob("model*.safetensors")):
+        raise InputError(f"{adapter.name} holds both a whole model and an adapter. Give each a folder of its own.")
+    if own := adapter.json(TASK_FILE):
+        wanted = restore(Reference, own.get("base"), f"{adapter.folder / TASK_FILE}: base")
+        return converted_adapter(adapter, settings, find_base(wanted, adapter.folder / TASK_FILE, options))
+    if not (name := str(settings.get("base_model_name_or_path") or "")):
+        raise InputError(f"{file} names no base model. Give its hub id or folder as base_model_name_or_path.")
+    local = next((str(place) for place in (adapter.folder / name, Path(name)) if place.is_dir()), None)
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, **options))
-    except Exception as error:
-        raise hub_error(model, error) from error
-
-
-def _is_outside(folder: Path) -> bool:
-    try:
-        stored = json.loads((folder / CONFIG).read_bytes())
-    except (ValueError, RecursionError):
-        return False  # Reading it as ours says what is wrong.
-    described = isinstance(stored, dict) and "format_version" not in stored
-    return described and stored.get("model_type", stored.get("architecture", MODEL_TYPE)) != MODEL_TYPE
-
-
-def _converted(name: str) -> Path:
-    from uniperceiver.loading.conversion import converted_folder  # It builds models, so it cannot be imported first.
-
-    return converted_folder(name)
+        base = converted_model(Repository(local or at_revision(name, settings.get("revision")), options))
+    except InputError as error:
+        raise InputError(f"{file} gives {name} as base_model_name_or_path. {error}") from error
+    return converted_adapter(adapter, settings, base)

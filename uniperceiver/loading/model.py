@@ -12,6 +12,7 @@ from torch import Tensor
 from uniperceiver.errors import InputError
 from uniperceiver.generation.loop import Decoder
 from uniperceiver.generation.reply import Generation, Reply
+from uniperceiver.hub import NO_OPTIONS, HubOptions
 from uniperceiver.loading import model_card, storage
 from uniperceiver.loading.locating import at_revision, find_folder
 from uniperceiver.model import captions
@@ -31,10 +32,14 @@ class UniPerceiver(Network):
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,
         revision: str | None = None,
+        hub_options: HubOptions = NO_OPTIONS,
     ) -> "UniPerceiver":
-        """Load a model folder or a Hugging Face id, strictly, in evaluation mode."""
-        folder = find_folder(at_revision(model, revision))
-        stored = storage.read(folder, mapped=True)
+        """Load a model folder, a LoRA adapter or a Hugging Face id, strictly, in evaluation mode.
+
+        `hub_options`, such as `token` and `cache_dir`, apply to every download, that of a base model included.
+        """
+        folder = find_folder(at_revision(model, revision), hub_options)
+        stored = storage.read(folder, mapped=True, options=hub_options)
         with torch.device("meta"):
             expected = cls(stored.config).state_dict()
         if problems := mismatches(expected, stored.weights):

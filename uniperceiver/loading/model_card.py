@@ -1,9 +1,8 @@
 """The model card: a README.md in the model folder, with the front matter that the Hugging Face hub reads."""
 
-import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ import yaml
 
 from uniperceiver.files import atomic_file
 from uniperceiver.loading.facts import describe_model, format_score
+from uniperceiver.loading.folder import Reference
 from uniperceiver.model.cards import TaskCard
 from uniperceiver.model.config import BASE, ModelConfig
 
@@ -24,7 +24,7 @@ _HUB_TASKS = {
     ("classification", "video"): "video-classification",
     ("retrieval", "image"): "zero-shot-image-classification",
     ("retrieval", "video"): "feature-extraction",
-    ("vqa", "image"): "visual-question-answering",
+    ("vqa", "image"): "image-text-to-text",
     ("vqa", "video"): "video-text-to-text",
     ("masked_words", "text"): "fill-mask",
     ("text_classification", "text"): "text-classification",
@@ -38,7 +38,7 @@ _CALLS = {
     "text_classification": 'classify_text("a fine film")',
 }
 # Config keys that hold text, which may begin with a slash and still be no path.
-_TEXT_KEYS = ("LABELS", "LABEL_TEXTS", "TEMPLATE", "COLUMNS")
+_TEXT_KEYS = ("LABELS", "LABEL_TEXTS", "TEMPLATE", "COLUMNS", "PROMPT")
 
 
 class TaskData(NamedTuple):
@@ -71,9 +71,7 @@ def write_model_card(
     cards = sorted(
         config.tasks, key=lambda card: (not (card.name in data and data[card.name].train), card.name == BASE)
     )
-    front = yaml.safe_dump(_front_matter(cards, data, scores), sort_keys=False, allow_unicode=True)
     sections = [
-        f"---\n{front}---",
         "# Uni-Perceiver model",
         "One transformer for images, video and text, trained with the `uniperceiver` library.",
         _table(("Part", "Is"), describe_model(config, parameters).items()),
@@ -89,27 +87,41 @@ def write_model_card(
     ]
     if run_config is not None:
         summary = "The config of the run, with paths outside the project cut to their last name"
-        sections += ["## Config", f"<details><summary>{summary}</summary>"]
-        sections += [_fenced("yaml", _without_paths(run_config)), "</details>"]
-    with atomic_file(folder / NAME) as temporary:
-        temporary.write_text("\n\n".join(sections) + "\n", encoding="utf-8", errors="backslashreplace")
+        shown = yaml.safe_dump(_without_paths(yaml.safe_load(run_config)), sort_keys=False, allow_unicode=True)
+        sections += ["## Config", f"<details><summary>{summary}</summary>", _fenced("yaml", shown), "</details>"]
+    _write(folder, _front_matter(cards, data, scores), sections)
 
 
-def write_task_card(folder: Path, card: TaskCard, starting_model: str, library: str) -> None:
-    """The README.md of one task that was written for `library`: transformers, or peft."""
-    kind = _HUB_TASKS.get((card.kind, card.media))
-    front = {"library_name": library, "tags": ["uniperceiver"], **({"pipeline_tag": kind} if kind else {})}
-    shown = _shortened(starting_model)
-    front |= {"base_model": shown} if shown == starting_model else {}  # The hub takes only an id there.
-    facts = {"Starting model": shown, "Task": f"{card.name} ({card.kind})", "Prompt": card.prompt}
+def write_task_card(
+    folder: Path, card: TaskCard, base: Reference, library: str, notes: Sequence[str], *, chat: bool
+) -> None:
+    """The README.md of one task that was written for `library`: transformers, or peft. `notes` say how to call it."""
+    kind = "image-text-to-text" if chat else "zero-shot-image-classification"
+    front = {"library_name": library, "tags": ["uniperceiver"], "pipeline_tag": kind}
+    front |= {"base_model": base.id} if base.commit else {}  # The hub takes only an id there.
+    facts = {"Starting model": _shortened(base.id), "Task": f"{card.name} ({card.kind})", "Prompt": card.prompt}
     form = "a LoRA adapter to" if library == "peft" else "a checkpoint of the same class as"
+    # For an adapter, a pipeline would otherwise take the preprocessing of the starting model.
+    parts = ("processor",) if chat else ("image_processor", "tokenizer")
+    code = [f'pipe = pipeline("{kind}", folder, {", ".join(f"{part}=folder" for part in parts)})']
+    if card.labels:
+        code.append(f"labels = {list(card.label_texts or card.labels)!r}")
+        code += [] if chat else [f'pipe("a.jpg", candidate_labels=labels, hypothesis_template={card.template!r})']
     sections = [
-        f"---\n{yaml.safe_dump(front, sort_keys=False, allow_unicode=True)}---",
         "# A task taught with uniperceiver",
         f"This is {form} its starting model. It loads with {library} alone.",
         _table(("Part", "Is"), (each for each in facts.items() if each[1])),
+        _fenced("python", "\n".join(["from transformers import pipeline", "", 'folder = "FOLDER_OR_HUB_ID"', *code])),
     ]
-    (folder / NAME).write_text("\n\n".join(sections) + "\n", encoding="utf-8", errors="backslashreplace")
+    if library == "peft" and not base.commit:
+        sections.append("The starting model is a folder, named as seen from this one. Run the code from here.")
+    _write(folder, front, [*sections, *notes])
+
+
+def _write(folder: Path, front: Mapping[str, Any], sections: Sequence[str]) -> None:
+    heading = f"---\n{yaml.safe_dump(front, sort_keys=False, allow_unicode=True)}---"
+    with atomic_file(folder / NAME) as temporary:
+        temporary.write_text("\n\n".join([heading, *sections]) + "\n", encoding="utf-8", errors="backslashreplace")
 
 
 def _front_matter(
@@ -189,20 +201,9 @@ def _shortened(value: str) -> str:
     return "..." if is_home else f".../{path.name}"
 
 
-def _without_paths(text: str) -> str:
-    for node in reversed(list(_values(yaml.compose(text, yaml.SafeLoader)))):
-        if (short := _shortened(node.value)) != node.value:
-            text = text[: node.start_mark.index] + json.dumps(short, ensure_ascii=False) + text[node.end_mark.index :]
-    return text
-
-
-def _values(node: yaml.Node | None) -> Iterator[yaml.ScalarNode]:
-    if isinstance(node, yaml.ScalarNode):
-        yield node
-    elif isinstance(node, yaml.SequenceNode):
-        for item in node.value:
-            yield from _values(item)
-    elif isinstance(node, yaml.MappingNode):
-        for key, item in node.value:
-            if key.value not in _TEXT_KEYS:
-                yield from _values(item)
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: item if key in _TEXT_KEYS else _without_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(item) for item in value]
+    return _shortened(value) if isinstance(value, str) else value

@@ -12,20 +12,19 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from uniperceiver.errors import InputError
-from uniperceiver.files import atomic_file, read_versioned_json, restore, write_json
+from uniperceiver.files import read_versioned_json, restore
+from uniperceiver.hub import NO_OPTIONS, HubOptions
 from uniperceiver.inputs.formats import ImageFormat, TextFormat
 from uniperceiver.inputs.images import ImageInput, load_image, prepare_image
 from uniperceiver.inputs.media_files import is_file
 from uniperceiver.inputs.template import one_exchange
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.inputs.views import load_views
+from uniperceiver.loading.folder import FORMAT_VERSION, SETTINGS, TOKENIZER, WEIGHTS, read_config, write_processor
 from uniperceiver.loading.locating import at_revision, find_folder
-from uniperceiver.loading.storage import WEIGHTS, lineage, read_config
+from uniperceiver.loading.storage import lineage
 from uniperceiver.model import Clips, ModelConfig, TaskCard
 from uniperceiver.model.cards import Media
-
-FORMAT_VERSION = 1
-SETTINGS, TOKENIZER = "preprocessor_config.json", "tokenizer.json"
 
 
 class UniPerceiverProcessor:
@@ -38,8 +37,10 @@ class UniPerceiverProcessor:
         self.image_format, self.tokenizer, self.config = image_format, tokenizer, config or ModelConfig()
 
     @classmethod
-    def from_pretrained(cls, model: str | os.PathLike[str], *, revision: str | None = None) -> Self:
-        folder = find_folder(at_revision(model, revision))
+    def from_pretrained(
+        cls, model: str | os.PathLike[str], *, revision: str | None = None, hub_options: HubOptions = NO_OPTIONS
+    ) -> Self:
+        folder = find_folder(at_revision(model, revision), hub_options)
         stored = read_versioned_json(folder / SETTINGS, FORMAT_VERSION)
         try:
             backend = Tokenizer.from_file(str(folder / TOKENIZER))
@@ -47,17 +48,14 @@ class UniPerceiverProcessor:
             raise InputError(f"{folder / TOKENIZER} is missing or damaged: {error}") from error
         text, config = restore(TextFormat, stored.get("text"), f"{folder / SETTINGS}: text"), read_config(folder)
         if config.chat and text.chat is None:  # Stored before the template was.
-            base = lineage(folder)[-1] if (folder / WEIGHTS).is_file() else folder.resolve()
+            base = lineage(folder, hub_options)[-1] if (folder / WEIGHTS).is_file() else folder.resolve()
             chat = None if base == folder.resolve() else cls.from_pretrained(base).tokenizer.format.chat
             text = dataclasses.replace(text, chat=chat or one_exchange(config.chat, text.marker_id, backend))
         image = restore(ImageFormat, stored.get("image"), f"{folder / SETTINGS}: image")
         return cls(image, TextTokenizer(backend, text), config)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        with atomic_file(Path(folder) / TOKENIZER) as temporary:
-            temporary.write_text(self.tokenizer.backend.to_str(), encoding="utf-8")
-        formats = {"image": dataclasses.asdict(self.image_format), "text": dataclasses.asdict(self.tokenizer.format)}
-        write_json(Path(folder) / SETTINGS, {"format_version": FORMAT_VERSION, **formats})
+        write_processor(Path(folder), self.image_format, self.tokenizer)
 
     def __call__(
         self,

@@ -15,11 +15,13 @@ from uniperceiver.config.load import Config, load_config
 from uniperceiver.errors import InputError
 from uniperceiver.families.original import original_image_format, original_tokenizer, read_original_weights
 from uniperceiver.families.pretrained import Pretrained
-from uniperceiver.families.towers import load_towers
+from uniperceiver.families.table import load_towers
 from uniperceiver.inference.devices import total_memory
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.loading import storage
-from uniperceiver.loading.locating import Source, find_folder
+from uniperceiver.loading.adapters import starting_shares
+from uniperceiver.loading.folder import Reference
+from uniperceiver.loading.locating import find_folder
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.model import ModelConfig
@@ -47,7 +49,7 @@ def load_start(config: Config) -> Pretrained:
     if weights is not None and not is_original_file(weights):
         folder = find_folder(weights)
         stored, processor = storage.read(folder, mapped=True), UniPerceiverProcessor.from_pretrained(folder)
-        name = source.name if (source := Source.of(folder)) else folder
+        name = source.name if (source := Reference.of(folder)) else folder
         logger.info("Starting from %s%s.", name, ", in place of MODEL.INIT" if init.IMAGE or init.TEXT else "")
         return Pretrained(
             stored.config, stored.weights, processor.image_format, processor.tokenizer, stored.vocabularies, folder
@@ -98,7 +100,8 @@ class StartingWeights:
     def __call__(self, name: str) -> Tensor:
         if name in self.tensors:
             return self.tensors[name]
-        return initial_value(self.architecture, name, self.roles[name], self.seed)
+        shares = starting_shares(self.architecture.experts) if self.roles[name].attribute == "shares" else None
+        return initial_value(self.architecture, name, self.roles[name], self.seed) if shares is None else shares
 
 
 def build_model(

@@ -6,6 +6,7 @@ from itertools import count
 
 from uniperceiver.config.load import Config, with_keys
 from uniperceiver.errors import InputError
+from uniperceiver.loading.adapters import is_stand_in
 from uniperceiver.model import ModelConfig
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ def with_task_names(config: Config, start: ModelConfig | None, begun: Config | N
             if kind in defaults and kind not in begun.TASKS and (given == begun.NAME or given.startswith(f"{kind}_")):
                 names[kind] = given
     elif start is not None and (config.MOE.RANK or start.experts.stages):
-        for name in (name for name in defaults if name in kinds):
+        for name in (name for name in defaults if name in kinds and not is_stand_in(start.experts, name)):
             names[name] = next(f"{name}_{n}" for n in count(2) if f"{name}_{n}" not in {*kinds, *config.TASKS})
             logger.info(
                 "The starting model keeps its task %s, and this one is called %s. NAME gives it another name, and "

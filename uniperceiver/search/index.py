@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -14,9 +15,9 @@ import torch
 from torch import Tensor
 
 from uniperceiver.errors import InputError
-from uniperceiver.files import NewerFormatError, checksum, restore
-from uniperceiver.loading.processor import SETTINGS, TOKENIZER
-from uniperceiver.loading.storage import CONFIG, read_tensors, write_tensors
+from uniperceiver.files import NewerFormatError, checksum, read_json, restore
+from uniperceiver.loading.folder import CONFIG, SETTINGS, TOKENIZER, Reference
+from uniperceiver.tensor_files import read_tensors, write_tensors
 
 FORMAT_VERSION = 2
 DEFAULT_NAME = ".uniperceiver-index"
@@ -64,6 +65,16 @@ class Origin:
     """The trained task that embeds everything, if one was asked for or had to be chosen."""
     source: str | None = None
     """An outside model's id and commit, from which its converted folder can be made again."""
+
+    def has_files_of(self, folder: Path) -> bool:
+        with suppress(InputError):  # A damaged config is not the one that it had.
+            return any(fingerprint(folder, with_base_place=old) == self.fingerprint for old in (False, True))
+        return False
+
+    def is_model(self, folder: Path) -> bool:
+        """For a result of `find_folder`. A commit on the hub is one model, whichever release has converted it."""
+        source = Reference.of(folder)
+        return bool(source and source.commit and source.name == self.source) or self.has_files_of(folder)
 
 
 @dataclass(frozen=True)
@@ -131,15 +142,22 @@ class Index:
         return cls(origin, names, stamps, digests, pages, vectors.float())
 
 
-def fingerprint(model_folder: Path) -> str:
-    """Stands for the content of the files that decide a model's results. Its place and its card make no difference."""
-    parts = [
-        (file.name, checksum(file))
+def fingerprint(model_folder: Path, *, with_base_place: bool = False) -> str:
+    """Stands for the content of the files that decide a model's results. Its place, that of its base and its card make
+    no difference. Indexes of earlier releases were made `with_base_place`."""
+    parts = {
+        file.name: checksum(file)
         for file in sorted(model_folder.iterdir())
         if not file.name.startswith(".") and file.is_file()
         if file.name in (CONFIG, SETTINGS, TOKENIZER) or file.suffix in _WEIGHT_SUFFIXES
-    ]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+    }
+    if (
+        CONFIG in parts
+        and not with_base_place
+        and isinstance((stored := read_json(model_folder / CONFIG)).get("base"), dict)
+    ):
+        parts[CONFIG] = json.dumps(stored | {"base": stored["base"].get("checksum")}, sort_keys=True)
+    return hashlib.sha256(json.dumps(list(parts.items())).encode()).hexdigest()[:16]
 
 
 def _tensor(data: bytes) -> Tensor:

@@ -14,7 +14,7 @@ from uniperceiver.inputs.images import ImageInput
 from uniperceiver.inputs.pages import pages_of
 from uniperceiver.loading.locating import find_folder
 from uniperceiver.search.folders import is_inside
-from uniperceiver.search.index import DEFAULT_NAME, Index, Origin, fingerprint
+from uniperceiver.search.index import DEFAULT_NAME, Index, Origin
 from uniperceiver.search.spaces import common_task
 from uniperceiver.search.words import unknown_words
 
@@ -116,7 +116,7 @@ class Searcher:
 
 def _find_model(origin: Origin, file: Path, given: str | os.PathLike[str] | None) -> Path:
     for folder in origin.model.candidates(file) if given is None else [find_folder(given)]:
-        if fingerprint(folder) == origin.fingerprint:
+        if origin.has_files_of(folder) if given is None else origin.is_model(folder):
             return folder
     if given is None and origin.source is not None:
         return _find_model(origin, file, origin.source)

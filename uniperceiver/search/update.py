@@ -13,7 +13,8 @@ import numpy as np
 from uniperceiver.errors import InputError, UnreadableInputs
 from uniperceiver.inference.predictor import Predictor
 from uniperceiver.inputs.pages import pages_of
-from uniperceiver.loading.locating import Source, find_folder
+from uniperceiver.loading.folder import Reference
+from uniperceiver.loading.locating import find_folder
 from uniperceiver.progress import track
 from uniperceiver.search.folders import identify, list_media, stamp_of
 from uniperceiver.search.index import DEFAULT_NAME, Entry, Index, Origin, Place, fingerprint
@@ -70,7 +71,7 @@ def update_index(
     earlier = Index.read(file) if file.exists() else None
     entries: dict[str, Entry] = {}
     if earlier is not None and not rebuild:
-        _require_same(earlier.origin, made_by, task, file)
+        _require_same(earlier.origin, model_folder, task, file)
         entries, task = earlier.entries(), earlier.origin.task
     predictor = Predictor.from_pretrained(model_folder, device=device, dtype=dtype, batch_size=batch_size)
     if not entries:  # An unknown task, or a choice between several, is refused before anything is written.
@@ -78,7 +79,7 @@ def update_index(
     if task is None:
         task, others = common_task(predictor.model.config, list(entries) or names)
         entries = {name: entry for name, entry in entries.items() if name not in others}
-    source = Source.of(model_folder)
+    source = Reference.of(model_folder)
     origin = Origin(Place.of(root, file), Place.of(model_folder, file), made_by, task, source.name if source else None)
     waiting = [name for name in names if name not in entries or entries[name].stamp != stamp_of(root / name)]
 
@@ -115,8 +116,8 @@ def update_index(
     return Changes(file, len(entries), counts["embedded"], counts["reused"], unchanged, len(gone), unreadable)
 
 
-def _require_same(origin: Origin, made_by: str, task: str | None, file: Path) -> None:
-    if origin.fingerprint != made_by:
+def _require_same(origin: Origin, model_folder: Path, task: str | None, file: Path) -> None:
+    if not origin.is_model(model_folder):
         maker = f"by another model, which was at {origin.model.path}"
     elif task not in (None, origin.task):
         maker = f"with --as {origin.task}" if origin.task else "without --as"

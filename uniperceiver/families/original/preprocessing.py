@@ -8,6 +8,7 @@ from pathlib import Path
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from uniperceiver.errors import InputError
+from uniperceiver.hub import download
 from uniperceiver.inputs.formats import ImageFormat, TextFormat
 from uniperceiver.inputs.tokenizer import TextTokenizer
 
@@ -29,7 +30,7 @@ def original_image_format(size: int) -> ImageFormat:
 
 def original_tokenizer(bpe: Path | None = None) -> TextTokenizer:
     """CLIP's BPE with three more markers. `bpe` is its merges file or a folder with it; by default the hub's copy."""
-    path = _download() if bpe is None else _find(Path(bpe).expanduser())
+    path = _find(_download() if bpe is None else Path(bpe).expanduser())
     merges = _read_merges(path)
     # The printable stand-ins for the 256 bytes, sorted, are in CLIP's order.
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -71,15 +72,10 @@ def _swallowed_marker() -> str:
 
 
 def _download() -> Path:
-    from huggingface_hub import hf_hub_download
-
     try:
-        return Path(hf_hub_download(_HUB_MODEL, "merges.txt"))
-    except Exception as error:  # The hub client's errors have no common base.
-        raise InputError(
-            f"Could not fetch the BPE merges from {_HUB_MODEL} on the Hugging Face hub ({type(error).__name__}). "
-            f"{_ADVICE}"
-        ) from error
+        return download(_HUB_MODEL, ["merges.txt"])
+    except InputError as error:
+        raise InputError(f"Could not fetch the BPE merges: {error} {_ADVICE}") from error
 
 
 def _find(bpe: Path) -> Path:

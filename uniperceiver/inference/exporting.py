@@ -1,16 +1,22 @@
 """One task of an adapted model, written so that it can be served with no code of ours."""
 
 import os
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from torch import Tensor
+import torch
 
 from uniperceiver.errors import InputError, suggest
-from uniperceiver.export.outgoing import Updates, their_layers, write_peft, write_transformers
-from uniperceiver.files import atomic_folder, vacant_folder
+from uniperceiver.export.outgoing import write_peft, write_transformers
+from uniperceiver.families.repository import Repository
+from uniperceiver.families.table import whole_model
+from uniperceiver.families.towers import source_layers
+from uniperceiver.files import atomic_folder, vacant_folder, write_json
 from uniperceiver.loading import storage
-from uniperceiver.loading.locating import Source, find_folder
+from uniperceiver.loading.adapters import TASK_FILE, Updates
+from uniperceiver.loading.folder import WEIGHTS, Reference, read_config
+from uniperceiver.loading.locating import find_folder
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.model_card import write_task_card
 from uniperceiver.loading.processor import UniPerceiverProcessor
@@ -19,11 +25,12 @@ from uniperceiver.model.encoder import evaluating
 from uniperceiver.moe import Decision, FusedExperts
 from uniperceiver.segments import Route
 from uniperceiver.tasks import TASK_TYPES, task_class
+from uniperceiver.tensor_files import read_tensors
 
-_WRITERS = {"transformers": write_transformers, "peft": write_peft}
+_FORMATS = ("transformers", "peft")
 
 
-class Shipped(NamedTuple):
+class ExportedTask(NamedTuple):
     task: str
     starting_model: str
     layers: int
@@ -39,30 +46,35 @@ def export_task(
     *,
     task: str | None = None,
     format: Literal["transformers", "peft"] = "transformers",
-) -> Shipped:
+) -> ExportedTask:
     """Write a task as a checkpoint of the starting model's own class, or as a LoRA adapter to that model."""
-    if format not in _WRITERS:
-        raise InputError(f"Unknown format {format!r}. {suggest(format, _WRITERS)}")
+    if format not in _FORMATS:
+        raise InputError(f"Unknown format {format!r}. {suggest(format, _FORMATS)}")
     out, folder = vacant_folder(out), find_folder(model)
-    config, source = storage.read_config(folder), Source.of(storage.lineage(folder)[-1])
+    config, source = read_config(folder), Reference.of(first := storage.lineage(folder)[-1])
     taught = [card for card in config.tasks if config.experts.stages and config.experts.stages_of(card.route_name)]
     if source is None or not taught or config.experts.folded:
         raise InputError(
             f"{model} is not an outside model with low-rank experts, so it has no form in {format}. The adapt/ recipes "
             "make such models; `export` without --format writes any model as ONNX."
         )
-    card = _choose(taught, task)
-    loaded = UniPerceiver.from_pretrained(folder)
-    _check_only_experts_differ(folder, loaded)
-    routes = task_class(TASK_TYPES[card.kind], config)(
-        card, config, UniPerceiverProcessor.from_pretrained(folder)
-    ).routes()
+    card, base = _choose(taught, task), Repository(source.name)
+    loaded, processor = UniPerceiver.from_pretrained(folder), UniPerceiverProcessor.from_pretrained(folder)
     with evaluating(loaded):
-        updates = _updates(loaded, routes)
+        ours = _merged_updates(loaded, folder, first)
+        ours |= _expert_updates(loaded, task_class(TASK_TYPES[card.kind], config)(card, config, processor).routes())
+    layers = source_layers(config, family := whole_model(base))
+    updates = {theirs: (a, b[rows]) for name, (a, b) in ours.items() for theirs, rows in layers[name].items()}
     with atomic_folder(out) as temporary:
-        _WRITERS[format](temporary, source, updates)
-        write_task_card(temporary, card, source.id, format)
-    return Shipped(card.name, source.id, len(updates), max(len(a) for a, _ in updates.values()), card.prompt)
+        if format == "peft":
+            write_peft(temporary, base, updates, source.seen_from(out), family.model_class)
+            described = {"base": asdict(source.seen_from(out)), "task": asdict(replace(card, route="", temperature=""))}
+            write_json(temporary / TASK_FILE, described)
+        else:
+            write_transformers(temporary, base, updates)
+        notes = family.export_inputs(temporary, card, processor.image_format, processor.tokenizer)
+        write_task_card(temporary, card, source, format, notes, chat=config.chat is not None)
+    return ExportedTask(card.name, source.id, len(updates), max(len(a) for a, _ in updates.values()), card.prompt)
 
 
 def _choose(taught: list[TaskCard], name: str | None) -> TaskCard:
@@ -72,16 +84,28 @@ def _choose(taught: list[TaskCard], name: str | None) -> TaskCard:
     return chosen[0]
 
 
-def _check_only_experts_differ(folder: Path, model: UniPerceiver) -> None:
-    for name in storage.read_tensors(folder / storage.WEIGHTS)[0]:
+def _merged_updates(model: UniPerceiver, folder: Path, base: Path) -> Updates:
+    """The changes outside the blocks that came with an adapter, as factors again."""
+    updates, original = {}, read_tensors(base / WEIGHTS, mapped=True)[0]
+    for name, value in read_tensors(folder / WEIGHTS)[0].items():
         role = model.roles[name]
-        if role.expert is None and role.place not in ("gates", "scoring"):
+        if (
+            role.expert is not None
+            or role.place in ("gates", "scoring")
+            or (role.attribute == "temporal" and not value.any())
+        ):
+            continue
+        if role.place not in ("connector", "heads") or not role.is_matrix:
             raise InputError(f"{folder} differs from its starting model in {name}, which an export cannot carry.")
+        left, sizes, right = torch.linalg.svd(value - original[name], full_matrices=False)
+        kept = sizes > 1e-5 * sizes[0]  # The rest is the rounding of the merge.
+        updates[name.removesuffix(".weight")] = right[kept], left[:, kept] * sizes[kept]
+    return updates
 
 
-def _updates(model: UniPerceiver, routes: list[Route]) -> Updates:
+def _expert_updates(model: UniPerceiver, routes: list[Route]) -> Updates:
     config, choices = model.config, model.encoder.gates(routes).choices
-    updates: dict[str, tuple[Tensor, Tensor]] = {}
+    updates: Updates = {}
     for layer, block in enumerate(model.encoder.blocks):
         for tower in config.modalities_in(layer):
             own = [r for r in routes if config.expert_tower(r, layer) and config.runs_on(r.modality, layer) == tower]
@@ -95,5 +119,5 @@ def _updates(model: UniPerceiver, routes: list[Route]) -> Updates:
             for part, decision in parts:
                 projection = block.get_submodule(f"towers.{tower}.{part}")
                 if isinstance(projection, FusedExperts) and isinstance(decision, Decision):
-                    updates |= their_layers(config, tower, layer, part, *projection.factors(decision))
+                    updates[f"encoder.blocks.{layer}.towers.{tower}.{part}"] = projection.factors(decision)
     return updates

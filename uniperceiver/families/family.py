@@ -1,17 +1,19 @@
-"""What a tower's source looks like before its weights are read."""
+"""What a family of models provides, and the towers that it describes before their weights are read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-
-from torch import Tensor
+from pathlib import Path
+from typing import Any
 
 from uniperceiver.errors import InputError
+from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.families.repository import Repository
+from uniperceiver.families.weights import Names, Weights
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.tokenizer import TextTokenizer
-from uniperceiver.model import ImageConfig, TextConfig
+from uniperceiver.model import ImageConfig, TaskCard, TextConfig, TowerConfig
 from uniperceiver.moe.mlp import Activation
-
-Weights = dict[str, Tensor]
+from uniperceiver.segments import Modality
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -26,7 +28,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 @dataclass(frozen=True)
-class Source:
+class Tower:
     name: str
     width: int
     depth: int
@@ -36,16 +38,48 @@ class Source:
 
 
 @dataclass(frozen=True)
-class ImageSource(Source):
+class ImageTower(Tower):
     config: ImageConfig
     format: ImageFormat
 
 
 @dataclass(frozen=True)
-class TextSource(Source):
+class TextTower(Tower):
     config: TextConfig
     """It has no `tower` if the source gives only its word table."""
     tokenizer: TextTokenizer | None
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A model that runs by itself, and so can have adapters and be exported."""
+
+    load: Callable[[Repository], Pretrained]
+    names: Mapping[Modality, Names]
+    model_class: str
+    """Its class in transformers."""
+    export_inputs: Callable[[Path, TaskCard, ImageFormat, TextTokenizer], list[str]]
+    """Sets the processor in an exported folder to a task's inputs. Returns what callers still have to do."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a model type can be. `image` takes the side of its pictures, or None for the source's own."""
+
+    image: Callable[[Repository, int | None], ImageTower] | None = None
+    text: Callable[[Repository], TextTower] | None = None
+    whole: Whole | None = None
+
+
+def sizes(name: str, theirs: Any) -> tuple[str, int, int, int]:
+    """The first fields of a `Tower`, from a transformers config."""
+    return name, theirs.hidden_size, theirs.num_hidden_layers, theirs.num_attention_heads
+
+
+def block_config(name: str, theirs: Any) -> TowerConfig:
+    """From a transformers config with the usual names."""
+    ratio = theirs.intermediate_size / theirs.hidden_size
+    return TowerConfig(ratio, activation(name, theirs.hidden_act), theirs.layer_norm_eps)
 
 
 def refuse(name: str, problems: dict[str, object]) -> None:
@@ -66,8 +100,3 @@ def side_of(name: str, what: str, size: int | list[int] | tuple[int, ...]) -> in
     sides = [size] if isinstance(size, int) else list(size)
     refuse(name, {f"its {what} is {sides}, which is not square": len(set(sides)) != 1})
     return sides[0]
-
-
-def reason_of(error: Exception) -> str:
-    """The first line of another library's message."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -1,0 +1,87 @@
+"""CLIP, and each of its towers alone."""
+
+from dataclasses import replace
+
+from tokenizers import decoders
+
+from uniperceiver.families import preprocessing
+from uniperceiver.families.abilities import contrastive_model
+from uniperceiver.families.family import Family, ImageTower, TextTower, Whole, block_config, side_of, sizes
+from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.families.repository import Repository
+from uniperceiver.families.weights import Names, Weights
+from uniperceiver.inputs.formats import ImageFormat
+from uniperceiver.inputs.tokenizer import TextTokenizer
+from uniperceiver.model import ImageConfig
+
+BLOCK: dict[str, str | tuple[str, ...]] = {
+    "norm1": "layer_norm1",
+    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "out": "self_attn.out_proj",
+    "norm2": "layer_norm2",
+    "mlp.up": "mlp.fc1",
+    "mlp.down": "mlp.fc2",
+}
+_IMAGE_ENDS = {
+    "embeddings.lead": "vision_model.embeddings.class_embedding",
+    "embeddings.spatial": "vision_model.embeddings.position_embedding.weight",
+    "embeddings.patches": "vision_model.embeddings.patch_embedding",
+    "embeddings.norm": "vision_model.pre_layrnorm",
+    "head.norm": "vision_model.post_layernorm",
+    "head.projection": "visual_projection",
+}
+_TEXT_ENDS = {
+    "embeddings.words": "text_model.embeddings.token_embedding.weight",
+    "embeddings.positions": "text_model.embeddings.position_embedding.weight",
+    "head.norm": "text_model.final_layer_norm",
+    "head.projection": "text_projection",
+    "logit_scale": "logit_scale",
+}
+IMAGE = Names("vision_model.", "encoder.layers", BLOCK, _IMAGE_ENDS, unbiased=("patches", "projection"))
+TEXT = Names("text_model.", "encoder.layers", BLOCK, _TEXT_ENDS, unbiased=("projection",))
+_FORMAT = ImageFormat(
+    mean=(0.48145466, 0.4578275, 0.40821073), std=(0.26862954, 0.26130258, 0.27577711), crop_rounding="down"
+)
+
+
+def image_tower(repository: Repository, size: int | None) -> ImageTower:
+    name, theirs = repository.name, getattr(whole := repository.config(), "vision_config", whole)
+    format = preprocessing.tower_format(repository, theirs, _FORMAT, size)
+    config = ImageConfig(format.size, side_of(name, "patch size", theirs.patch_size), tower=block_config(name, theirs))
+
+    def read() -> Weights:
+        stored = repository.checkpoint(IMAGE.prefix)
+        weights = stored.take(IMAGE, theirs.num_hidden_layers)
+        positions = weights["embeddings.spatial"]  # Our class token has no position, so its own is added to it.
+        spatial = stored.positions(positions[1:], config.size // config.patch, antialias=False)
+        return weights | {"embeddings.lead": weights["embeddings.lead"] + positions[:1], "embeddings.spatial": spatial}
+
+    return ImageTower(*sizes(name, theirs), read, config, format)
+
+
+def text_tower(repository: Repository) -> TextTower:
+    name, theirs = repository.name, getattr(whole := repository.config(), "text_config", whole)
+    if tokenizer := preprocessing.tokenizer(repository):
+        # transformers turns the end-of-word marks into spaces outside the backend.
+        tokenizer.backend.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Replace("</w>", " ")])
+        tokenizer = TextTokenizer(tokenizer.backend, replace(tokenizer.format, start_id=tokenizer.format.marker_id))
+    config = preprocessing.text_config(theirs, block_config(name, theirs))
+    if theirs.eos_token_id == 2:  # The first configs held wrong ids, which transformers knows by this one.
+        config = replace(config, end_id=theirs.vocab_size - 1, marker_id=theirs.vocab_size - 2)
+
+    def read() -> Weights:
+        return repository.checkpoint(TEXT.prefix).take(TEXT, theirs.num_hidden_layers)
+
+    return TextTower(*sizes(name, theirs), read, config, tokenizer)
+
+
+def _load(repository: Repository) -> Pretrained:
+    return contrastive_model(image_tower(repository, None), text_tower(repository))
+
+
+_WHOLE = Whole(_load, {"image": IMAGE, "text": TEXT}, "CLIPModel", preprocessing.export_view)
+TYPES = {
+    "clip": Family(image_tower, text_tower, _WHOLE),
+    "clip_vision_model": Family(image=image_tower),
+    "clip_text_model": Family(text=text_tower),
+}
