@@ -59,7 +59,7 @@ def jobs_of(model):
 
 
 def logs_only(folder, lines):
-    (folder / "config.yaml").write_text("SEED: 0 # </pre><script>")
+    (folder / "config.yaml").write_text("DATA: </pre><script>")
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"step": 9, "lo')
     return folder
 
@@ -73,6 +73,13 @@ def test_a_run_has_every_section_and_needs_nothing_else(trained, tmp_path):
     assert {"caption: image", "caption: text", "retrieval: target text"} <= set(page.texts["th"])
     assert len(page.pictures()) == 6 * 3 + 2 and not {"script", "link", "a"} & {name for name, _ in page.elements}
     assert not re.search(r"https?:|url\(", page.source)
+
+
+def test_a_page_names_no_local_folder(trained, data, tmp_path):
+    (tmp_path / "broken.jpg").write_text("no picture")
+    for arguments in ([data / "classes/red/7.png", tmp_path / "broken.jpg"], ["--data-root", tmp_path / "gone"]):
+        page = inspect(tmp_path, trained, *arguments)
+        assert str(tmp_path.parent) not in page.source and f".../{data.name}" in page.texts["pre"][0]
 
 
 def test_predictions_stand_beside_their_own_pictures(trained, data, tmp_path):
@@ -168,7 +175,7 @@ def test_an_unfinished_run_shows_its_loads_and_curves(tmp_path, capsys):
         return {"step": step, "loss": None, "loss/a b": 1 / step, "val/a b/top1": 50.0, "val/a b/n": 7, **loads}
 
     page = inspect(tmp_path, logs_only(tmp_path, [line(1, 0.5), line(2, 0.75)]))
-    assert "no model yet" in capsys.readouterr().err and page.texts["pre"] == ["SEED: 0 # </pre><script>"]
+    assert "no model yet" in capsys.readouterr().err and page.texts["pre"] == ["DATA: </pre><script>\n"]
     expected = {"a b, layer 2, expert 1: 25.0%", "layer 2: 1.5 at step 2", "layer 2: 7.5 at step 2"}
     assert expected | {"top1: 50 at step 2", "a b: 0.5 at step 2"} <= set(page.texts["title"])
     assert not any(title.startswith("n: ") for title in page.texts["title"])

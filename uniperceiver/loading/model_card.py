@@ -66,7 +66,7 @@ def write_model_card(
 
     The card is meant to be uploaded, so a path that reaches outside the project keeps only its last name.
     """
-    data = {name: each._replace(source=_shortened(each.source)) for name, each in data.items()}
+    data = {name: each._replace(source=short_path(each.source)) for name, each in data.items()}
     # The tasks of this run say more about the model than those that it inherited.
     cards = sorted(
         config.tasks, key=lambda card: (not (card.name in data and data[card.name].train), card.name == BASE)
@@ -87,7 +87,7 @@ def write_model_card(
     ]
     if run_config is not None:
         summary = "The config of the run, with paths outside the project cut to their last name"
-        shown = yaml.safe_dump(_without_paths(yaml.safe_load(run_config)), sort_keys=False, allow_unicode=True)
+        shown = config_to_share(run_config)
         sections += ["## Config", f"<details><summary>{summary}</summary>", _fenced("yaml", shown), "</details>"]
     _write(folder, _front_matter(cards, data, scores), sections)
 
@@ -99,7 +99,7 @@ def write_task_card(
     kind = "image-text-to-text" if chat else "zero-shot-image-classification"
     front = {"library_name": library, "tags": ["uniperceiver"], "pipeline_tag": kind}
     front |= {"base_model": base.id} if base.commit else {}  # The hub takes only an id there.
-    facts = {"Starting model": _shortened(base.id), "Task": f"{card.name} ({card.kind})", "Prompt": card.prompt}
+    facts = {"Starting model": short_path(base.id), "Task": f"{card.name} ({card.kind})", "Prompt": card.prompt}
     form = "a LoRA adapter to" if library == "peft" else "a checkpoint of the same class as"
     # For an adapter, a pipeline would otherwise take the preprocessing of the starting model.
     parts = ("processor",) if chat else ("image_processor", "tokenizer")
@@ -192,7 +192,7 @@ def _fenced(language: str, code: str) -> str:
     return f"{fence}{language}\n{code.rstrip()}\n{fence}"
 
 
-def _shortened(value: str) -> str:
+def short_path(value: str) -> str:
     """`value` itself, unless it is a path that starts at a root, a home or a parent folder."""
     path = PureWindowsPath(value)  # It understands both kinds of slash, on any system.
     if not (path.root or value.startswith("~") or path.parts[:1] == ("..",)):
@@ -201,9 +201,14 @@ def _shortened(value: str) -> str:
     return "..." if is_home else f".../{path.name}"
 
 
+def config_to_share(text: str) -> str:
+    """A run's YAML with a `short_path` for each path."""
+    return yaml.safe_dump(_without_paths(yaml.safe_load(text)), sort_keys=False, allow_unicode=True)
+
+
 def _without_paths(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: item if key in _TEXT_KEYS else _without_paths(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_without_paths(item) for item in value]
-    return _shortened(value) if isinstance(value, str) else value
+    return short_path(value) if isinstance(value, str) else value

@@ -7,9 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import yaml
+
 from uniperceiver.errors import InputError
 from uniperceiver.loading import storage
 from uniperceiver.loading.facts import format_score
+from uniperceiver.loading.model_card import config_to_share
 from uniperceiver.metrics.report import headline
 from uniperceiver.report.charts import Points, line_chart
 from uniperceiver.report.confusion import Confusion, read_confusion
@@ -29,7 +32,7 @@ class History(NamedTuple):
     """For each key of `metrics.jsonl`, its steps and finite values."""
     scores: Mapping[str, Mapping[str, float]]
     config: str
-    """The run's YAML."""
+    """The run's YAML, without local folders."""
     confusions: Mapping[str, Confusion]
 
     def under(self, prefix: str) -> dict[str, dict[str, Points]]:
@@ -59,7 +62,10 @@ def read_history(run: Path) -> History:
             step = line.pop("step")
             for name, value in line.items():
                 series.setdefault(name, []).append((step, value))
-    scores, config = _scores(run / "eval.json"), (run / RUN_CONFIG).read_text(encoding="utf-8", errors="replace")
+    try:
+        scores, config = _scores(run / "eval.json"), config_to_share((run / RUN_CONFIG).read_text(encoding="utf-8"))
+    except (yaml.YAMLError, UnicodeError) as error:
+        raise InputError(f"{run / RUN_CONFIG} is damaged: {error}") from error
     classifiers = [task for task in scores if "balanced_accuracy" in scores[task]]
     confusions = {task: read_confusion(run / "predictions" / f"{task}.json") for task in classifiers}
     return History(series, scores, config, confusions)

@@ -10,6 +10,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.inputs.media_files import require_file
 from uniperceiver.loading.facts import describe_model
 from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.loading.model_card import short_path
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.metrics.chance import chance_warnings
 from uniperceiver.model import ModelConfig
@@ -50,7 +51,7 @@ def write_report(
         body += _model_sections(model, tasks, samples)
     if history is not None:
         body += [tag("h2", "Config"), tag("details", [tag("summary", "config.yaml"), tag("pre", history.config)])]
-    write_page(path, title, body)
+    write_page(path, short_path(title), body)
 
 
 def stored_tasks(

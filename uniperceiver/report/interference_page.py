@@ -11,7 +11,7 @@ from torch import Tensor
 
 from uniperceiver.errors import InputError
 from uniperceiver.files import read_versioned_json, write_json
-from uniperceiver.loading.model_card import _shortened
+from uniperceiver.loading.model_card import short_path
 from uniperceiver.report.charts import cell, heat_map
 from uniperceiver.report.interference import Estimate, Interference
 from uniperceiver.report.page import Markup, check_page_name, note, row, table, tag, write_page
@@ -80,7 +80,7 @@ def write_interference(path: Path, result: Interference, source: str, notes: Seq
         "A value in brackets is not clear: it lies within two standard errors of 0, and is left uncoloured. "
         "Only clear values count as opposed. Grey: one of the tasks has no gradient in this layer."
     )
-    body = [tag("p", f"{result.batches} batches of each task, on {_shortened(source)}."), *map(note, notes)]
+    body = [tag("p", f"{result.batches} batches of each task, on {short_path(source)}."), *map(note, notes)]
     body += [tag("p", meaning), tag("p", doubt), table(summary(result), HEADING), tag("h2", "By layer"), row(maps)]
     write_page(path, "Task interference", body)
 
