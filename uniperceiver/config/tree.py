@@ -52,7 +52,7 @@ Overrides = Mapping[str, Any] | Sequence[Any]
 
 def _dotted(mapping: Nodes) -> Nodes:
     """With the keys of inner mappings joined to their own."""
-    joined = {}
+    joined: Nodes = {}
     for name, node in mapping.items():
         inner = node.value if isinstance(node.value, dict) else {}
         joined |= {f"{name}.{key}": each for key, each in inner.items()} or {name: node}
