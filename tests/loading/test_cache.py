@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -186,7 +187,9 @@ def test_an_adapter_on_the_hub_and_an_export_from_part_of_a_download(hub, data, 
 
 
 @pytest.mark.parametrize("family", ["siglip", "clip"])
-def test_an_exported_classifier_has_its_crop_its_classes_and_its_lower_case(outside, data, tmp_path, family):
+def test_an_exported_classifier_has_its_crop_its_classes_and_its_lower_case(
+    outside, data, tmp_path, monkeypatch, family
+):
     result = adapt("classes", outside[family], data, tmp_path / "run", "TASKS.classification.CROP 0.75")
     export_task(result, out := tmp_path / "out")
     image = Image.fromarray(torch.randint(256, (40, 56, 3), generator=torch.manual_seed(0)).byte().numpy())
@@ -194,6 +197,10 @@ def test_an_exported_classifier_has_its_crop_its_classes_and_its_lower_case(outs
     found = ours.match(image, texts, task="classification")[0]
     expected = cosines(hf.AutoModel.from_pretrained(out), out, [image], texts)
     assert_close(torch.tensor([list(found.values())]), expected, atol=1e-4, rtol=0)
+    if family == "siglip":
+        export_task(result, tmp_path / "adapter", format="peft")
+        monkeypatch.chdir(tmp_path / "adapter")
+        assert_close(cosines(peft.AutoPeftModel.from_pretrained("."), ".", [image], texts), expected, atol=1e-4, rtol=0)
     card, text = ours.model.config.card("classification"), (out / "README.md").read_text()
     assert "pipeline_tag: zero-shot-image-classification" in text
     assert repr(list(card.label_texts or card.labels)) in text and repr(card.template) in text
@@ -217,3 +224,15 @@ def test_the_card_of_an_export_says_how_to_keep_a_small_picture_s_size(outside, 
     for n in range(28, 96):
         expected = own_resolution(Image.new("RGB", (n, 9)), ours.image_format)
         assert eval(formula, {"n": n, "math": math}) == {"longest_edge": expected}
+
+
+def test_the_code_on_an_adapter_s_card_gives_our_probabilities(outside, data, tmp_path, monkeypatch):
+    result = adapt("classes", outside["clip"], data, tmp_path / "run", "TASKS.classification.MAX_LENGTH 40")
+    export_task(result, out := tmp_path / "out", format="peft")
+    monkeypatch.chdir(out)
+    Image.new("RGB", (24, 24), "red").save("a.jpg")
+    code = (out / "README.md").read_text().split("```python\n")[1].split("\n```")[0]
+    *setup, call = code.replace("FOLDER_OR_HUB_ID", ".").splitlines()
+    exec("\n".join(setup), names := {})
+    found = {each["label"]: each["score"] for each in eval(call, names)}
+    assert found == pytest.approx(Predictor.from_pretrained(result).classify("a.jpg")[0], abs=1e-4)

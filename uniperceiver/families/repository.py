@@ -36,7 +36,7 @@ class Repository:
         self.revision = None if self.is_local else self.folder.name
 
     def _fetch(self, patterns: list[str], *, quiet: bool = False) -> None:
-        if not self.is_local:
+        if not self.is_local and not all((self.folder / pattern).is_file() for pattern in patterns):
             hub.download(f"{self.name}@{self.revision}", patterns, self.options, quiet=quiet)
 
     @cached_property
@@ -92,14 +92,14 @@ class Repository:
     def weight_files(self, filenames: tuple[str, ...] = MODEL_WEIGHTS) -> list[Path]:
         """The first of `filenames` that the model has, or its shards."""
         for filename in filenames:
-            self._fetch([filename])
-            if (self.folder / filename).is_file():
-                return [self.folder / filename]
-            if index := self.json(f"{filename}.index.json"):
-                self._fetch(shards := sorted(set(index.get("weight_map", {}).values())))
-                for shard in (shard for shard in shards if not (self.folder / shard).is_file()):
-                    raise InputError(f"{self.name} lacks {shard}, which {filename}.index.json lists.")
+            index = None if (self.folder / filename).is_file() else self.json(f"{filename}.index.json")
+            shards = sorted(set(index.get("weight_map", {}).values())) if index else [filename]
+            self._fetch(shards)
+            missing = [shard for shard in shards if not (self.folder / shard).is_file()]
+            if not missing:
                 return [self.folder / shard for shard in shards]
+            if index:
+                raise InputError(f"{self.name} lacks {missing[0]}, which {filename}.index.json lists.")
         raise InputError(f"{self.name} has no {' or '.join(filenames)}.")
 
 
