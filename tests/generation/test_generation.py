@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -6,8 +7,9 @@ import torch
 from torch.testing import assert_close
 
 from uniperceiver import InputError
+from uniperceiver.generation.reply import Generation, Reply
 from uniperceiver.layers import attention
-from uniperceiver.model import captions
+from uniperceiver.model import Decoding, captions
 from uniperceiver.moe import FusedExperts
 from uniperceiver.segments import Segment
 
@@ -161,3 +163,39 @@ def test_many_beams_read_only_the_keys_that_they_see(monkeypatch):
 def test_options_past_their_limits_are_refused_by_name(options, flag):
     with pytest.raises(InputError, match=flag):
         tiny.model().generate(tiny.pixels(1), **options)
+
+
+@pytest.mark.parametrize("name", tiny.VARIANTS)
+@pytest.mark.parametrize("beams", [1, 2])
+@torch.no_grad()
+def test_replies_that_join_late_are_those_of_a_batch_of_their_own(name, beams, monkeypatch):
+    monkeypatch.setattr("uniperceiver.generation.loop._FIRST_ROOM", 2)  # So that the cache must grow.
+    model, images = tiny.model(tiny.VARIANTS[name]), tiny.pixels(3)
+    card = replace(model.config.card("caption"), decoding=Decoding(beams, max_tokens=7, min_tokens=5))
+    decoder, replies = model.decoder(card), [Reply(card.decoding, tiny.END) for _ in images]
+    for row, reply in enumerate(replies):
+        decoder.add(model.prefix(images[[row]], [[4] * (3 - row)], card), [reply])
+        decoder.step()
+    decoder.finish()
+    for row, reply in enumerate(replies):
+        alone = model.generate(images[[row]], prompt_ids=[[4] * (3 - row)], task=card, return_dict_in_generate=True)
+        assert_close(Generation.of([reply], tiny.END, 7, model.device), alone, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("script", "taught", "length"),
+    [
+        ([5] * 400, 0, 96),
+        ([3, 4, 5] * 200, 0, 144),
+        ([*range(2, 22)] * 50, 0, 768),
+        ([3, 4, 5, 6, 6, 6, 7] * 40, 0, None),  # A table of forty equal rows.
+        ([token for row in range(150) for token in (8 + row % 7, 8 + row // 7, 3, 3, 4)], 0, None),
+        ([5] * 400, 401, None),
+    ],
+)
+def test_a_loop_is_ended_and_a_table_is_not(script, taught, length):
+    reply = Reply(Decoding(max_tokens=2000, taught_tokens=taught), end=1)
+    for token in [*script, 1]:
+        if reply.finish_reason is None:
+            reply.extend([0], [token], [0.0])
+    assert (reply.finish_reason, len(reply.tokens)) == (("length", length) if length else ("stop", len(script) + 1))

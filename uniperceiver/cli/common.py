@@ -1,6 +1,7 @@
 """Arguments that several commands share."""
 
 import argparse
+import os
 import runpy
 from collections.abc import Mapping
 from inspect import isclass
@@ -41,8 +42,12 @@ def add_predictor_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load_predictor(options: argparse.Namespace) -> "Predictor":
+    import torch
+
     from uniperceiver.inference.predictor import Predictor
 
+    if "LOCAL_RANK" in os.environ and torch.cuda.is_available():  # Under torchrun, each rank has a GPU of its own.
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     return Predictor.from_pretrained(
         options.model, device=options.device, dtype=options.dtype, batch_size=options.batch_size
     )

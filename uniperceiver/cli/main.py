@@ -34,6 +34,7 @@ _COMMANDS = (
     ("classify", "Choose among labels for images and clips.", predict.add_classify_arguments, predict.classify),
     ("match", "Compare images and clips with texts.", predict.add_match_arguments, predict.match),
     ("answer", "Answer a question about images and clips.", predict.add_answer_arguments, predict.answer),
+    ("extract", "Read documents into JSON, with a confidence.", predict.add_extract_arguments, predict.extract),
     ("chat", "Talk with a chat model about pictures and documents.", chat.add_arguments, chat.run),
     ("classify-text", "Choose among labels for sentences.", predict_text.add_classify_arguments, predict_text.classify),
     ("fill", "Suggest words for each [MASK] in a text.", predict_text.add_fill_arguments, predict_text.fill),

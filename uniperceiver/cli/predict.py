@@ -1,15 +1,19 @@
-"""`uniperceiver caption`, `classify`, `match` and `answer`."""
+"""`uniperceiver caption`, `classify`, `match`, `answer` and `extract`."""
 
 import argparse
+import json
 import logging
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from uniperceiver.cli.common import add_predictor_arguments, load_predictor
 from uniperceiver.cli.output import emit, ranked
 from uniperceiver.errors import InputError, UnreadableInputs
+from uniperceiver.fields.values import leaves
 from uniperceiver.inputs.media_files import find_media
 from uniperceiver.progress import ProgressBar
 
@@ -19,6 +23,7 @@ logger = logging.getLogger(__name__)
 def _add_files(parser: argparse.ArgumentParser) -> None:
     add_predictor_arguments(parser)
     parser.add_argument("files", nargs="+", metavar="FILE", help="images, videos or folders of them")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="a .jsonl or .csv to add to, for the files it lacks")
 
 
 def add_caption_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,16 +32,21 @@ def add_caption_arguments(parser: argparse.ArgumentParser) -> None:
     add_decoding_arguments(parser)
 
 
+def _add_limits(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--resolution", type=int, metavar="N", help="a picture's longest side before it is tiled")
+    parser.add_argument("--max-tokens", type=int, metavar="N", help="the longest reply")
+
+
+def add_extract_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_files(parser)
+    parser.add_argument("--schema", type=Path, metavar="FILE", help="a JSON Schema; by default the one that was taught")
+    _add_limits(parser)
+
+
 def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--resolution",
-        type=int,
-        metavar="PIXELS",
-        help="a picture's longest side before a chat model cuts it into tiles",
-    )
+    _add_limits(parser)
     parser.add_argument("--beams", type=int, metavar="N", help="1 is greedy; by default as stored with the model")
     parser.add_argument("--length-penalty", type=float, metavar="X", help="higher favours longer replies")
-    parser.add_argument("--max-tokens", type=int, metavar="N", help="the longest reply")
     parser.add_argument("--no-repeat-ngram", type=int, metavar="N", help="write no run of N tokens twice")
     parser.add_argument("--repetition-penalty", type=float, metavar="X", help="above 1, discourage repeated tokens")
     sampling = parser.add_argument_group("sampling", "Any of the first three turns it on.")
@@ -101,26 +111,71 @@ def answer(options: argparse.Namespace) -> int:
     return _for_files(options, "answer", partial(predictor.answer, **asked, **decoding_options(options)))
 
 
-def _for_files(options: argparse.Namespace, key: str, predict: Callable[[list[Any]], Sequence[Any]]) -> int:
-    """Print a result for each page as it comes. A bad one is reported and passed over, and the status is then 1."""
-    from uniperceiver.inputs.pages import Page, pages_of
+def extract(options: argparse.Namespace) -> int:
+    from uniperceiver.fields.schema import properties_of
 
-    pages, failed = (page for file in find_media(options.files) for page in pages_of(file)), 0
-    shown = None if getattr(options, "labels", None) or hasattr(options, "texts") else 5
+    predictor, limits = load_predictor(options), {"max_tokens": options.max_tokens, "resolution": options.resolution}
+    names = list(properties_of(predictor.fields_task(options.schema, options.trained_task).schema))
+    predict = partial(predictor.extract, schema=options.schema, task=options.trained_task, **limits)
+    return _for_files(options, "fields", predict, names)
+
+
+def _for_files(
+    options: argparse.Namespace, key: str, predict: Callable[[list[Any]], Sequence[Any]], names: list[str] | None = None
+) -> int:
+    """Give a result for each page as it comes. A bad one is reported and passed over, and the status is then 1.
+
+    `extract` reads the pages of a file together. Under torchrun, the ranks take the files in turn.
+    """
+    from uniperceiver.cli.rows import RowFile
+    from uniperceiver.inputs.pages import pages_of
+
+    out, failed = None if options.out is None else RowFile(options.out, key, names), 0
+    files = islice(
+        find_media(options.files), int(os.environ.get("RANK", 0)), None, int(os.environ.get("WORLD_SIZE", 1))
+    )
+    pages = (page for file in files for page in ([file] if key == "fields" else pages_of(file)))
+    waiting = (page for page in pages if not (out and out.has(_place(page))))
+    if out:
+        logger.info("%s has %d rows already. Going on with the files that it lacks.", options.out, len(out))
     with ProgressBar("Files") as bar:
-        while chunk := list(islice(pages, options.batch_size)):
+        while chunk := list(islice(waiting, options.batch_size)):
             try:
                 results = predict(chunk)
             except UnreadableInputs as error:
                 results = error.results
             for page, result in zip(chunk, results, strict=True):
-                if isinstance(result, InputError):
+                row = _place(page) | _outcome(key, result)
+                if "error" in row:
                     logger.error("%s", result)
                     failed += 1
-                    continue
-                row = {"file": str(page.source), "page": page.number} if isinstance(page, Page) else {"file": str(page)}
-                ending = {"finish_reason": result.finish_reason} if hasattr(result, "finish_reason") else {}
-                text = ranked(str(page), result, shown) if key == "scores" else f"{page!s}: {result}"
-                emit(options.json, {**row, key: result, **ending}, text)
+                if out is not None:
+                    out.add(row)
+                elif "error" not in row:
+                    emit(options.json, row, _as_text(str(page), key, result, options))
             bar.update(len(chunk))
+    if out is not None:
+        out.flush()
+        logger.info("Added %d rows to %s.", bar.done, options.out)
     return 1 if failed else 0
+
+
+def _place(page: Any) -> dict[str, Any]:
+    return {"file": str(page.source), "page": page.number} if hasattr(page, "number") else {"file": str(page)}
+
+
+def _outcome(key: str, result: Any) -> dict[str, Any]:
+    if isinstance(result, InputError):
+        return {"error": str(result)}
+    if key == "fields":
+        return result._asdict()
+    return {key: result} | ({"finish_reason": result.finish_reason} if hasattr(result, "finish_reason") else {})
+
+
+def _as_text(name: str, key: str, result: Any, options: argparse.Namespace) -> str:
+    if key == "scores":
+        return ranked(name, result, None if getattr(options, "labels", None) or hasattr(options, "texts") else 5)
+    if key != "fields":
+        return f"{name}: {result}"
+    values = {at: json.dumps(value, ensure_ascii=False) for at, value in leaves(result.fields).items()}
+    return "\n".join([name, *(f"  {result.confidence[at]:4.2f}  {at[1:]}: {value}" for at, value in values.items())])

@@ -8,7 +8,7 @@ from uniperceiver.model import ModelConfig
 from uniperceiver.moe.capacity import Priority
 from uniperceiver.moe.mlp import Activation
 
-_VISUAL = ("caption", "retrieval", "classification", "vqa")
+_VISUAL = ("caption", "retrieval", "classification", "vqa", "fields")
 _CLASSIFYING = ("classification", "text_classification")
 _GENERATING = ("caption", "vqa")
 
@@ -165,7 +165,7 @@ KEYS: dict[str, Key] = {
 }
 
 TASK_KEYS: dict[str, Key] = {
-    "TYPE": Key(str, None, "`caption`, `retrieval`, `classification`, `vqa`, `masked_words`, `text_classification`, or a plug-in's."),
+    "TYPE": Key(str, None, "`caption`, `retrieval`, `classification`, `vqa`, `fields`, `masked_words`, `text_classification`, or a plug-in's."),
     "WEIGHT": Key(float, 1.0, "How often it is drawn. At 0 it is only scored, before and after training."),
     "BATCH_SIZE": Key(int, 32, "Samples per step, over all ranks.", low=1, high=2**20),
     "EVAL_BATCH_SIZE": Key(int, 32, "Samples at a time in evaluation.", low=1, high=2**20),
@@ -192,7 +192,8 @@ TASK_KEYS: dict[str, Key] = {
     "LABELS": Key(str, [], "The classes or answers, in order. By default those of the data.", kinds=("classification", "vqa", "text_classification")),
     "LABEL_TEXTS": Key(str, [], "The words that stand for each of `LABELS`.", kinds=_CLASSIFYING),
     "TEMPLATE": Key(str, None, "Text around a class name (`a photo of {}`), or around sentences (`{a} it is {mask}`).", kinds=_CLASSIFYING),
-    "PROMPT": Key(str, None, "The instruction that follows the image, or a question. By default the starting model's.", kinds=("caption", "vqa", "classification")),
+    "PROMPT": Key(str, None, "The instruction that follows the image, or a question. By default the starting model's.", kinds=(*_GENERATING, "classification", "fields")),
+    "SCHEMA": Key(str, None, "A JSON Schema file for `fields`, under `DATA_ROOT`. By default it is inferred from the data.", kinds=("fields",)),
     "BALANCE": Key(bool, False, "Draw every class equally often in training.", kinds=_CLASSIFYING),
     "MAX_ANSWERS": Key(int, 3000, "Unless it writes its answers, a `vqa` task chooses among this many of the commonest training answers.", low=1, kinds=("vqa",)),
     "MAX_LENGTH": Key(int, None, "Texts are cut to this many tokens. By default the model's positions; for the passages of `masked_words`, 32.", low=2),
@@ -202,12 +203,12 @@ TASK_KEYS: dict[str, Key] = {
     "ROUTE": Key(str, None, "The trained task whose experts it borrows under the `task` router."),
     "TEMPERATURE": Key(str, None, "The name of its learned temperature. By default one per type."),
     "EXTRA_METRICS": Key(str, [], "`METEOR` or `SPICE`, which need Java and the `coco` extra.", kinds=("caption",)),
-    "RESOLUTION": Key(int, None, "The longest side of a picture, in pixels, before a chat model cuts it into tiles. The tile's side is one view. By default questions follow the data, and other tasks take one view.", low=1, kinds=("caption", "vqa", "classification")),
+    "RESOLUTION": Key(int, None, "The longest side of a picture, in pixels, before a chat model cuts it into tiles. The tile's side is one view. By default questions and fields follow the data, and other tasks take one view.", low=1, kinds=(*_GENERATING, "classification", "fields")),
     "CROP": Key(float, None, "The share of the short side that evaluation keeps. By default the starting model's, or 1.", low=0.1, high=1, kinds=_VISUAL),
 
     "DECODE.BEAMS": Key(int, 3, "Beams; 1 is greedy.", low=1, high=1024, kinds=_GENERATING),
     "DECODE.LENGTH_PENALTY": Key(float, 1.0, "A caption's score is divided by its length to this power.", low=-10, high=10, kinds=_GENERATING),
-    "DECODE.MAX_TOKENS": Key(int, None, "The longest reply. By default as long as those of training, and at least 24; for a chat model twice as long, and at least 256.", low=1, kinds=_GENERATING),
+    "DECODE.MAX_TOKENS": Key(int, None, "The longest reply. By default as long as those of training, and at least 24; for a chat model twice as long, and at least 256.", low=1, kinds=(*_GENERATING, "fields")),
     "DECODE.NO_REPEAT_NGRAM": Key(int, 0, "No run of this many tokens is written twice; 0 for no such rule.", kinds=_GENERATING),
     "DECODE.REPETITION_PENALTY": Key(float, 1.0, "Above 1, tokens that were already written become less likely.", low=0.01, high=100, kinds=_GENERATING),
 

@@ -85,6 +85,8 @@ class GraphEncoder:
     """Stands in for the `Encoder` of a model with no gates left, and hands each pass to `run`."""
 
     group: comm.Group = None
+    free_rows = 1
+    """The graph of a step reads one token for each beam."""
 
     def __init__(self, config: ModelConfig, run: Callable[[Call], Tensors]) -> None:
         self.config, self._run = config, run

@@ -13,7 +13,7 @@ from uniperceiver.model import ModelConfig, TaskCard, captions
 from uniperceiver.model.config import BASE
 from uniperceiver.segments import Route, Segment
 
-KINDS = ("caption", "retrieval", "classification", "vqa", "masked_words", "text_classification")
+KINDS = ("caption", "retrieval", "classification", "vqa", "fields", "masked_words", "text_classification")
 
 
 class Sizes(NamedTuple):
@@ -35,7 +35,7 @@ def kinds_of(config: ModelConfig) -> tuple[str, ...]:
     if config.chat:
         return "caption", "vqa", "classification"
     contrastive = not config.text_reads_images or config.experts.stages or any(c.name == BASE for c in config.tasks)
-    return ("retrieval", "classification") if contrastive else KINDS
+    return ("retrieval", "classification") if contrastive else tuple(kind for kind in KINDS if kind != "fields")
 
 
 def trials_of(config: ModelConfig, card: TaskCard) -> list[Trial]:

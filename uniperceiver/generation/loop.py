@@ -1,6 +1,8 @@
 """The one decoding loop. Replies join and leave its batch at any step. K beams, V tokens, F feature width."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import compress
 from typing import Protocol
 
 import torch
@@ -26,6 +28,7 @@ class Stepper(Protocol):
 
     config: ModelConfig
     group: comm.Group
+    free_rows: int
 
     def routing(self, routes: Iterable[Route]) -> Routing: ...
 
@@ -71,7 +74,7 @@ class Decoder:
         self.replies += joining
 
     def step(self) -> list[Reply]:
-        """Give every reply one more token, and return them. Those that have finished leave the batch."""
+        """Take every reply one step on, and return them. Those that have finished leave the batch."""
         assert self._cache is not None
         advanced, self.replies = self.replies, self._advance(self.replies, self._cache, is_first=False)
         return advanced
@@ -83,17 +86,38 @@ class Decoder:
 
     def _advance(self, replies: list[Reply], cache: KVCache, *, is_first: bool) -> list[Reply]:
         """Returns those that go on."""
-        shape = len(replies), cache.groups
-        last = None if is_first else self._tensor([[beam.tokens[-1] for beam in each.beams] for each in replies], shape)
-        written = self._tensor([[len(beam.tokens) for beam in each.beams] for each in replies], shape)
-        logits = self._logits(captions.next_step(self.config, self.task, last, written), cache)
-        parents = pick(replies, logits.unflatten(0, shape))
-        if cache.groups > 1:
+        segments, ready = self._feed(replies, is_first)
+        parents = pick(ready, self._logits(segments, cache).unflatten(0, (len(ready), self.beams)))
+        if self.beams > 1:
             cache.follow(parents)
         staying = [row for row, reply in enumerate(replies) if reply.finish_reason is None]
         if len(staying) < len(replies):
             cache.select(self._tensor(staying, (len(staying),)))
         return [replies[row] for row in staying]
+
+    def _feed(self, replies: list[Reply], is_first: bool) -> tuple[list[Segment], list[Reply]]:
+        """The tokens that the model has yet to read, and the replies that are then ready for their next one.
+
+        Forced tokens go in together, as far as that leaves the step no dearer than reading the weights makes it.
+        """
+        unread = [len(reply.beams[0].tokens) - reply.fed for reply in replies]
+        width = max(min(max(unread, default=1), self.encoder.free_rows // max(len(replies), 1)), 1)
+        width, counts = (1, [0] * len(replies)) if is_first else (width, [min(each, width) for each in unread])
+        ids, positions = [], []
+        for reply, count in zip(replies, counts, strict=True):
+            runs = (beam.tokens[reply.fed : reply.fed + count] + (0,) * (width - count) for beam in reply.beams)
+            ids.append([token for run in runs for token in run])
+            positions.append([reply.fed + at + (not is_first) for at in range(width)] * self.beams)
+            reply.fed += count
+        shape, is_ready = (len(replies), self.beams * width), [a == b for a, b in zip(counts, unread, strict=True)]
+        last = None if is_first else self._tensor(ids, shape)
+        segments = captions.next_step(self.config, self.task, last, self._tensor(positions, shape))
+        if width > 1 or not all(is_ready):  # Only a reply with one beam is forced. No group sees its padding.
+            ends = torch.tensor(counts).clamp(min=1)[:, None]
+            groups = (torch.arange(width) < ends).long().to(self._device) - 1
+            read = (torch.arange(width) == ends - 1) & torch.tensor(is_ready)[:, None]
+            segments = [replace(segments[0], groups=groups, read=read)]
+        return segments, list(compress(replies, is_ready))
 
     def run_uncached(self, prefix: Sequence[Segment], replies: Sequence[Reply]) -> None:
         """The same search, but every step reads all that came before. It is slow, and serves to check the cache."""

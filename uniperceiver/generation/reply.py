@@ -1,7 +1,7 @@
 """One reply while it is generated: its beams, its rules, and why it ended."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -26,17 +26,27 @@ class Reply:
 
     Args:
         rules: applied after those that `decoding` asks for.
+        forced: from what one beam has written to the tokens that must follow, which are then not generated.
         generator: a CPU one, so that a seed gives the same draws on any device.
     """
 
     def __init__(
-        self, decoding: Decoding, end: int, rules: Sequence[Rule] = (), generator: torch.Generator | None = None
+        self,
+        decoding: Decoding,
+        end: int,
+        rules: Sequence[Rule] = (),
+        generator: torch.Generator | None = None,
+        forced: Callable[[Sequence[int]], Sequence[int]] | None = None,
     ) -> None:
         self.decoding, self.end, self.generator = decoding, end, generator
         self.rules = [*rules_for(decoding, end), *rules]
         self.limit = decoding.max_tokens
         self.beams = [Beam(), *[Beam(score=-math.inf)] * (decoding.beams - 1)]
         self.finish_reason: FinishReason | None = None
+        self.fed = 0
+        """How many tokens of each beam the model has read. The next is picked when it has read them all."""
+        self._forced = forced
+        self._add_forced()
 
     @property
     def tokens(self) -> tuple[int, ...]:
@@ -71,10 +81,16 @@ class Reply:
             Beam((*parent.tokens, token), (*parent.logprobs, logprob), parent.score + logprob)
             for parent, token, logprob in zip((self.beams[at] for at in parents), tokens, logprobs, strict=True)
         ]
+        self._add_forced()
         open_beams, length = [beam for beam in self.beams if not self.has_ended(beam)], len(self.beams[0].tokens)
         is_unusual = length > max(self.decoding.min_tokens, self.decoding.taught_tokens)
         if not open_beams or length >= self.limit or (is_unusual and is_looping(open_beams[0].tokens)):
             self.finish_reason = "stop" if self.tokens[-1] == self.end else "length"
+
+    def _add_forced(self) -> None:
+        if self._forced is not None and not self.has_ended(beam := self.beams[0]):
+            tokens = self._forced(beam.tokens)[: max(self.limit - len(beam.tokens), 0)]
+            self.beams = [Beam((*beam.tokens, *tokens), beam.logprobs + (0.0,) * len(tokens), beam.score)]
 
     def _best(self) -> Beam:
         def length(beam: Beam) -> int:

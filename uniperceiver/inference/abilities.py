@@ -1,21 +1,24 @@
 """What a model can be asked. A request whose result could not mean anything is refused, with what to do instead."""
 
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from uniperceiver.errors import InputError
+from uniperceiver.fields.schema import Schema, most_values, prompt_for
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.tiles import check_resolution
 from uniperceiver.model import ModelConfig, TaskCard
-from uniperceiver.model.cards import Media
+from uniperceiver.model.cards import Calibration, Decoding, Media
 from uniperceiver.model.config import BASE
 from uniperceiver.tasks import TASK_TYPES
 
 _CHAT = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _SAMPLING = ("temperature", "top_k", "top_p")
 _DECODING = ("beams", "length_penalty", "max_tokens", "no_repeat_ngram", "repetition_penalty", *_SAMPLING)
+_TOKENS_PER_VALUE = 128
 _CONTRASTIVE = "google/siglip-base-patch16-224"
 
 logger = logging.getLogger(__name__)
@@ -24,7 +27,7 @@ logger = logging.getLogger(__name__)
 def caveat(config: ModelConfig, kind: str, name: str | None = None) -> str | None:
     """What to tell a user who asks for a `kind` of task that the model was not trained on."""
     kinds = {card.kind for card in config.tasks if name != BASE or card.name == BASE}
-    if kind in kinds or not kinds:
+    if kind in kinds or not kinds or (kind == "fields" and config.chat):
         return None
     learned = f"This model can do {', '.join(sorted(kinds))}, but"
     zero_shot = f"This model was not trained on a {kind} task, so the result is zero-shot and may be poor."
@@ -46,7 +49,30 @@ def caveat(config: ModelConfig, kind: str, name: str | None = None) -> str | Non
 
 def require_chat(config: ModelConfig) -> None:
     if not config.chat:
-        raise InputError(f"This model has no chat template, so it cannot chat. Use a model such as {_CHAT}.")
+        raise InputError(
+            f"This model has no chat template, so it can neither chat nor extract. Use a model such as {_CHAT}."
+        )
+
+
+def with_schema(config: ModelConfig, card: TaskCard, schema: Schema | None) -> TaskCard:
+    """What a task has learned of its own confidence holds for its own schema only."""
+    if schema is None and not card.schema:
+        raise InputError(
+            "This model has been taught no fields. Name them with --schema, or teach it with adapt/fields."
+        )
+    if schema is None or (card.schema and schema == json.loads(card.schema)):
+        return card
+    # An untaught model may never close a text, and would then take minutes to reach its last position.
+    room = max(_TOKENS_PER_VALUE * most_values(schema, schema), 2 * _TOKENS_PER_VALUE)
+    decoding = Decoding(max_tokens=int(min(room, config.text.max_length)))
+    return replace(
+        card,
+        schema=json.dumps(schema),
+        prompt=prompt_for(schema),
+        calibration=Calibration(),
+        trained_on=(),
+        decoding=decoding,
+    )
 
 
 def with_prompt(config: ModelConfig, card: TaskCard, prompt: str | None) -> TaskCard:
@@ -61,7 +87,7 @@ def with_prompt(config: ModelConfig, card: TaskCard, prompt: str | None) -> Task
 
 def with_options(config: ModelConfig, format: ImageFormat, card: TaskCard, given: Mapping[str, Any]) -> TaskCard:
     """With those of the arguments of `Predictor.caption` that are not None."""
-    changes = {name: given[name] for name in _DECODING if given[name] is not None}
+    changes = {name: given[name] for name in _DECODING if given.get(name) is not None}
     if changes and not config.generates(card.kind):
         raise InputError(f"This model chooses among answers, so {next(iter(changes))} has no effect. Leave it out.")
     if changes.keys() & set(_SAMPLING):

@@ -12,12 +12,21 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from uniperceiver.data.records import Source
+from uniperceiver.data.records import Record, Source
 from uniperceiver.data.split_names import split_name
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.export import ExportedModel
 from uniperceiver.export.folder import is_exported
-from uniperceiver.inference.abilities import caveat, require_chat, warn_if_media_differ, with_options, with_prompt
+from uniperceiver.fields.confidence import Extraction, read_known
+from uniperceiver.fields.schema import infer_schema, read_schema
+from uniperceiver.inference.abilities import (
+    caveat,
+    require_chat,
+    warn_if_media_differ,
+    with_options,
+    with_prompt,
+    with_schema,
+)
 from uniperceiver.inference.devices import pick_device, pick_dtype
 from uniperceiver.inference.evaluator import evaluate, unseen_records
 from uniperceiver.inference.inputs import (
@@ -35,6 +44,7 @@ from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.model import TaskCard
 from uniperceiver.model.cards import Media
+from uniperceiver.model.config import BASE
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.model.weight_cache import WeightCache
 from uniperceiver.segments import Tiles
@@ -44,6 +54,7 @@ from uniperceiver.tasks import (
     Caption,
     Classification,
     Evaluation,
+    Fields,
     MaskedWords,
     Retrieval,
     Task,
@@ -63,7 +74,7 @@ logger = logging.getLogger(__name__)
 
 
 class Predictor:
-    """Captions, classifies, matches, answers, chats and embeds.
+    """Captions, classifies, matches, answers, extracts, chats and embeds.
 
     Inputs are images, documents or videos: as paths, bytes, open files, PIL images or arrays. Each method returns one
     result per input, in order.
@@ -253,6 +264,40 @@ class Predictor:
                     files.keep(places, answerer.answer(self.model, pixels, asked, encoded, generator))
         return files.results()
 
+    def extract(
+        self,
+        inputs: Inputs,
+        schema: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+        *,
+        max_tokens: int | None = None,
+        resolution: int | None = None,
+        task: str | None = None,
+    ) -> list[Extraction]:
+        """The `fields` of each document, and the `confidence` of each value. `schema` is a JSON Schema, or its file."""
+        files, reader = MediaInputs(inputs), self.fields_task(schema, task, max_tokens, resolution)
+        with evaluating(self.model):
+            for media in files.places:
+                for places, pixels in files.read(media, reader.visuals, self.batch_size):
+                    files.keep(places, map(reader.extraction, reader.read_documents(self.model, pixels)))
+        return files.results()
+
+    def fields_task(
+        self,
+        schema: str | os.PathLike[str] | Mapping[str, Any] | None,
+        name: str | None,
+        max_tokens: int | None = None,
+        resolution: int | None = None,
+    ) -> Fields:
+        """A model that was taught no fields reads them as it came, and not as some other task taught it to answer."""
+        config = self.model.config
+        require_chat(config)
+        is_untaught = all(card.kind != "fields" for card in config.tasks) and any(x.name == BASE for x in config.tasks)
+        card = self._card("fields", "image", name or (BASE if is_untaught else None))
+        card = with_schema(config, card, None if schema is None else read_schema(schema))
+        reader = self._task(Fields, card, {"max_tokens": max_tokens, "resolution": resolution})
+        reader.known = read_known(self.folder and self.folder.parent, [card]).get(card.name)
+        return reader
+
     def embed(
         self,
         inputs: Inputs | None = None,
@@ -317,6 +362,7 @@ class Predictor:
         task: str | None = None,
         task_types: Mapping[str, type[Task]] = TASK_TYPES,
         extra_metrics: Sequence[str] = (),
+        schema: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     ) -> Evaluation:
         """Score the model as a `kind` of task on data. Of data with marked splits, the default is `test`, else `val`.
 
@@ -327,11 +373,18 @@ class Predictor:
             raise InputError(f"Unknown kind of task {kind!r}. {suggest(kind, task_types)}")
         records = records_to_score(task_types[kind], data)
         options = TaskOptions(eval_batch_size=self.batch_size, extra_metrics=tuple(extra_metrics))
+        if kind == "fields":
+            if schema is None and not any(
+                card.schema and task in (None, card.name) for card in self.model.config.tasks
+            ):
+                schema = infer_schema([(record.origin, record.fields) for record in records])
+            reader = self.fields_task(schema, task)
+            reader.options = options
+            return evaluate(self.model, reader, self._unseen(records, reader.card, data))
         # Classes are names, which give nothing away. The answers of the scored questions would.
         found = () if task_types[kind].need == "question" else task_types[kind].find_labels(records, options)
         card = self._card(kind, media_of(records), task, found)
-        is_training_split = isinstance(data, Source) and split_name(data.split or "") == "train"
-        records = unseen_records(records, card, self.folder, asked_for=is_training_split)
+        records = self._unseen(records, card, data)
         if not set(found) <= set(card.labels):
             if len(found) == 1:
                 raise InputError(f"The data have only one label, {found[0]!r}, so there is nothing to choose among.")
@@ -341,6 +394,10 @@ class Predictor:
         return evaluate(
             self.model, task_class(task_types[kind], config)(card, config, self.processor, options), records
         )
+
+    def _unseen(self, records: Sequence[Record], card: TaskCard, data: object) -> list[Record]:
+        is_training_split = isinstance(data, Source) and split_name(data.split or "") == "train"
+        return list(unseen_records(records, card, self.folder, asked_for=is_training_split))
 
     def _card(self, kind: str, media: Media, name: str | None, labels: Sequence[str] | None = None) -> TaskCard:
         config = self.model.config

@@ -26,6 +26,7 @@ _HUB_TASKS = {
     ("retrieval", "video"): "feature-extraction",
     ("vqa", "image"): "image-text-to-text",
     ("vqa", "video"): "video-text-to-text",
+    ("fields", "image"): "image-text-to-text",
     ("masked_words", "text"): "fill-mask",
     ("text_classification", "text"): "text-classification",
 }
@@ -34,6 +35,7 @@ _CALLS = {
     "classification": 'classify("{file}"{labels})',
     "retrieval": 'match("{file}", ["a dog", "a red car"])',
     "vqa": 'answer("{file}", "what is this?")',
+    "fields": 'extract("{file}")',
     "masked_words": 'fill("the sky is [MASK]")',
     "text_classification": 'classify_text("a fine film")',
 }

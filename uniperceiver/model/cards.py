@@ -72,10 +72,18 @@ class Clips:
 
 
 @dataclass(frozen=True)
+class Calibration:
+    """The log-odds that a value is right, as a weighted sum. By default they are the model's own."""
+
+    terms: tuple[str, ...] = ("log-odds",)
+    weights: tuple[float, ...] = (1.0,)
+
+
+@dataclass(frozen=True)
 class TaskCard:
     name: str
     kind: str
-    """`caption`, `retrieval`, `classification`, `vqa`, `masked_words`, `text_classification`, or a user's own."""
+    """A key of `TASK_TYPES`, such as `caption`, or a user's own."""
     media: Media = "image"
     route: str = ""
     """The task whose experts it borrows under the `task` router. By default its own."""
@@ -105,6 +113,9 @@ class TaskCard:
     """The longest side of a picture before a chat model cuts it into tiles. Up to the tile's side, it is one view."""
     enlarge: bool = False
     """Whether a smaller picture is enlarged to that, rather than kept at its own size."""
+    schema: str = ""
+    """The JSON Schema of its fields."""
+    calibration: Calibration = Calibration()
 
     @property
     def route_name(self) -> str:

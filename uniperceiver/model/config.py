@@ -20,6 +20,7 @@ _RELATED = {
     "classification": "retrieval",
     "retrieval": "classification",
     "vqa": "caption",
+    "fields": "vqa",
     "text_classification": "masked_words",
 }
 
@@ -302,7 +303,7 @@ class ModelConfig:
 
     def generates(self, kind: str) -> bool:
         """Whether a kind of task is done token by token. A chat model answers and classifies in that way too."""
-        return kind == "caption" or (self.chat is not None and kind in ("vqa", "classification"))
+        return kind == "caption" or (self.chat is not None and kind in ("vqa", "classification", "fields"))
 
     def pooled_width(self, modality: str) -> int:
         return self.shape(modality).width * (2 if self.side(modality).pool == "lead_mean" else 1)

@@ -54,6 +54,9 @@ class Pass:
 
 
 class Encoder(nn.Module):
+    free_rows = 16
+    """A step on so many tokens takes little longer than on one, since reading the weights bounds it."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config

@@ -56,7 +56,7 @@ def shard_block(block: nn.Module, mesh: Mesh) -> None:
         else:
             _shard(experts, replicas, mesh, set())
     _shard(block, mesh.group("stage", "x", "y", "shard_set"), mesh, kept)
-    register_fsdp_forward_method(block, "merge")
+    register_fsdp_forward_method(block, "prepare")
 
 
 def shard_root(encoder: nn.Module, mesh: Mesh) -> nn.Module:

@@ -16,7 +16,7 @@ from uniperceiver.parallel.mesh import Mesh
 class RemoteBlock(nn.Module):
     """Stands in for a block of another stage, with outputs of the right shapes for the relay to fill."""
 
-    def merge(self, tower: str, choices: Choices) -> Choices:
+    def prepare(self, tower: str, choices: Choices, decodes: bool) -> Choices:
         return choices
 
     def forward(self, spans: list[Span], prompt: str | None, cache: object) -> tuple[list[Tensor | None], list[Load]]:

@@ -65,7 +65,7 @@ def stored_tasks(
         require_file(file)
     records, tasks = [Record(str(file), file) for file in files], []
     for card in (card for card in config.tasks if card.kind in task_types):
-        suits = card.kind == "caption" or (card.kind == "classification" and card.labels)
+        suits = card.kind in ("caption", "fields") or (card.kind == "classification" and card.labels)
         task = task_class(task_types[card.kind], config)(card, config, processor)
         tasks.append(TaskData(task, test=records if suits else ()))
     if files and not any(data.test for data in tasks):

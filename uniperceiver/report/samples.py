@@ -6,11 +6,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from uniperceiver.data.records import Record
+from uniperceiver.fields.scores import Judged, judge
 from uniperceiver.inputs.stills import thumbnail_url
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.report.page import Markup, row, tag
-from uniperceiver.tasks import VQA, Caption, Classification, MaskedWords, Retrieval, Task, TextClassification
+from uniperceiver.tasks import VQA, Caption, Classification, Fields, MaskedWords, Retrieval, Task, TextClassification
 from uniperceiver.tasks.masked_words import MASK
 from uniperceiver.tasks.vqa import question_of
 
@@ -23,6 +24,8 @@ class Sample(NamedTuple):
     """The text that the model read, if any."""
     predicted: str
     reference: str
+    values: Sequence[Judged] = ()
+    """Of a document's fields."""
 
 
 def predict_samples(model: UniPerceiver, task: Task, records: Sequence[Record]) -> list[Sample]:
@@ -30,6 +33,8 @@ def predict_samples(model: UniPerceiver, task: Task, records: Sequence[Record]) 
     with evaluating(model):
         if isinstance(task, MaskedWords):
             return [_filled(model, task, passage) for passage in task.samples(records)[: len(records)]]
+        if isinstance(task, Fields):
+            return list(_with_fields(model, task, records))
         predicted = _predict(model, task, records)
     return [
         Sample(record, record.question or " | ".join(record.texts), text, _reference(task, record))
@@ -55,6 +60,12 @@ def _predict(model: UniPerceiver, task: Task, records: Sequence[Record]) -> Sequ
         return _likeliest(labels, task.predict(model, texts_of, task.encode_labels(model, labels)))
     results = task.evaluate(model, records).predictions
     return [", ".join(f"{key}: {value}" for key, value in each.items() if key != "file") for each in results]
+
+
+def _with_fields(model: UniPerceiver, task: Fields, records: Sequence[Record]) -> Iterator[Sample]:
+    for record, reading in zip(records, task.read_documents(model, task.load(records)), strict=True):
+        found = task.extraction(reading)
+        yield Sample(record, "", "", "", judge(found, found.fields if record.fields is None else task.truth(record)))
 
 
 def _likeliest(labels: Sequence[str], probabilities: Tensor) -> list[str]:
@@ -85,6 +96,11 @@ def sample_section(samples: Mapping[str, Sequence[Sample]]) -> Iterator[Markup]:
 
 def _show(sample: Sample) -> Markup:
     lines = [tag("div", sample.given), tag("b", sample.predicted), tag("div", sample.reference, {"class": "faint"})]
+    for each in sample.values:  # A wrong value has its label beside it.
+        label = tag("span", "" if each.is_right else f" ≠ {each.expected}", {"class": "faint"})
+        lines.append(
+            tag("div", [tag("span", f"{each.pointer[1:]} ({each.confidence:.0%}) "), tag("b", str(each.found)), label])
+        )
     picture = []
     if (file := sample.record.file) is not None:
         picture.append(tag("img", "", {"src": thumbnail_url(file, SIDE), "alt": file.name, "title": file.name}))

@@ -11,6 +11,7 @@ from uniperceiver.data.records import dominant_class
 from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.errors import InputError
 from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.fields.confidence import read_known
 from uniperceiver.inputs.augment import Augment
 from uniperceiver.inputs.tiles import check_resolution, most_detail
 from uniperceiver.loading.processor import UniPerceiverProcessor
@@ -20,6 +21,7 @@ from uniperceiver.model.cards import Media
 from uniperceiver.model.config import BASE
 from uniperceiver.run.architecture import describe_model
 from uniperceiver.run.build_model import build_tokenizer
+from uniperceiver.run.fields import with_schema
 from uniperceiver.run.label_sets import apply_label_set
 from uniperceiver.run.splits import Splits
 from uniperceiver.run.texts import (
@@ -31,6 +33,7 @@ from uniperceiver.run.texts import (
 )
 from uniperceiver.tasks import Task, TaskOptions, task_class
 from uniperceiver.tasks.base import media_of
+from uniperceiver.tasks.fields import Fields
 from uniperceiver.tasks.replies import Replying
 from uniperceiver.tasks.task_data import TaskData
 
@@ -62,6 +65,7 @@ def build_tasks(
             labels = _find_labels(name, kinds[name], splits[name], options[name], stored)
         positions = config.MODEL.TEXT.MAX_LENGTH or start.config.text.max_length
         card = build_card(name, keys, media, labels, start.config, start.image_format.crop, positions)
+        card = with_schema(card, config, splits[name], start.config) if keys.TYPE == "fields" else card
         card = _with_resolution(card, keys, start, splits[name], begun.config if begun else start.config)
         cards.append(replace(card, trained_on=_trained_on(name, splits[name], earlier)))
         if keys.LABEL_SET:
@@ -79,6 +83,8 @@ def build_tasks(
     for name, keys in config.TASKS.items():
         task = kinds[name](architecture.card(keys.TYPE, name=name), architecture, processor, options[name])
         data = splits[name]
+        if isinstance(task, Fields) and not data.train:
+            task.known = read_known(start.folder and start.folder.parent, [task.card]).get(name)
         samples = task.samples(data.train)
         if data.train and not samples:
             raise InputError(f"TASKS.{name}: none of its {len(data.train)} training records can be used.")
@@ -117,7 +123,7 @@ def _with_resolution(card: TaskCard, keys: Config, start: Pretrained, splits: Sp
     for earlier in before.tasks:
         if (earlier.name, earlier.kind) == (card.name, card.kind):
             return replace(card, resolution=earlier.resolution, enlarge=earlier.enlarge)
-    if start.config.chat and card.kind == "vqa" and not is_cropped:
+    if start.config.chat and card.kind in ("vqa", "fields") and not is_cropped:
         return with_resolution_for(card, splits.train or splits.test, format, most_detail(format))
     return card
 
@@ -168,7 +174,7 @@ def build_card(
         crop=keys.CROP or nearest.crop,
         clips=clips if media == "video" else next((card.clips for card in start.tasks if card.name == BASE), Clips()),
         decoding=Decoding(
-            keys.DECODE.BEAMS,
+            1 if keys.TYPE == "fields" else keys.DECODE.BEAMS,
             keys.DECODE.LENGTH_PENALTY,
             keys.DECODE.MAX_TOKENS or (stored.decoding.max_tokens if stored else LEAST_MAX_TOKENS),
             no_repeat_ngram=keys.DECODE.NO_REPEAT_NGRAM,

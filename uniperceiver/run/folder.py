@@ -9,6 +9,7 @@ from pathlib import Path
 
 from uniperceiver.config.load import RESOLVED_HEADING, Config, dump_config, is_resolved, load_config, with_keys
 from uniperceiver.errors import InputError
+from uniperceiver.fields.confidence import KNOWN_VALUES
 from uniperceiver.files import atomic_file, recover_folder
 from uniperceiver.loading import storage
 from uniperceiver.run.given_data import DataFiles, write_data
@@ -51,6 +52,7 @@ def training_files(config: Config) -> list[str]:
     """Patterns for all that training writes over or removes."""
     scored_first = config.EVAL.BEFORE or any(keys.WEIGHT == 0 for keys in config.TASKS.values())
     names = ["model", "checkpoints/step_*", SETUP, "metrics.jsonl", *score_files(config)]
+    names += [KNOWN_VALUES] * any(keys.TYPE == "fields" for keys in config.TASKS.values())
     return names + ["best"] * (config.SOLVER.EVAL_PERIOD != 0) + score_files(config, "before/") * scored_first
 
 

@@ -1,17 +1,19 @@
 """What a run says of itself: before it trains, when it is done, and in its model's card."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from uniperceiver import comm
 from uniperceiver.config.load import Config, dump_config
+from uniperceiver.fields.schema import describe
 from uniperceiver.inference.evaluator import Scores
 from uniperceiver.loading import model_card
 from uniperceiver.metrics.report import headline
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.run.ownership import is_edited, remember
+from uniperceiver.tasks import Fields, Task
 from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.training.trainer import Trainer
 
@@ -37,7 +39,21 @@ def describe_run(sharded: ShardedModel, tasks: Sequence[TaskData], dtype: torch.
         lines.append(
             f"  {data.name} ({data.task.card.kind}): {len(data.train)} training samples, {len(data.test)} to score"
         )
+        lines += [f"    {line}" for line in _settings(data.task)]
     logger.info("%s", "\n".join(lines))
+
+
+def _settings(task: Task) -> Iterator[str]:
+    """What follows from the data, for a task that a chat model is taught."""
+    card, side = task.card, task.config.image.size
+    if isinstance(task, Fields):
+        yield f"fields: {describe(task.schema, task.schema, types=True)}"
+    if task.config.chat and task.replies_in_words:
+        yield f"prompt: {card.prompt!r}"
+        tiles = f"{'' if card.enlarge else 'up to '}{card.resolution} pixels, in tiles of {side}"
+        yield f"pictures: {tiles if card.resolution > side else f'one view of {side} pixels'}"
+        taught = f"; the longest in the data has {card.decoding.taught_tokens}" * bool(card.decoding.taught_tokens)
+        yield f"replies: at most {card.decoding.max_tokens} tokens{taught}"
 
 
 def report_best(trainer: Trainer) -> None:

@@ -1,6 +1,7 @@
 """What a task's data decide: how long its replies may be, and at what resolution it sees pictures."""
 
 import heapq
+import json
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -29,12 +30,16 @@ logger = logging.getLogger(__name__)
 
 def with_room_for(card: TaskCard, records: Sequence[Record], tokenizer: TextTokenizer, start: ModelConfig) -> TaskCard:
     """The card, able to write the longest of these replies. A chat model may go well beyond what it was taught."""
-    texts = (text for each in records for text in (*each.captions, *each.answers))
+    texts = (text for each in records for text in (*each.captions, *each.answers, *_as_json(each)))
     lengths = (len(tokenizer.encode(text)) + 1 for text in heapq.nlargest(_MEASURED, texts, key=_size))
     longest = min(max(lengths, default=0), card.max_length)
     needed = max(2 * longest, _LEAST_CHAT_TOKENS) if start.chat else longest
     most = min(max(needed, card.decoding.max_tokens), card.max_length if not start.chat else start.text.max_length)
     return replace(card, decoding=replace(card.decoding, max_tokens=most, taught_tokens=longest))
+
+
+def _as_json(record: Record) -> list[str]:
+    return [] if record.fields is None else [json.dumps(record.fields, ensure_ascii=False)]
 
 
 def _size(text: str) -> int:

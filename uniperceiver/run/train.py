@@ -28,6 +28,7 @@ from uniperceiver.run.architecture import changed_keys
 from uniperceiver.run.build import build, plan_run
 from uniperceiver.run.build_model import StartingWeights, base_folder, load_weights
 from uniperceiver.run.build_solver import build_mesh, build_parallelism, build_solver_config, with_tower_rates
+from uniperceiver.run.fields import calibrate
 from uniperceiver.run.folder import (
     config_as_begun,
     has_run,
@@ -88,10 +89,11 @@ def train(
             config, start = begin(config, folder, comm.world())
             with _on_first_rank(writing(config, folder, training_files(config), files)):
                 config, trainer, digests, edited = _build_trainer(config, start, resume, task_types, device)
+                earlier_run = start.folder and start.folder.parent
                 del start  # It would keep a second copy of the weights.
                 before = _start(config, trainer, digests, edited)
                 trainer.train()
-                return _finish(config, trainer, before)
+                return _finish(config, trainer, before, earlier_run)
 
 
 def _build_trainer(
@@ -150,13 +152,14 @@ def _start(config: Config, trainer: Trainer, digests: Digests, edited: bool) -> 
     return before
 
 
-def _finish(config: Config, trainer: Trainer, before: Scores) -> Scores:
-    """Save the model, score it, and say how it went."""
+def _finish(config: Config, trainer: Trainer, before: Scores, start: Path | None) -> Scores:
+    """Save the model, score it, and say how it went. `start` is the folder of the run that this one started from."""
     folder, model, tasks = trainer.folder, trainer.model, list(trainer.tasks.values())
     for data in tasks:
         if model.config.vocabulary == "encoded" and isinstance(data.task, Caption | MaskedWords):
             with evaluating(model):  # It is stored with the model, for a quick first prediction.
                 trainer.sharded.call(model.vocabularies.get, data.task.card.route_name)
+    calibrate(trainer, start)
     trainer.saver.save(folder / "model")
     report_best(trainer)
     scores = trainer.evaluator.write_scores(tasks, folder, trainer.model_step)
@@ -164,6 +167,9 @@ def _finish(config: Config, trainer: Trainer, before: Scores) -> Scores:
     for warning in chance_warnings({data.name: scores[data.name] for data in tasks if data.train and data.test}):
         logger.warning("%s", warning)
     report_changes(tasks, before, scores)
+    for data in (data for data in tasks if data.train and data.test):
+        if summary := trainer.evaluator.score(data, "test", trainer.model_step).summary:
+            logger.info("%s", summary)
     return scores
 
 

@@ -7,6 +7,7 @@ from uniperceiver.model import ModelConfig
 from uniperceiver.tasks.base import Evaluation, Task, TaskOptions
 from uniperceiver.tasks.caption import Caption
 from uniperceiver.tasks.classification import ChatClassification, Classification
+from uniperceiver.tasks.fields import Fields
 from uniperceiver.tasks.masked_words import MaskedWords
 from uniperceiver.tasks.retrieval import Retrieval
 from uniperceiver.tasks.text_classification import TextClassification
@@ -33,6 +34,7 @@ TASK_TYPES: Mapping[str, type[Task]] = MappingProxyType(
         "retrieval": Retrieval,
         "classification": Classification,
         "vqa": VQA,
+        "fields": Fields,
         "masked_words": MaskedWords,
         "text_classification": TextClassification,
     }

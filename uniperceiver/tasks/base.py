@@ -54,6 +54,8 @@ class Evaluation:
     metrics: dict[str, float]
     """Times 100 where papers print them so, and `n`, the number of samples."""
     predictions: list[dict[str, Any]] = field(default_factory=list)
+    summary: str = ""
+    """What a person should know besides the scores."""
 
 
 def media_of(records: Sequence[Record]) -> Media:

@@ -117,6 +117,28 @@ class Replying(Task):
             labels = torch.cat([earlier, labels], dim=1)
         return word_batch(config, name, (*inputs, *words), labels, self.options.candidates)
 
+    def new_reply(self, generator: torch.Generator | None = None) -> Reply:
+        return Reply(self.card.decoding, self.config.text.end_id, generator=generator)
+
+    def replies(
+        self,
+        model: UniPerceiver,
+        visuals: Sequence[Visual],
+        conversations: Sequence[Conversation],
+        generator: torch.Generator | None = None,
+    ) -> list[Reply]:
+        """Conversations with equally many tiles are read together, so none is padded. Then all decode in one batch."""
+        replies: dict[int, Reply] = {}
+        decoder = model.decoder(self.card)
+        for views, owners in view_batches([middle_view(each) for each in visuals], self.group):
+            joining = [self.new_reply(generator) for _ in owners]
+            decoder.add(self._read(model, views, [conversations[owner] for owner in owners]), joining)
+            replies = dict(zip(owners, joining, strict=True)) | replies
+            if not self.config.image.connector:  # Other numbers of frames cannot join this batch.
+                decoder.finish()
+        decoder.finish()
+        return [replies[index] for index in range(len(visuals))]
+
     def generate(
         self,
         model: UniPerceiver,
@@ -124,23 +146,15 @@ class Replying(Task):
         conversations: Sequence[Conversation],
         generator: torch.Generator | None = None,
     ) -> list[GeneratedText]:
-        replies: dict[int, Reply] = {}
-        decoder, decoding = model.decoder(self.card), self.card.decoding
-        for views, owners in view_batches([middle_view(each) for each in visuals], self.group):
-            joining = [Reply(decoding, self.config.text.end_id, generator=generator) for _ in owners]
-            decoder.add(self._read(model, views, [conversations[owner] for owner in owners]), joining)
-            replies = dict(zip(owners, joining, strict=True)) | replies
-            if not self.config.image.connector:  # Other numbers of frames cannot join this batch.
-                decoder.finish()
-        decoder.finish()
-        return [GeneratedText.of(self._text(replies[index]), replies[index]) for index in range(len(visuals))]
+        replies = self.replies(model, visuals, conversations, generator)
+        return [GeneratedText.of(self._text(reply), reply) for reply in replies]
 
     def stream(
         self, model: UniPerceiver, visual: Visual, conversation: Conversation, generator: torch.Generator | None = None
     ) -> Iterator[GeneratedText]:
         """One reply in pieces, as they become final. The last has the `finish_reason`."""
         decoder, decoding, shown = model.decoder(self.card), self.card.decoding, ""
-        reply = Reply(decoding, self.config.text.end_id, generator=generator)
+        reply = self.new_reply(generator)
         decoder.add(self._read(model, middle_view(visual), [conversation]), [reply])
         while reply.finish_reason is None:
             # A character whose bytes are spread over several tokens waits for the last of them.

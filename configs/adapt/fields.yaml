@@ -1,0 +1,20 @@
+# Documents to your own JSON: uniperceiver train --config-file adapt/fields DATA my_scans/labels.jsonl
+_BASE_: ../models/low_rank.yaml
+
+MODEL:
+  WEIGHTS: HuggingFaceTB/SmolVLM-256M-Instruct
+
+MOE:
+  RANK: 16
+
+TASKS:
+  fields:
+    TYPE: fields
+    BATCH_SIZE: 2
+    # Confidence is calibrated on these, so a small set spares more of them.
+    VAL_FRACTION: 0.15
+    VAL_LIMIT: 200
+
+SOLVER:
+  EPOCHS: 4
+  BEST_BY: score

@@ -1,0 +1,68 @@
+"""What a run does for a `fields` task: it settles the schema before training, and calibrates confidence after it."""
+
+import json
+import logging
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from uniperceiver.config.load import Config
+from uniperceiver.errors import InputError
+from uniperceiver.fields.confidence import KNOWN_VALUES, read_known, write_known
+from uniperceiver.fields.schema import infer_schema, prompt_for, read_schema
+from uniperceiver.model import ModelConfig, TaskCard
+from uniperceiver.model.encoder import evaluating
+from uniperceiver.parallel.mesh import on_first
+from uniperceiver.run.splits import Splits
+from uniperceiver.tasks.fields import Fields
+from uniperceiver.training.precision import autocast
+from uniperceiver.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def with_schema(card: TaskCard, config: Config, splits: Splits, start: ModelConfig) -> TaskCard:
+    """The card with the schema that was given, or that its data have, and a prompt that names the keys."""
+    keys, stored = config.TASKS[card.name], next((each for each in start.tasks if each.name == card.name), None)
+    if not start.chat:
+        raise InputError(f"TASKS.{card.name} needs a chat model, such as SmolVLM, as MODEL.WEIGHTS.")
+    if keys.SCHEMA is not None:
+        schema = read_schema(Path(config.DATA_ROOT).expanduser() / Path(keys.SCHEMA).expanduser())
+    elif stored and stored.schema and not splits.train:
+        return replace(card, schema=stored.schema, calibration=stored.calibration)
+    else:
+        schema = infer_schema([(each.origin, each.fields) for each in (*splits.train, *splits.val) or splits.test])
+    return replace(card, schema=json.dumps(schema), prompt=prompt_for(schema) if keys.PROMPT is None else keys.PROMPT)
+
+
+def calibrate(trainer: Trainer, start: Path | None) -> None:
+    """Give each trained task's card its calibration, and keep the known values of all tasks in the run's folder.
+
+    `start` is the folder of the run that this one started from.
+    """
+    model, mesh = trainer.model, trainer.mesh
+    trained = {name: data for name, data in trainer.tasks.items() if isinstance(data.task, Fields) and data.train}
+    known = read_known(start, (card for card in model.config.tasks if card.name not in trained))
+    for name, data in trained.items():
+        assert isinstance(data.task, Fields)
+        if not data.val:
+            logger.warning("%s has no validation data, so its confidence is the model's own, uncalibrated.", name)
+            continue
+        logger.info("Calibrating the confidence of %s on %d held-out documents.", name, len(data.val))
+        task = data.task.for_evaluation(mesh.data, trainer.cache)
+        with evaluating(model), autocast(mesh.device, trainer.solver.dtype):
+            trainer.sharded.call(task.calibrate, model, data.train, data.val)
+        data.task.card, data.task.known = task.card, task.known
+        model.config = replace(
+            model.config, tasks=tuple(task.card if x.name == name else x for x in model.config.tasks)
+        )
+        trainer.evaluator.forget(but=())
+        if task.known:
+            known[name] = task.known
+            logger.info(
+                "Near misses in %s are replaced by values from your training data. Those are in %s, outside model/, "
+                "so sharing the model does not share them.",
+                *(", ".join(each.name for each in task.known.fields), trainer.folder / KNOWN_VALUES),
+            )
+    if trained or known:
+        on_first(mesh.world, partial(write_known, trainer.folder, known.values()))

@@ -1,0 +1,113 @@
+"""Reading a document into a JSON object of the user's own fields."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate, chain
+from typing import Any
+
+from uniperceiver.data.records import Record
+from uniperceiver.errors import InputError
+from uniperceiver.fields.blanks import blank_page
+from uniperceiver.fields.confidence import Extraction, KnownValues, Reading, extraction, fit_calibration, fit_known
+from uniperceiver.fields.schema import Schema, conform
+from uniperceiver.fields.scores import field_scores, judge, summary
+from uniperceiver.fields.values import leaves, parse
+from uniperceiver.generation.grammar import Grammar
+from uniperceiver.generation.reply import Reply
+from uniperceiver.inputs.conversation import Conversation
+from uniperceiver.inputs.members import member
+from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.tasks.base import Evaluation
+from uniperceiver.tasks.replies import Replying, warn_of_cut
+from uniperceiver.tasks.visuals import Visual
+
+_BLANK = "a blank page"
+_DOCUMENTS_PER_BLANK, _MOST_BLANKS = 30, 30
+
+
+class Fields(Replying):
+    need = "fields"
+    main_metric = "accuracy"
+    known: KnownValues | None = None
+
+    @cached_property
+    def schema(self) -> Schema:
+        return json.loads(self.card.schema)
+
+    @cached_property
+    def grammar(self) -> Grammar:
+        assert self.config.chat is not None
+        text = self.config.text
+        return Grammar(self.schema, self.config.chat.reply_prefix, self.tokenizer.backend, text.end_id, text.vocab_size)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "grammar"}  # It cannot be pickled.
+
+    def truth(self, record: Record) -> Any:
+        return conform(record.fields, self.schema, self.schema)
+
+    def references(self, record: Record) -> Sequence[str]:
+        return [json.dumps(self.truth(record), ensure_ascii=False)]
+
+    def samples(self, records: Sequence[Record]) -> Sequence[Record]:
+        """With a few pictures that hold nothing, if the schema lets a model say so."""
+        for record in records:
+            if (text := self._misfit(record)) is not None:
+                raise InputError(f"{record.origin} does not fit the schema, at the end of: {text[-120:].strip()}")
+        count = min(3 + len(records) // _DOCUMENTS_PER_BLANK, _MOST_BLANKS, len(records) // 4)
+        blanks = [Record(_BLANK, member(__file__, f"blank{at}.png", blank_page(at)), fields={}) for at in range(count)]
+        return [*records, *(each for each in blanks if self._misfit(each) is None)]
+
+    def _misfit(self, record: Record) -> str | None:
+        return self.grammar.misfit(self.reply_ids(self.references(record)[0]))
+
+    def new_reply(self, generator: Any = None) -> Reply:
+        follower = self.grammar.follower()
+        return Reply(self.card.decoding, self.config.text.end_id, [follower], forced=follower.forced)
+
+    def read_documents(self, model: UniPerceiver, visuals: Sequence[Visual]) -> list[Reading]:
+        asked = [Conversation.about(None, self.card.prompt)] * len(visuals)
+        return [self._reading(reply) for reply in self.replies(model, visuals, asked)]
+
+    def _reading(self, reply: Reply) -> Reading:
+        pieces = self.grammar.pieces(reply.tokens)
+        fields, spans = parse(b"".join(pieces))
+        tokens = list(zip(accumulate(map(len, pieces)), pieces, reply.logprobs, strict=True))
+        logprobs = [
+            sum(logprob for end, piece, logprob in tokens if end > span.start and end - len(piece) < span.stop)
+            for span in spans
+        ]
+        return Reading(fields, dict(zip(leaves(fields), logprobs, strict=False)), reply.finish_reason)
+
+    def extraction(self, reading: Reading) -> Extraction:
+        if self.known is None:
+            return extraction(reading, self.card.calibration)
+        return extraction(reading, self.known.calibration, self.known.fields)
+
+    def _read_all(self, model: UniPerceiver, records: Sequence[Record]) -> list[Reading]:
+        return list(chain(*self.map_batches(records, lambda some: self.read_documents(model, self.load(some)))))
+
+    def calibrate(self, model: UniPerceiver, taught: Sequence[Record], held_out: Sequence[Record]) -> None:
+        """Learn from documents that the model has not been trained on how to judge its values, and which to replace."""
+        readings, truths = self._read_all(model, held_out), [self.truth(each) for each in held_out]
+        self.card = replace(self.card, calibration=fit_calibration(readings, truths))
+        fields = fit_known(readings, truths, map(self.truth, taught))
+        calibration = fit_calibration(readings, truths, fields)
+        self.known = KnownValues(self.card.name, self.card.trained_on, fields, calibration) if fields else None
+
+    def evaluate(self, model: UniPerceiver, records: Sequence[Record]) -> Evaluation:
+        found = [self.extraction(each) for each in self._read_all(model, records)]
+        warn_of_cut(found)
+        judged = [judge(each, self.truth(record)) for each, record in zip(found, records, strict=True)]
+        results = [
+            {
+                "file": str(record.file),
+                **each._asdict(),
+                "wrong": {x.pointer: {"read": x.found, "label": x.expected} for x in own if not x.is_right},
+            }
+            for record, each, own in zip(records, found, judged, strict=True)
+        ]
+        text = summary([str(record.key) for record in records], judged)
+        return Evaluation({**field_scores(judged), "n": len(records)}, results, text)
