@@ -52,6 +52,15 @@ def test_data_in_memory_train_as_their_file_does(data, tmp_path, records, from_f
     assert train(load_config(tmp_path / "run/config.yaml"), eval_only=True) == scores
 
 
+def test_data_that_are_refused_leave_the_runs_own(data, tmp_path, records):
+    config = projects.configure(data, tmp_path, ["retrieval"], "TASKS.retrieval.DATA null SOLVER.MAX_ITER 1")
+    train(config, data=records[:8])
+    stored = (tmp_path / "run/given_data/DATA.jsonl").read_text()
+    with pytest.raises(InputError, match="other data"):
+        train(config, data=records[8:], resume=True)
+    assert [path.read_text() for path in (tmp_path / "run/given_data").iterdir()] == [stored]
+
+
 def test_a_datasets_class_names_are_kept(data, tmp_path):
     datasets = pytest.importorskip("datasets")
     files = sorted(data.glob("classes/*/*.png"))

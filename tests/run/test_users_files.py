@@ -145,7 +145,7 @@ def test_extending_a_run_keeps_the_models_tuned_from_it(data, tmp_path, finished
 def test_a_run_of_an_earlier_release_goes_on_after_being_scored(data, tmp_path, finished):
     (finished / ".written.json").unlink()
     shutil.rmtree(finished / "setup")
-    put(finished / ".gatheringab12_xyz/left")
+    put(finished / ".gathering/left")
     run(data, tmp_path, TASKS, BASE, eval_only=True)
     run(data, tmp_path, TASKS, f"{BASE} SOLVER.MAX_ITER 5", resume=True)
     assert logged(tmp_path)[-1]["step"] == 5 and not list(finished.glob(".gathering*"))

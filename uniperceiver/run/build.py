@@ -1,48 +1,22 @@
 """From a config to a model and its tasks."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import torch
 
 from uniperceiver import comm
 from uniperceiver.config.load import Config
 from uniperceiver.data.contents import Digests
-from uniperceiver.families.pretrained import Pretrained
 from uniperceiver.inference.devices import pick_device
-from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.parallel import Mesh, ShardedModel
-from uniperceiver.run.build_model import StartingWeights, build_model, load_start, load_weights
+from uniperceiver.run.build_model import build_model, load_start, load_weights
 from uniperceiver.run.build_solver import build_mesh
 from uniperceiver.run.build_tasks import build_tasks
 from uniperceiver.run.names import with_task_names
-from uniperceiver.run.splits import Splits, inherited_digests, read_splits
+from uniperceiver.run.splits import inherited_digests, read_splits
 from uniperceiver.tasks import TASK_TYPES, Task
 from uniperceiver.tasks.task_data import TaskData
-
-
-class Plan(NamedTuple):
-    """All that a run is made of, before any memory is taken for its model."""
-
-    model: UniPerceiver
-    """On the meta device."""
-    weights: StartingWeights
-    processor: UniPerceiverProcessor
-    tasks: list[TaskData]
-
-
-def plan_run(
-    config: Config,
-    start: Pretrained,
-    splits: Mapping[str, Splits],
-    task_types: Mapping[str, type[Task]],
-    *,
-    training: bool,
-    begun: UniPerceiverProcessor | None = None,
-) -> Plan:
-    architecture, processor, tasks = build_tasks(config, start, splits, task_types, training=training, begun=begun)
-    return Plan(*build_model(config, start, architecture, training=training), processor, tasks)
 
 
 def build(
@@ -58,6 +32,7 @@ def build(
     config = with_task_names(config, start.config if training else None, None)
     earlier = inherited_digests(config, start) if earlier is None else earlier
     splits = read_splits(config, task_types, training=training, earlier=earlier, group=group)
-    model, weights, processor, tasks = plan_run(config, start, splits, task_types, training=training)
-    mesh = Mesh(device=pick_device(config.MODEL.DEVICE)) if device is None else build_mesh(config, model.config, device)
+    architecture, processor, tasks = build_tasks(config, start, splits, task_types, training=training)
+    model, weights = build_model(config, start, architecture, training=training)
+    mesh = Mesh(device=pick_device(config.MODEL.DEVICE)) if device is None else build_mesh(config, architecture, device)
     return load_weights(config, model, weights, mesh, training=training), processor, tasks

@@ -105,11 +105,10 @@ def _periods(config: Config, tasks: Sequence[TaskData]) -> dict[str, Any]:
     # Validating costs about as much per record as training does, and should take a small share of the time.
     affordable = 4 * max(len(data.val) / data.batch_size for data in tasks)
     period = math.ceil(max(min(epoch, _LONGEST_EVAL_PERIOD), affordable))
+    warmup = min(steps // 10, SolverConfig.warmup_iters)
     return {
         "max_iter": steps,
-        "warmup_iters": min(steps // 10, SolverConfig.warmup_iters)
-        if solver.WARMUP_ITERS is None
-        else solver.WARMUP_ITERS,
+        "warmup_iters": warmup if solver.WARMUP_ITERS is None else solver.WARMUP_ITERS,
         "eval_period": period if solver.EVAL_PERIOD is None else solver.EVAL_PERIOD,
         "validate_start": bool(solver.EPOCHS or solver.PATIENCE),
     }

@@ -69,8 +69,7 @@ def build_tasks(
         card = _with_resolution(card, keys, start, splits[name], begun.config if begun else start.config)
         cards.append(replace(card, trained_on=_trained_on(name, splits[name], earlier)))
         if keys.LABEL_SET:
-            labels, wording, splits[name] = apply_label_set(config, name, splits[name], start.tokenizer)
-            cards[-1] = replace(cards[-1], labels=labels, label_texts=wording)
+            cards[-1], splits[name] = apply_label_set(config, cards[-1], splits[name], start.tokenizer)
     texts = chain.from_iterable(kinds[card.name].texts(card, splits[card.name].train) for card in cards)
     tokenizer = begun.tokenizer if begun and start.tokenizer is None else build_tokenizer(config, start, texts)
     for at, card in enumerate(cards):

@@ -17,8 +17,9 @@ from uniperceiver.inference.devices import pick_device
 from uniperceiver.inference.evaluator import check_files
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.parallel.estimate import Estimate, Setup, Workload, estimate
-from uniperceiver.run.build import plan_run
+from uniperceiver.run.build_model import build_model
 from uniperceiver.run.build_solver import build_parallelism, build_recompute, build_solver_config
+from uniperceiver.run.build_tasks import build_tasks
 from uniperceiver.run.placeholder_data import ASSUMED, with_placeholders
 from uniperceiver.run.resuming import begin, check_resumable
 from uniperceiver.run.splits import read_splits
@@ -66,7 +67,8 @@ def dry_run(
             config, task_types = with_placeholders(config, task_types)
             splits, from_data = read_splits(config, task_types, training=True), False
             logger.warning("A real start would stop here: %s\nPlanning from the keys instead: %s.", error, ASSUMED)
-        model, _, processor, tasks = plan_run(config, start, splits, task_types, training=True)
+        architecture, processor, tasks = build_tasks(config, start, splits, task_types, training=True)
+        model, _ = build_model(config, start, architecture, training=True)
         check_trainable(model, tasks)
         if from_data:
             check_files(tasks)

@@ -12,7 +12,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.fields.confidence import KNOWN_VALUES
 from uniperceiver.files import atomic_file, recover_folder
 from uniperceiver.loading import storage
-from uniperceiver.run.given_data import DataFiles, write_data
+from uniperceiver.run.given_data import DataFiles
 from uniperceiver.run.ownership import check_ours, claiming, has_list
 from uniperceiver.run.setup import SETUP
 from uniperceiver.run.splits import builtin_data, write_builtin_data
@@ -62,8 +62,7 @@ def open_folder(folder: Path) -> Iterator[None]:
     with exclusive(folder):
         for name in (*MODELS, SETUP):
             recover_folder(folder / name)
-        for scratch in (folder / SCRATCH, *folder.glob(SCRATCH + "[a-z0-9_]" * 8)):  # As earlier releases named it.
-            shutil.rmtree(scratch, ignore_errors=True)
+        shutil.rmtree(folder / SCRATCH, ignore_errors=True)
         yield
 
 
@@ -71,7 +70,7 @@ def open_folder(folder: Path) -> Iterator[None]:
 def writing(config: Config, folder: Path, names: Sequence[str], given: DataFiles) -> Iterator[None]:
     """Take these `names` in an open folder for this run, unless something of a user's has one.
 
-    It also writes the data that are built in, or `given` in memory.
+    That includes the folder of the `given` data. It also writes the data that are built in.
     """
     names = [*names, *["data"] * bool(builtin_data(config)), *{path.parent.name for path in given}]
     if _is_of_an_earlier_release(folder):
@@ -80,7 +79,6 @@ def writing(config: Config, folder: Path, names: Sequence[str], given: DataFiles
         check_ours(folder, names)
     with claiming(folder, names):
         write_builtin_data(config)
-        write_data(given)
         yield
 
 

@@ -5,7 +5,8 @@ run's config describes them, loader processes share them, and the run can be res
 import hashlib
 import io
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -27,7 +28,7 @@ DataFiles = Mapping[Path, Mapping[str, Any]]
 
 
 def place_data(config: Config, data: GivenData, folder: Path) -> tuple[Config, DataFiles]:
-    """A config that names files in `folder`, and what `write_data` is to put in them."""
+    """A config that names files in `folder`, and what `written_data` is to put in them."""
     if isinstance(data, str | Path):
         raise InputError("`data` takes records or a data set in memory. Give a path as the config's DATA.")
     if isinstance(data, Mapping) and data.keys() <= config.TASKS.keys():
@@ -50,17 +51,30 @@ def place_data(config: Config, data: GivenData, folder: Path) -> tuple[Config, D
     return with_keys(config, values), files
 
 
-def write_data(files: DataFiles) -> None:
-    for path, splits in files.items():
-        with atomic_file(path) as temporary:
-            if path.suffix == ".parquet":
-                _joined(splits).to_parquet(temporary)
-                continue
-            with temporary.open("w", encoding="utf-8") as file:
-                for split, rows in splits.items():
-                    for row in rows:
-                        columns = _columns(row) | ({"split": split} if split else {})
-                        file.write(json.dumps(columns, default=partial(_plain, folder=path.parent)) + "\n")
+@contextmanager
+def written_data(files: DataFiles) -> Iterator[None]:
+    """Write the files. If the block refuses them, those of the run that is in the folder are put back."""
+    with ExitStack() as undo:
+        for path, splits in files.items():
+            if path.exists():
+                undo.callback(path.replace(path.with_suffix(".previous")).replace, path)
+            with atomic_file(path) as temporary:
+                _write(temporary, splits, is_parquet=path.suffix == ".parquet")
+        yield
+        undo.pop_all()
+    for path in files:
+        path.with_suffix(".previous").unlink(missing_ok=True)
+
+
+def _write(path: Path, splits: Mapping[str, Any], *, is_parquet: bool) -> None:
+    if is_parquet:
+        _joined(splits).to_parquet(path)
+        return
+    with path.open("w", encoding="utf-8") as file:
+        for split, rows in splits.items():
+            for row in rows:
+                columns = _columns(row) | ({"split": split} if split else {})
+                file.write(json.dumps(columns, default=partial(_plain, folder=path.parent)) + "\n")
 
 
 def _is_dataset(rows: object) -> bool:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from uniperceiver.config.load import Config, data_path
 from uniperceiver.data.read import read_label_names
@@ -12,24 +11,21 @@ from uniperceiver.data.records import Record
 from uniperceiver.errors import InputError
 from uniperceiver.families.original import original_tokenizer, read_label_set
 from uniperceiver.inputs.tokenizer import TextTokenizer
+from uniperceiver.model import TaskCard
 from uniperceiver.run.splits import Splits
 
 
-class LabelSet(NamedTuple):
-    labels: tuple[str, ...]
-    """Distinct, in class order. ImageNet has two classes called crane: the second is `crane (2)`."""
-    texts: tuple[str, ...]
-    splits: Splits
-    """The task's records, carrying those labels."""
+def apply_label_set(
+    config: Config, card: TaskCard, splits: Splits, tokenizer: TextTokenizer | None
+) -> tuple[TaskCard, Splits]:
+    """The card and the records with the set's labels. `tokenizer` is the starting model's, if it has one.
 
-
-def apply_label_set(config: Config, name: str, splits: Splits, tokenizer: TextTokenizer | None) -> LabelSet:
-    """`tokenizer` is the starting model's, if it has one."""
+    The labels are distinct, in class order. ImageNet has two classes called crane: the second is `crane (2)`.
+    """
+    name = card.name
     keys = config.TASKS[name]
-    path, data = (
-        data_path(config, keys.LABEL_SET),
-        data_path(config, keys.DATA or keys.TEST_DATA or keys.VAL_DATA or config.DATA),
-    )
+    path = data_path(config, keys.LABEL_SET)
+    data = data_path(config, keys.DATA or keys.TEST_DATA or keys.VAL_DATA or config.DATA)
     assert path is not None and data is not None
     if keys.LABELS:
         raise InputError(f"TASKS.{name} has both LABELS and a LABEL_SET. Set one of them to null.")
@@ -55,9 +51,8 @@ def apply_label_set(config: Config, name: str, splits: Splits, tokenizer: TextTo
             if index in by_index
         }
     train, val, test = (_relabel(each, known, path, len(labels)) for each in (splits.train, splits.val, splits.test))
-    return LabelSet(
-        tuple(labels), tuple(texts) if labels != texts else (), replace(splits, train=train, val=val, test=test)
-    )
+    card = replace(card, labels=tuple(labels), label_texts=tuple(texts) if labels != texts else ())
+    return card, replace(splits, train=train, val=val, test=test)
 
 
 def _relabel(records: Sequence[Record], known: Mapping[str, str], path: Path, count: int) -> list[Record]:

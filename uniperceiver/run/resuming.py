@@ -61,13 +61,9 @@ def check_resumable(
             "Set another OUTPUT_DIR, or undo them and --resume."
         )
     if not resume:
-        raise holds_a_run(folder)
+        raise InputError(f"{folder} already holds a run. Add --resume to go on with it, or set another OUTPUT_DIR.")
     if lines:
         logger.warning("The config has changed since the run was last started: %s.", "; ".join(lines.values()))
-
-
-def holds_a_run(folder: Path) -> InputError:
-    return InputError(f"{folder} already holds a run. Add --resume to go on with it, or set another OUTPUT_DIR.")
 
 
 def cannot_resume(folder: Path, reason: str) -> InputError:

@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -25,9 +24,10 @@ from uniperceiver.model.encoder import evaluating
 from uniperceiver.parallel import ShardedModel, joining_ranks
 from uniperceiver.parallel.mesh import on_first
 from uniperceiver.run.architecture import changed_keys
-from uniperceiver.run.build import build, plan_run
-from uniperceiver.run.build_model import StartingWeights, base_folder, load_weights
+from uniperceiver.run.build import build
+from uniperceiver.run.build_model import StartingWeights, base_folder, build_model, load_weights
 from uniperceiver.run.build_solver import build_mesh, build_parallelism, build_solver_config, with_tower_rates
+from uniperceiver.run.build_tasks import build_tasks
 from uniperceiver.run.fields import calibrate
 from uniperceiver.run.folder import (
     config_as_begun,
@@ -39,9 +39,9 @@ from uniperceiver.run.folder import (
     write_config,
     writing,
 )
-from uniperceiver.run.given_data import DataFiles, GivenData, place_data
+from uniperceiver.run.given_data import DataFiles, GivenData, place_data, written_data
 from uniperceiver.run.names import with_task_names
-from uniperceiver.run.resuming import begin, cannot_resume, check_resumable, holds_a_run
+from uniperceiver.run.resuming import begin, cannot_resume, check_resumable
 from uniperceiver.run.setup import digest_splits, note_edits, read_setup, write_setup
 from uniperceiver.run.splits import check_tasks, inherited_digests, read_splits
 from uniperceiver.run.summary import describe_run, report_best, report_changes, write_card
@@ -84,14 +84,13 @@ def train(
         with _on_first_rank(open_folder(folder)):
             if eval_only:
                 return _evaluate(config, folder, resume, task_types, device, files)
-            if files and not resume and on_first(comm.world(), lambda: has_run(folder)):
-                raise holds_a_run(folder)  # Now, since the given data would replace that run's.
             config, start = begin(config, folder, comm.world())
             with _on_first_rank(writing(config, folder, training_files(config), files)):
-                config, trainer, digests, edited = _build_trainer(config, start, resume, task_types, device)
                 earlier_run = start.folder and start.folder.parent
-                del start  # It would keep a second copy of the weights.
-                before = _start(config, trainer, digests, edited)
+                with _on_first_rank(written_data(files)):
+                    config, trainer, digests, edited = _build_trainer(config, start, resume, task_types, device)
+                    del start  # It would keep a second copy of the weights.
+                    before = _start(config, trainer, digests, edited)
                 trainer.train()
                 return _finish(config, trainer, before, earlier_run)
 
@@ -105,8 +104,9 @@ def _build_trainer(
     own = read_digests(folder) if goes_on else {}
     earlier, begun = own or inherited_digests(config, start), read_setup(folder)[1] if own else None
     splits = read_splits(config, task_types, training=True, earlier=earlier, group=world)
-    model, weights, processor, tasks = plan_run(config, start, splits, task_types, training=True, begun=begun)
-    on_first(world, partial(check_resumable, config, folder, splits, model.config, resume=resume))
+    architecture, processor, tasks = build_tasks(config, start, splits, task_types, training=True, begun=begun)
+    on_first(world, lambda: check_resumable(config, folder, splits, architecture, resume=resume))
+    model, weights = build_model(config, start, architecture, training=True)
     check_trainable(model, tasks)
     on_first(world, lambda: check_files(tasks))
     if not goes_on:
@@ -136,8 +136,10 @@ def _start(config: Config, trainer: Trainer, digests: Digests, edited: bool) -> 
     folder, world, tasks = trainer.folder, comm.world(), trainer.tasks.values()
     first = [data for data in tasks if config.EVAL.BEFORE or (config.MODEL.WEIGHTS and not data.train)]
     scored = folder / "before" / "eval.json"
-    before = on_first(world, lambda: json.loads(scored.read_bytes()) if has_run(folder) and scored.exists() else {})
-    if first and not before:
+    before = {}
+    if first and on_first(world, lambda: has_run(folder) and scored.exists()):
+        before = on_first(world, lambda: json.loads(scored.read_bytes()))
+    elif first:
         logger.info("Scoring the starting model.")
         before = trainer.evaluator.write_scores(first, scored.parent, step=0)
     trainer.resume()
@@ -191,9 +193,8 @@ def _evaluate(
         weights = str(own)
     if weights is None and (is_run or not (config.MODEL.INIT.IMAGE or config.MODEL.INIT.TEXT)):
         raise InputError(f"--eval-only needs MODEL.WEIGHTS, or a finished run in {folder}.")
-    with _on_first_rank(
-        writing(config, folder, score_files(config) + score_files(config, "eval_only/") * is_run, files)
-    ):
+    names = score_files(config) + score_files(config, "eval_only/") * is_run
+    with _on_first_rank(writing(config, folder, names, files)), _on_first_rank(written_data(files)):
         earlier = read_digests(folder) if is_run else None
         scored = with_keys(config, {"MODEL.WEIGHTS": weights})
         sharded, _, tasks = build(scored, training=False, task_types=task_types, device=device, earlier=earlier)

@@ -8,8 +8,8 @@ import json
 import logging
 import re
 import shutil
-import threading
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -70,8 +70,7 @@ class CheckpointWriter:
 
     def __init__(self, folder: Path, group: comm.Group = None, *, background: bool = False) -> None:
         self.folder, self.group, self.background = folder, group, background
-        self._thread: threading.Thread | None = None
-        self._errors: list[Exception] = []
+        self._pending: Future[None] | None = None
 
     def save(self, step: int, parts: Parts, values: dict[str, Any]) -> None:
         self.close()
@@ -82,22 +81,15 @@ class CheckpointWriter:
             kind: {name: (value.detach().to("cpu", copy=True), region) for name, (value, region) in some.items()}
             for kind, some in parts.items()
         }
-
-        def write() -> None:
-            try:
-                self._write(step, copies, values)
-            except Exception as error:
-                self._errors.append(error)
-
-        self._thread = threading.Thread(target=write, daemon=True)
-        self._thread.start()
+        thread = ThreadPoolExecutor(1)
+        self._pending = thread.submit(self._write, step, copies, values)
+        thread.shutdown(wait=False)
 
     def close(self) -> None:
         """Wait until the last checkpoint is whole on the disk. Raises what kept it from being so."""
-        if self._thread is not None:
-            self._thread.join()
-        if self._errors:
-            raise self._errors.pop()
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
 
     def _write(self, step: int, parts: Parts, values: dict[str, Any]) -> None:
         path, rank = self.folder / f"step_{step:07d}", comm.rank(self.group)

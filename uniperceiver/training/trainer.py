@@ -59,10 +59,8 @@ class Trainer:
         self.tasks, self.config, self.folder = {data.name: data for data in tasks}, config, folder
         self.seed, self.workers, self.max_bad_files = seed, workers, max_bad_files
         self.cache, self.saver, self.identity = cache or Cache(), saver, identity
-        self.evaluator, self.validates = (
-            Evaluator(sharded, cache),
-            config.eval_period > 0 and any(data.val for data in tasks),
-        )
+        self.evaluator = Evaluator(sharded, cache)
+        self.validates = config.eval_period > 0 and any(data.val for data in tasks)
         self.solver, self.step = Solver(sharded, config), 0
         self.model_step = 0
         """The step whose weights `train` left in the model."""
