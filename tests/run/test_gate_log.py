@@ -27,7 +27,7 @@ def test_a_run_logs_the_gates_decisions_without_their_noise(data, tmp_path, capl
 
 def test_training_and_inspect_name_collapsed_gates_and_a_task_at_chance(data, tmp_path, caplog, capsys):
     lines = [{"file": str(file), "label": f"class {at % 2}"} for at, file in enumerate(data.glob("classes/*/*.png"))]
-    lines += [line | {"label": label, "split": "test"} for line in lines for label in ("class 0", "class 1")]
+    lines[4:] = [line | {"label": label, "split": "test"} for line in lines[4:] for label in ("class 0", "class 1")]
     (tmp_path / "coins.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     coins = f"TASKS.classification.DATA {tmp_path}/coins.jsonl SOLVER.BASE_LR 1e-9 MOE.NUM_EXPERTS 2"
     projects.run(data, tmp_path / "dense", ["classification"], f"{coins} MOE.ROUTER none SOLVER.MAX_ITER 1")

@@ -56,7 +56,8 @@ def by_name(record: Record) -> tuple[int, ...]:
 def _file_digest(file: Path) -> int:
     try:
         with file.open("rb") as stream:
-            return derive_seed(hashlib.sha256(stream.read(_MOST_BYTES)).hexdigest(), stream.seek(0, 2))
+            start = stream.read(_MOST_BYTES)  # Empty files are broken, and no copies of one another.
+            return derive_seed(hashlib.sha256(start).hexdigest() if start else file, stream.seek(0, 2))
     except OSError:  # Training and evaluation report it when they come to it.
         return derive_seed(file)
 
