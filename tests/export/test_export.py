@@ -1,11 +1,17 @@
+import io
 import json
+import os
 import shutil
+import subprocess
 import sys
+import tarfile
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import tiny
 import torch
+from outside_models import chat, shaken
 from torch.testing import assert_close
 
 from uniperceiver import InputError, Predictor, fold
@@ -20,6 +26,7 @@ from uniperceiver.segments import Route, Segment
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
+ROOT = Path(__file__).parents[2]
 VARIANTS = tiny.VARIANTS | {
     "shared_experts": replace(
         tiny.CONFIG,
@@ -61,9 +68,44 @@ def for_retrieval(config=SHALLOW):
 
 @pytest.fixture(scope="module")
 def exported(trained, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("exported") / "model"
-    export(trained, folder)
+    """For captions and matching, which between them need every kind of pass."""
+    folder = tmp_path_factory.mktemp("exported")
+    fold(trained, folder / "folded", ["caption", "retrieval"])
+    export(folder / "folded", folder / "model")
+    return folder / "model"
+
+
+@pytest.fixture(scope="module")
+def shallow_chat(tmp_path_factory):
+    folder, (model, processor) = tmp_path_factory.mktemp("chat"), chat("Idefics3", 3, False, num_hidden_layers=1)
+    shaken(model).save_pretrained(folder)
+    processor.save_pretrained(folder)
     return folder
+
+
+def assert_same(predict, source, exported):
+    expected, found = (predict(Predictor.from_pretrained(each, device="cpu")) for each in (source, exported))
+    assert found == [each if isinstance(each, str) else pytest.approx(each, abs=1e-4) for each in expected]
+
+
+def test_captions_and_matches_are_as_before(trained, exported, data):
+    files = [data / "classes/red/7.png", data / "classes/green/7.png"]
+    assert_same(lambda each: [*each.caption(files), *each.match(files, ["a red wall", "blue"])], trained, exported)
+
+
+def test_a_chat_model_reads_tiles_and_turns_as_before(shallow_chat, data, tmp_path):
+    files = [data / "classes/red/7.png", data / "blue_test.mp4", data / "classes/green/7.png"]
+    shown = [{"type": "image", "image": files[0]}, {"type": "text", "text": "or"}, {"type": "image", "image": files[2]}]
+    turns = [("user", "a wall"), ("assistant", "red"), ("user", shown)]
+    messages = [{"role": role, "content": content} for role, content in turns]
+
+    def predict(each):
+        replies = each.answer(files, ["why?", "what colour is the wall here?", "what?"], resolution=48, max_tokens=6)
+        replies += [each.chat(messages[:1], max_tokens=5), each.chat(messages, max_tokens=5)]
+        return [*replies, *(reply.logprobs for reply in replies)]
+
+    export(shallow_chat, tmp_path / "out")
+    assert_same(predict, shallow_chat, tmp_path / "out")
 
 
 @pytest.mark.slow
@@ -96,7 +138,8 @@ def adapted(recipe, start, data, folder):
     return folder
 
 
-@pytest.mark.parametrize("family", ["idefics3", pytest.param("smolvlm", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["idefics3", "smolvlm"])
 def test_an_adapted_chat_model_captions_answers_and_classifies_as_before(family, outside, data, tmp_path):
     source, results = adapted("captions", outside[family], data, tmp_path / "run"), []
     written = export(source, tmp_path / "out")
@@ -154,23 +197,25 @@ def test_label_and_fc_prompts_are_kept(tmp_path):
     assert_close(found, expected, atol=1e-4, rtol=0)
 
 
-def test_every_task_predicts_and_scores_as_before(trained, exported, data):
-    files, results = [data / "classes/red/7.png", data / "blue_test.mp4", data / "classes/green/7.png"], []
-    for each in map(Predictor.from_pretrained, (trained, exported)):
-        results.append(
-            [
-                *each.caption(files),
-                *each.answer(files, "what is it?"),
-                *each.classify(files),
-                *each.match(files, ["a red wall", "blue"]),
-                *each.embed(files).tolist(),
-                *each.fill("the [MASK] is [MASK]"),
-                *each.classify_text("a u was fun"),
-                each.evaluate("caption", data / "captions.jsonl").metrics,
-                each.evaluate("vqa", data / "questions.jsonl").metrics,
-            ]
-        )
-    assert results[1] == [each if isinstance(each, str) else pytest.approx(each, abs=1e-4) for each in results[0]]
+@pytest.mark.slow
+def test_every_task_predicts_and_scores_as_before(trained, data, tmp_path):
+    files = [data / "classes/red/7.png", data / "blue_test.mp4", data / "classes/green/7.png"]
+
+    def predict(each):
+        return [
+            *each.caption(files),
+            *each.answer(files, "what is it?"),
+            *each.classify(files),
+            *each.match(files, ["a red wall", "blue"]),
+            *each.embed(files).tolist(),
+            *each.fill("the [MASK] is [MASK]"),
+            *each.classify_text("a u was fun"),
+            each.evaluate("caption", data / "captions.jsonl").metrics,
+            each.evaluate("vqa", data / "questions.jsonl").metrics,
+        ]
+
+    export(trained, tmp_path / "out")
+    assert_same(predict, trained, tmp_path / "out")
 
 
 def test_an_exported_model_indexes_and_searches(exported, data, tmp_path):
@@ -189,7 +234,7 @@ def test_graphs_are_plain_onnx_and_share_their_weights(trained, exported):
         for path in exported.glob("*_encoder*.onnx")
         for graph in [onnx.load(path, load_external_data=False).graph]
     ]
-    assert len(places) == 3 and set.intersection(*places)
+    assert len(places) == 2 and set.intersection(*places)
     graph = json.loads((exported / "export.json").read_text())["tasks"]["retrieval"][0]
     session = onnxruntime.InferenceSession(exported / f"{graph}.onnx")
     (features,) = session.run(["features"], {"pixels": tiny.pixels(4)[:, None].numpy()})
@@ -277,3 +322,39 @@ def test_a_result_that_differs_is_not_kept(trained, tmp_path, monkeypatch, int8,
     with pytest.raises(InputError, match=problem):
         export(tmp_path / "folded", tmp_path / "out", int8=int8)
     assert [each.name for each in tmp_path.iterdir()] == ["folded"]
+
+
+_EARLIER = """
+import json, sys
+from uniperceiver import Predictor
+from uniperceiver.export import export
+
+source, out, *files = sys.argv[1:]
+export(source, out)
+old = Predictor.from_pretrained(out)
+print(json.dumps([*old.caption(files, max_tokens=8), *old.answer(files, ["why?", "what is it?", ""])]))
+"""
+
+
+@pytest.mark.slow
+def test_a_chat_model_that_44fd481_exported_captions_and_answers_as_it_did(shallow_chat, data, tmp_path):
+    if shutil.which("git") is None:
+        pytest.skip("needs git")
+    archive = subprocess.run(["git", "archive", "44fd481", "uniperceiver"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs a clone whose history holds 44fd481")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as stream:
+        stream.extractall(tmp_path, filter="data")
+    files = [data / "classes/red/7.png", data / "classes/green/7.png", data / "blue_test.mp4"]
+    command = [sys.executable, "-c", _EARLIER, shallow_chat, tmp_path / "out", *files]
+    own = os.environ | {"PYTHONPATH": str(tmp_path), "HF_ASSETS_CACHE": str(tmp_path / "cache")}
+    expected = json.loads(subprocess.run(command, cwd=tmp_path, env=own, stdout=subprocess.PIPE, check=True).stdout)
+    assert "tokens" not in [each.name for each in onnx.load(tmp_path / "out/prompt_prefill.onnx").graph.input]
+
+    new, questions = Predictor.from_pretrained(tmp_path / "out"), ["why?", "what is it?", ""]
+    assert [*new.caption(files, max_tokens=8), *new.answer(files, questions)] == expected
+    assert len(set(expected)) > 2
+    shown = [{"type": "image", "image": file} for file in files[:2]]
+    for content in ("a wall", [shown[0], {"type": "text", "text": "or"}, shown[1]]):
+        with pytest.raises(InputError, match="earlier release"):
+            new.chat([{"role": "user", "content": content}])

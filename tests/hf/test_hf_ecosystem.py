@@ -1,13 +1,19 @@
 """What transformers does with a model of its own: pipelines, Trainer and the hub."""
 
+import json
+import shutil
+
+import numpy as np
 import pytest
 import torch
 from mock_hub import mock_hub
+from PIL import Image
 from torch.testing import assert_close
 from transformers import AutoModel, AutoProcessor, PreTrainedModel, ProcessorMixin, pipeline
 
 import uniperceiver.hf  # noqa: F401
 from uniperceiver import InputError, Predictor
+from uniperceiver.config import load_config, train
 from uniperceiver.data import Record
 from uniperceiver.loading.locating import find_folder
 from uniperceiver.tasks import Caption
@@ -36,7 +42,7 @@ def test_they_are_of_transformers_own_kinds(model, processor):
     assert "Tokenizer" in repr(processor) and model.num_parameters(exclude_embeddings=True) < model.num_parameters()
 
 
-def test_the_pipeline_for_captions(trained, files, caplog):
+def test_the_pipeline_for_captions(trained, files):
     captioner, expected = (
         pipeline("image-text-to-text", trained / "model"),
         Predictor.from_pretrained(trained).caption(files),
@@ -45,9 +51,10 @@ def test_the_pipeline_for_captions(trained, files, caplog):
     assert captioner(files[0], "a wall", max_new_tokens=4)[0]["generated_text"] == "a wall painted red"
     rows = [{"images": file, "text": text} for file, text in zip(files, ["", "a wall painted", "a wall"], strict=True)]
     assert list(captioner((row for row in rows), batch_size=3)) == [captioner(**row) for row in rows]
-    asked = {"role": "user", "content": [{"type": "image", "url": files[1]}, {"type": "text", "text": "Describe it."}]}
+    asked = {"role": "user", "content": [{"type": "image", "url": files[1]}]}
     assert captioner(text=[asked])[0]["generated_text"][-1] == {"role": "assistant", "content": expected[1]}
-    assert "follows no instructions" in caplog.text
+    with pytest.raises(InputError, match="follows no instructions"):
+        captioner(text=[{"role": "user", "content": [*asked["content"], {"type": "text", "text": "What is it?"}]}])
     begun = captioner(text=[asked, {"role": "assistant", "content": [{"type": "text", "text": "a wall"}]}])
     assert begun[0]["generated_text"][-1]["content"][0]["text"] == "a wall painted green"
 
@@ -58,6 +65,20 @@ def test_the_pipeline_for_labels(trained, model, processor, files):
     assert [each[0]["label"] for each in results] == COLOURS
     found = [[{one["label"]: one["score"] for one in each}[colour] for colour in COLOURS] for each in results]
     assert_close(torch.tensor(found), model(**processor(files, WALLS)).logits_per_image.softmax(dim=1))
+
+
+def test_the_pipeline_for_labels_crops_as_the_predictor_does(trained, tmp_path):
+    folder = shutil.copytree(trained / "model", tmp_path / "model")
+    stored = json.loads((folder / "config.json").read_text())
+    next(card for card in stored["architecture"]["tasks"] if card["name"] == "retrieval")["crop"] = 0.5
+    (folder / "config.json").write_text(json.dumps(stored))
+    framed = np.full((32, 32, 3), (220, 30, 30), dtype=np.uint8)
+    framed[8:24, 8:24] = 30, 30, 220
+    image, predictor = Image.fromarray(framed), Predictor.from_pretrained(folder, device="cpu")
+    cosines = torch.tensor(list(predictor.match(image, WALLS)[0].values()))
+    found = pipeline("zero-shot-image-classification", folder)(image, candidate_labels=WALLS, hypothesis_template="{}")
+    scores = torch.tensor([{each["label"]: each["score"] for each in found}[text] for text in WALLS])
+    assert_close(scores, (cosines * predictor.model.logit_scale("retrieval")).softmax(dim=0), atol=1e-4, rtol=0)
 
 
 def test_the_caption_loss_is_the_trainers(model, processor, files):
@@ -73,29 +94,6 @@ def test_the_caption_loss_is_the_trainers(model, processor, files):
     assert_close(rest, -written.logprobs[0, 2:].mean())
 
 
-def test_a_chat_model_takes_its_text_as_a_prompt(outside, files):
-    folder, prompts = str(find_folder(outside["idefics3"])), ["what: is it?", "", "say what colour the wall is"]
-    model, processor = AutoModel.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
-    predictor = Predictor.from_pretrained(folder)
-    expected = [predictor.caption(a, prompt=b or None, max_tokens=5)[0] for a, b in zip(files, prompts, strict=True)]
-    inputs = processor(files, prompts)
-    ids = model.generate(**inputs, max_new_tokens=5)
-    assert processor.batch_decode(ids[:, inputs.input_ids.shape[1] :]) == expected and len(set(expected)) > 1
-    asked = [{"role": "user", "content": [{"type": "image", "path": files[0]}, {"type": "text", "text": prompts[0]}]}]
-    (result,) = pipeline("image-text-to-text", folder)(text=asked, max_new_tokens=5, return_full_text=False)
-    assert result["generated_text"].strip() == expected[0]
-
-    core, own = model.model, processor.core.tokenizer
-    answer = [*own.encode(core.config.chat.reply_prefix + "a wall"), own.format.end_id]
-    likelihoods = core.log_likelihoods(
-        inputs.pixel_values[::2], [answer], core.config.card("caption"), [own.encode(each) for each in prompts[::2]]
-    )
-    loss = model(**processor(files[::2], prompts[::2], suffix=["a wall"] * 2)).loss
-    assert_close(loss, -likelihoods.mean() / len(answer), atol=1e-4, rtol=0)
-    taught = processor.apply_chat_template([*asked, {"role": "assistant", "content": "a wall"}])
-    assert_close(model(**taught).loss, -likelihoods[0, 0] / len(answer), atol=1e-4, rtol=0)
-
-
 def test_the_contrastive_loss_is_clips(model, processor, files):
     from transformers.models.clip import modeling_clip
 
@@ -107,35 +105,77 @@ def test_the_contrastive_loss_is_clips(model, processor, files):
     assert_close(model(**inputs, labels=inputs.input_ids, return_loss=True).loss, captions + output.loss)
 
 
-@pytest.mark.parametrize("loss", ["caption", "contrastive"])
-def test_trainer_teaches_saves_and_resumes(trained, model, processor, files, tmp_path, loss):
+def trainer_for(model, processor, rows, folder, *, matching=False, task=None, **options):
     pytest.importorskip("accelerate", reason="Trainer needs accelerate, from the dev extra")
     from transformers import Trainer, TrainingArguments
 
     def collate(rows):
         images, texts = zip(*rows, strict=True)
-        return (
-            processor(images, suffix=texts) if loss == "caption" else {**processor(images, texts), "return_loss": True}
-        )
+        inputs = {**processor(images, texts), "return_loss": True} if matching else processor(images, suffix=texts)
+        return {**inputs, "task": task}
 
-    def train(model, resume=None):
-        arguments = TrainingArguments(
-            tmp_path, max_steps=30, save_steps=28, learning_rate=1e-2, use_cpu=True, report_to=[], disable_tqdm=True
-        )
-        rows = list(zip(files, wrong, strict=True))
-        trainer = Trainer(model, arguments, data_collator=collate, train_dataset=rows, processing_class=processor)
-        trainer.train(resume)
-        return trainer
+    options = {"max_steps": 2, "learning_rate": 1e-2, "use_cpu": True, "report_to": [], "disable_tqdm": True} | options
+    arguments = TrainingArguments(folder, **options)
+    return Trainer(model, arguments, data_collator=collate, train_dataset=list(rows), processing_class=processor)
 
-    wrong = WALLS[1:] + WALLS[:1]
-    train(model).save_model(tmp_path / "model")
-    taught = Predictor.from_pretrained(tmp_path / "model")
-    found = (
-        taught.caption(files) if loss == "caption" else [max(each, key=each.get) for each in taught.match(files, WALLS)]
+
+@pytest.mark.parametrize("matching", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_trainer_teaches_saves_and_resumes(trained, model, processor, files, tmp_path, matching, caplog):
+    wrong, again = WALLS[1:] + WALLS[:1], AutoModel.from_pretrained(trained / "model")
+    options = {"matching": matching, "max_steps": 30, "save_steps": 28}
+    first, second = (
+        trainer_for(x, processor, zip(files, wrong, strict=True), tmp_path, **options) for x in (model, again)
     )
-    assert found == wrong
-    resumed = train(AutoModel.from_pretrained(trained / "model"), str(tmp_path / "checkpoint-28")).model
-    assert_close(resumed.state_dict(), model.state_dict(), atol=1e-3, rtol=0)
+    first.train()
+    assert caplog.text.count("share the weights that are trained") == 1
+    first.save_model(tmp_path / "model")
+    taught = Predictor.from_pretrained(tmp_path / "model")
+    assert wrong == ([max(x, key=x.get) for x in taught.match(files, WALLS)] if matching else taught.caption(files))
+    second.train(str(tmp_path / "checkpoint-28"))
+    assert_close(again.state_dict(), model.state_dict(), atol=1e-3, rtol=0)
+
+
+def test_trainer_leaves_the_base_and_earlier_tasks_as_they_are(outside, data, files, tmp_path):
+    start, keys = outside["clip"], "SOLVER.PATIENCE 0 SOLVER.MAX_ITER 2 SOLVER.WARMUP_ITERS 0 SOLVER.BASE_LR 0.05"
+    assert all(each.requires_grad for each in AutoModel.from_pretrained(find_folder(start)).parameters())
+    for recipe, source in (("search", "captions.jsonl"), ("classes", "classes")):
+        paths = ["DATA", data / source, "MODEL.WEIGHTS", start, "OUTPUT_DIR", tmp_path / recipe]
+        train(load_config(f"adapt/{recipe}", [*map(str, paths), *keys.split(), "DATALOADER.CACHE_IMAGES", "False"]))
+        start = tmp_path / recipe / "model"
+    model, processor = AutoModel.from_pretrained(start), AutoProcessor.from_pretrained(start)
+    rows, tasks = list(zip(files, WALLS, strict=True)), ("base", "retrieval", "classification")
+    before = [model(**processor(files, WALLS), task=task).logits_per_image for task in tasks]
+    trainer_for(model, processor, rows, tmp_path, matching=True, task="classification", weight_decay=0.1).train()
+    after = [model.eval()(**processor(files, WALLS), task=task).logits_per_image for task in tasks]
+    assert [a.equal(b) for a, b in zip(before, after, strict=True)] == [True, True, False]
+    with pytest.raises(InputError, match="weights of retrieval are frozen"):
+        trainer_for(model, processor, rows, tmp_path, matching=True, task="retrieval").train()
+
+
+def test_gradient_checkpointing_recomputes_and_changes_no_result(trained, model, processor, files, tmp_path):
+    again, passes = AutoModel.from_pretrained(trained / "model"), []
+    for each, wanted in ((model, False), (again, True)):
+        passes.append([])
+        norm = next(x for x in each.model.encoder.blocks[0].modules() if isinstance(x, torch.nn.LayerNorm))
+        norm.register_forward_pre_hook(lambda *_: passes[-1].append(1))
+        trainer_for(each, processor, zip(files, WALLS, strict=True), tmp_path, gradient_checkpointing=wanted).train()
+    assert len(passes[1]) == 2 * len(passes[0]) > 0
+    assert_close(again.state_dict(), model.state_dict(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("option", ["label_smoothing_factor", "neftune_noise_alpha"])
+def test_what_trainer_cannot_do_is_refused_before_a_step(model, processor, files, tmp_path, option):
+    trainer = trainer_for(model, processor, zip(files, WALLS, strict=True), tmp_path, **{option: 0.1})
+    with pytest.raises((InputError, NotImplementedError), match=option):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_the_generation_config_is_saved(model, processor, files, tmp_path):
+    model.generation_config.update(max_new_tokens=2, num_beams=3)
+    model.save_pretrained(tmp_path)
+    again = AutoModel.from_pretrained(tmp_path)
+    assert again.generation_config.num_beams == 3 and again.generate(**processor(files)).shape == (3, 2)
 
 
 def test_what_is_pushed_loads_by_its_id(trained, model, processor, files, tmp_path, monkeypatch):

@@ -155,11 +155,7 @@ class GraphEncoder:
             raise InputError("An exported model reads plain pixels and texts only. Use the model that it came from.")
         if segment.modality == "image":
             clips, size, frames = data[:, None] if data.dim() == 4 else data, config.image.size, config.image.max_frames
-            if (
-                clips.dim() != 5
-                or clips.shape[2:] != (3, size, size)
-                or (clips.shape[1] > frames and segment.tokens is None)
-            ):
+            if clips.shape[2:] != (3, size, size) or (clips.shape[1] > frames and segment.tokens is None):
                 raise InputError(
                     f"Pixels have shape {list(data.shape)}, but this model reads [batch, 3, {size}, {size}] "
                     f"or clips of at most {frames} such frames."

@@ -13,6 +13,7 @@ from torch import Tensor
 from uniperceiver.errors import InputError, import_extra
 from uniperceiver.files import checksum, read_versioned_json, restore, write_json
 from uniperceiver.loading import storage
+from uniperceiver.loading.folder import write_config
 from uniperceiver.model import ModelConfig
 
 FORMAT_VERSION = 1
@@ -87,5 +88,4 @@ class GraphWriter:
         write_json(
             self._folder / MANIFEST, {"format_version": FORMAT_VERSION, "int8": int8, "tasks": tasks, "files": files}
         )
-        description = {"model_type": "uniperceiver", "format_version": storage.FORMAT_VERSION}
-        write_json(self._folder / storage.CONFIG, {**description, "architecture": dataclasses.asdict(config)})
+        write_config(self._folder, config)

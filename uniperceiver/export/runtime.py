@@ -15,15 +15,16 @@ from uniperceiver.hub import NO_OPTIONS, HubOptions
 from uniperceiver.loading import storage
 from uniperceiver.loading.locating import at_revision, find_folder
 from uniperceiver.loading.model import UniPerceiver
-from uniperceiver.model import TaskCard
+from uniperceiver.model import ModelConfig, TaskCard
+from uniperceiver.model.captions import one_view_tokens
 from uniperceiver.segments import Segment
 
 
 class _Sessions:
     """A graph is loaded when it is first run, so those of other tasks take no memory."""
 
-    def __init__(self, folder: Path) -> None:
-        self._runtime = import_extra("onnxruntime", "onnx", "An exported model")
+    def __init__(self, folder: Path, config: ModelConfig) -> None:
+        self._runtime, self._config = import_extra("onnxruntime", "onnx", "An exported model"), config
         self._folder, self.names = folder.absolute(), read_graph_names(folder)
         self._loaded: dict[str, Any] = {}
 
@@ -32,6 +33,10 @@ class _Sessions:
             self._loaded[graph] = self._load(graph)
         session = self._loaded[graph]
         feed = {each.name: inputs[each.name].detach().contiguous().numpy() for each in session.get_inputs()}
+        if "tokens" in inputs and "tokens" not in feed:  # Such a graph puts its own tokens around the frames.
+            usual = one_view_tokens(self._config, inputs["pixels"].shape[1])
+            if any(row != usual for row in inputs["tokens"].tolist()):
+                raise InputError(f"An earlier release exported {self._folder}: its text must follow the pictures.")
         names = [each.name for each in session.get_outputs()]
         return dict(zip(names, map(torch.from_numpy, session.run(names, feed)), strict=True))
 
@@ -54,7 +59,7 @@ class ExportedModel(UniPerceiver):
     def __init__(self, folder: Path) -> None:
         with torch.device("meta"):
             super().__init__(storage.read_config(folder))
-        sessions = self._sessions = _Sessions(folder)
+        sessions = self._sessions = _Sessions(folder, self.config)
         del self.encoder
         self.encoder = GraphEncoder(self.config, lambda call: sessions.run(call.graph, call.inputs))  # type: ignore[assignment]
         self.load_state_dict(sessions.run(SCORING, {}) if SCORING in sessions.names else {}, assign=True)

@@ -1,9 +1,10 @@
 """The two halves of a processor, which some pipelines load by themselves."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import asdict
+from functools import partial
 from itertools import dropwhile
 from typing import Any, Literal, Self
 
@@ -21,6 +22,8 @@ from uniperceiver.loading.processor import SETTINGS, UniPerceiverProcessor
 
 Padding = bool | Literal["longest", "max_length"]
 Returned = Literal["pt", "np"] | None
+Uncropped = Callable[[float | None], Tensor]
+"""From a crop, or None for the usual one, to pixels [B, 3, S, S]."""
 
 
 def returned_as(tensors: dict[str, Tensor], kind: Returned) -> dict[str, Any]:
@@ -30,23 +33,29 @@ def returned_as(tensors: dict[str, Tensor], kind: Returned) -> dict[str, Any]:
 
 
 class ImageProcessor(BaseImageProcessor):
-    """What `AutoImageProcessor` returns."""
+    """What `AutoImageProcessor` returns. It is not told the model's tasks, so in a pipeline the model crops."""
 
-    def __init__(self, image_format: ImageFormat) -> None:
+    def __init__(self, image_format: ImageFormat, in_pipeline: bool = False) -> None:
         super().__init__()
-        self.image_format = image_format
+        self.image_format, self.in_pipeline = image_format, in_pipeline
 
     @classmethod
-    def from_dict(cls, image_processor_dict: dict[str, Any], **_hub_options: Any) -> Self:
-        return cls(restore(ImageFormat, image_processor_dict.get("image"), f"{SETTINGS}: image"))
+    def from_dict(cls, image_processor_dict: dict[str, Any], **hub_options: Any) -> Self:
+        stored = restore(ImageFormat, image_processor_dict.get("image"), f"{SETTINGS}: image")
+        return cls(stored, in_pipeline="_from_pipeline" in hub_options)
 
     def to_dict(self) -> dict[str, Any]:
         return {"image": asdict(self.image_format)}
 
     def preprocess(self, images: ImageInput | list[ImageInput], return_tensors: Returned = "pt") -> BatchFeature:
-        listed, form = images if isinstance(images, list) else [images], self.image_format
-        pixels = torch.stack([prepare_image(load_image(each), form, form.crop) for each in listed])
-        return BatchFeature(returned_as({"pixel_values": pixels}, return_tensors))
+        uncropped = partial(self._pixels, images if isinstance(images, list) else [images])
+        if self.in_pipeline:
+            return BatchFeature({"uncropped": uncropped})
+        return BatchFeature(returned_as({"pixel_values": uncropped(None)}, return_tensors))
+
+    def _pixels(self, images: Sequence[ImageInput], crop: float | None) -> Tensor:
+        form = self.image_format
+        return torch.stack([prepare_image(load_image(each), form, crop or form.crop) for each in images])
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **_options: Any) -> None:
         raise InputError(f"{SETTINGS} also describes the text, so save the whole processor, from AutoProcessor.")
@@ -103,7 +112,12 @@ class Tokenizer(PreTrainedTokenizerFast):
         return BatchEncoding(returned_as(result, return_tensors))
 
     def words(self, ids: Iterable[int]) -> str:
-        """A text without its padding and special tokens. A chat model's rows hold a prompt and then an answer."""
-        end = self.core.tokenizer.format.end_id
-        tokens = dropwhile(end.__eq__, map(int, ids))  # Pipelines pad on the left.
-        return self.core.batch_decode([filter(end.__ne__, tokens) if self.core.config.chat else tokens])[0]
+        """A text without its padding and special tokens. Those in a chat model's reply are tags, and stay."""
+        own, chat, end = self.core.tokenizer, self.core.config.chat, self.core.tokenizer.format.end_id
+        if chat is None or own.format.chat is None:
+            return own.decode(dropwhile(end.__eq__, map(int, ids))).strip()  # Pipelines pad on the left.
+        tokens = [token for token in map(int, ids) if token != end]
+        cut = int(tokens[:1] == list(chat.opening[:1]))
+        closing = [own.backend.token_to_id(own.format.chat.image_token), *chat.after_image]
+        cut = max([cut, *(at + len(closing) for at in range(len(tokens)) if tokens[at : at + len(closing)] == closing)])
+        return (own.backend.decode(tokens[:cut], skip_special_tokens=True) + own.decode(tokens[cut:])).strip()

@@ -77,11 +77,13 @@ class UniPerceiverProcessor:
         result = {}
         if images is not None:
             crop = self._card("image", "caption", task).crop if crop is None else crop
-            pixels = [prepare_image(load_image(each), self.image_format, crop) for each in _listed(images, "images", 4)]
+            pixels = [
+                prepare_image(load_image(each), self.image_format, crop) for each in listed_sources(images, "images", 4)
+            ]
             result["pixel_values"] = torch.stack(pixels)
         if videos is not None:
             card = self._card("video", "caption", task)
-            clips = [self._clip(each, card.clips, crop or card.crop) for each in _listed(videos, "videos", 5)]
+            clips = [self._clip(each, card.clips, crop or card.crop) for each in listed_sources(videos, "videos", 5)]
             result["pixel_values"] = torch.stack(clips)
         if text is not None:
             texts = [text] if isinstance(text, str) else list(text)
@@ -117,7 +119,7 @@ class UniPerceiverProcessor:
         return views[len(views) // 2].expand(clips.frames, -1, -1, -1)
 
 
-def _listed(sources: ImageInput | Iterable[ImageInput], name: str, batch_dimensions: int) -> list[ImageInput]:
+def listed_sources(sources: ImageInput | Iterable[ImageInput], name: str, batch_dimensions: int) -> list[ImageInput]:
     if isinstance(sources, np.ndarray | Tensor) and sources.ndim != batch_dimensions:
         return [sources]
     listed: list[ImageInput]
