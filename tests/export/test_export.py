@@ -355,7 +355,7 @@ def test_a_chat_model_that_44fd481_exported_captions_and_answers_as_it_did(shall
     new, questions = Predictor.from_pretrained(tmp_path / "out"), ["why?", "what is it?", ""]
     found = [*new.caption(files, max_tokens=8), *new.answer(files, questions)]
     # A random model also writes special tokens, which that release left out of the text.
-    assert [re.sub("|".join(SPECIAL), "", each).strip() for each in found] == expected
+    assert [re.sub("|".join(map(re.escape, SPECIAL)), "", each).strip() for each in found] == expected
     assert len(set(expected)) > 2
     shown = [{"type": "image", "image": file} for file in files[:2]]
     for content in ("a wall", [shown[0], {"type": "text", "text": "or"}, shown[1]]):

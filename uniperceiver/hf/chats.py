@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from uniperceiver.model import ModelConfig, TaskCard
 from uniperceiver.model.cards import Media
 from uniperceiver.segments import SLOT, Tiles
 from uniperceiver.tasks import Caption, concatenate
-from uniperceiver.tasks.visuals import middle_view
+from uniperceiver.tasks.visuals import TileLoader, middle_view
 
 IGNORED = -100
 _TASK_TYPES: list[tuple[str, Media]] = [("vqa", "image"), ("vqa", "video"), ("caption", "image"), ("caption", "video")]
@@ -68,10 +68,11 @@ def encode_chats(
             check_resolution(resolution, core.image_format, "The resolution")
             card = replace(card, resolution=resolution, enlarge=True)
         replier = Caption(card, core.config, core)
-        tiles.append(middle_view(replier.visuals.join([replier.visuals.views(each) for each in asked.pictures])))
-        ((ids, learned),) = replier.tokens(tiles[-1], [asked.with_instruction(card.prompt)])
+        loader = cast(TileLoader, replier.visuals)
+        tiles.append(middle_view(loader.join([loader.views(each) for each in asked.pictures])))
+        ((ids, earlier),) = replier.tokens(tiles[-1], [asked.with_instruction(card.prompt)])
         taught = [] if reply is None else replier.reply_ids(reply, card.max_length)
-        rows.append(torch.tensor([(*each, 1) for each in zip(ids + taught, learned + [1] * len(taught), strict=True)]))
+        rows.append(torch.tensor([(*each, 1) for each in zip(ids + taught, earlier + [1] * len(taught), strict=True)]))
     padded, learned, mask = pad_sequence(rows, batch_first=True).unbind(dim=2)
     image_id = core.tokenizer.backend.token_to_id(replier.template.format.image_token)
     input_ids = padded.where(padded != SLOT, image_id or 0).where(mask == 1, core.config.text.end_id)
@@ -114,13 +115,13 @@ class Chats(NamedTuple):
         return ids, (torch.ones_like(ids) if mask is None else mask).bool()
 
     def groups(self, config: ModelConfig, ids: Tensor, mask: Tensor, task: str | None) -> Iterator[Group]:
-        places, types = self.tile_places.cpu(), self.task_type_ids.tolist()
+        places, types = self.tile_places.cpu(), [_TASK_TYPES[each] for each in self.task_type_ids.tolist()]
         order, ids = (places[:, :, 0] == 0).argsort(dim=1, stable=True), ids.where(self.mm_token_type_ids == 0, SLOT)
-        for wanted in dict.fromkeys(types):
-            rows = [row for row, each in enumerate(types) if each == wanted]
+        for kind, media in dict.fromkeys(types):
+            rows = [row for row, each in enumerate(types) if each == (kind, media)]
             at = torch.tensor(rows)[:, None], order[rows]
             tiles, own = Tiles(self.tiles[at], places[at]), [ids[row, mask[row]].tolist() for row in rows]
-            yield Group(rows, config.card(*_TASK_TYPES[wanted], task), tiles, own)
+            yield Group(rows, config.card(kind, media, task), tiles, own)
 
 
 def text_places(ids: Tensor, mask: Tensor | None, config: ModelConfig) -> list[list[int]]:

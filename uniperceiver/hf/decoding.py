@@ -35,7 +35,8 @@ class Search:
         self.config, self.count = model.config, options.get("num_return_sequences", 1)
 
     def about_tiles(self, chats: Chats, mask: Tensor | None) -> list[Reply]:
-        (ids, mask), found = chats.tokens(self.ids, mask), {}
+        ids, mask = chats.tokens(self.ids, mask)
+        found: dict[int, list[Reply]] = {}
         for rows, card, tiles, prompts in chats.groups(self.config, ids, mask, self.task):
             if any(each[-1] != self.config.text.marker_id for each in prompts):
                 raise InputError("To generate, end the conversation with the user's message, and give no suffix.")
@@ -46,7 +47,7 @@ class Search:
 
     def about_pixels(self, pixels: Tensor, mask: Tensor | None) -> list[Reply]:
         """A chat model answers the plain text, and any other begins its caption with it. One text serves all rows."""
-        config, texts = self.config, [[]]  # type: ignore[var-annotated]
+        config, texts = self.config, [list[int]()]
         if self.ids is not None:
             rows = zip(self.ids.tolist(), text_places(self.ids, mask, config), strict=True)
             texts = [[row[at] for at in places if row[at] != config.text.end_id] for row, places in rows]

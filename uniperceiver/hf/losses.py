@@ -49,7 +49,8 @@ def token_loss(model: UniPerceiver, parts: Iterable[Taught]) -> Tensor:
         features, answers = model(batch.inputs, batch.targets), batch.answers()
         logits = model.similarity(features.inputs, features.targets, card.temperature_name)
         logits = logits if batch.offsets is None else logits + batch.offsets
-        total, count = total + F.cross_entropy(logits, answers, reduction="sum"), count + (answers != IGNORED).sum()
+        total = total + F.cross_entropy(logits, answers, reduction="sum")
+        count += int((answers != IGNORED).sum())
     return total / count
 
 

@@ -223,8 +223,8 @@ class UniPerceiverModel(PreTrainedModel):
         if images is None or texts is None:
             return Similarities(text_embeds=texts, image_embeds=images)
         logits = self.model.similarity(images, texts, card.temperature_name)
-        loss = self._checked(contrastive_loss(logits), [card]) if return_loss else None
-        return Similarities(loss, logits, logits.T, texts, images)
+        matched = self._checked(contrastive_loss(logits), [card]) if return_loss else None
+        return Similarities(matched, logits, logits.T, texts, images)
 
     def _checked(self, loss: Tensor, cards: Sequence[TaskCard]) -> Tensor:
         """Refuse to train a task that has no weights of its own, and say once which tasks learn along with it."""

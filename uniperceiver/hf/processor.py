@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any, Self, cast
 
 import torch
@@ -173,9 +174,9 @@ def _requests(sources: Sequence[ImageInput], texts: list[str], suffixes: list[st
         raise InputError(f"There are {len(suffixes)} suffixes for {count} images or texts: give one for each.")
     if len(texts) not in (0, 1, count):
         return []
-    texts, replies = texts if len(texts) == count else (texts or [""]) * count, suffixes or [None] * count
+    texts = texts if len(texts) == count else (texts or [""]) * count
     asked = (
         map(Conversation.about, sources, texts) if sources else (Conversation((Message("user", (x,)),)) for x in texts)
     )
-    rows = zip(asked, texts, replies, strict=True)
+    rows = zip_longest(asked, texts, suffixes)
     return [Request(each, "vqa" if text else "caption", media, reply) for each, text, reply in rows]
