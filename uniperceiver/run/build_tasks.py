@@ -59,7 +59,7 @@ def build_tasks(
     for name, keys in config.TASKS.items():
         media = media_of([*splits[name].train, *splits[name].test])
         earlier = next((card for card in start.config.tasks if card.name == name), None)
-        stored = start.config.cards(keys.TYPE, media, earlier and name)[0]
+        stored = start.config.cards(keys.TYPE, media, name if earlier else None)[0]
         labels = tuple(keys.LABELS)
         if not labels and not (keys.TYPE == "vqa" and kinds[name].replies_in_words):
             labels = _find_labels(name, kinds[name], splits[name], options[name], stored)

@@ -95,6 +95,7 @@ def _parts(splits: Splits) -> dict[str, Sequence[Record]]:
 
 
 def _record_digest(record: Record, identify: Callable[[Record], tuple[int, ...]]) -> int:
-    more = [(each.role, each.text) for each in record.conversation.messages[:-1]] if record.conversation else []
+    turns = record.conversation.messages[:-1] if record.conversation else ()
+    more: list[tuple[str, str]] = [(each.role, each.text) for each in turns]
     more += [("fields", json.dumps(record.fields))] if record.fields else []
     return derive_seed(*identify(record), record.captions, record.label, record.question, record.answers, *more)

@@ -137,7 +137,8 @@ def _start(config: Config, trainer: Trainer, digests: Digests, edited: bool) -> 
     first = [data for data in tasks if config.EVAL.BEFORE or (config.MODEL.WEIGHTS and not data.train)]
     scored = folder / "before" / "eval.json"
     before = {}
-    if first and on_first(world, lambda: has_run(folder) and scored.exists()):
+    was_scored = on_first(world, lambda: has_run(folder) and scored.exists())
+    if first and was_scored:
         before = on_first(world, lambda: json.loads(scored.read_bytes()))
     elif first:
         logger.info("Scoring the starting model.")
