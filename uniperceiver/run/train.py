@@ -139,7 +139,7 @@ def _start(config: Config, trainer: Trainer, digests: Digests, edited: bool) -> 
     before = {}
     was_scored = on_first(world, lambda: has_run(folder) and scored.exists())
     if first and was_scored:
-        before = on_first(world, lambda: json.loads(scored.read_bytes()))
+        before: Scores = on_first(world, lambda: json.loads(scored.read_bytes()))
     elif first:
         logger.info("Scoring the starting model.")
         before = trainer.evaluator.write_scores(first, scored.parent, step=0)
