@@ -13,7 +13,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.layers.embeddings import resize_positions
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import ModelConfig
-from uniperceiver.model.mismatches import describe_mismatches, mismatches
+from uniperceiver.model.network import describe_mismatches, mismatches
 
 SPATIAL, TEMPORAL = "encoder.embeddings.image.spatial", "encoder.embeddings.image.temporal"
 

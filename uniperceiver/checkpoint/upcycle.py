@@ -18,7 +18,7 @@ from torch import Tensor
 from uniperceiver.errors import InputError
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import ExpertConfig, ModelConfig
-from uniperceiver.model.initialization import initial_value
+from uniperceiver.model.roles import initial_value
 from uniperceiver.seeding import generator
 
 _PERTURBATION = 0.01

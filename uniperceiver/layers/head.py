@@ -1,8 +1,9 @@
-"""From the last block's states to features."""
+"""From a tower's last states to features, or to the tokens of a language model."""
 
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uniperceiver.layers.attention import attend, split_heads
@@ -56,3 +57,19 @@ class Head(nn.Module):
         if pool == "lead_mean":
             return torch.cat([x[:, 0], mean], dim=1)
         return self.norm(mean) if self.norm_after_pool else mean
+
+
+class Connector(nn.Module):
+    """As in Idefics3: the final norm, a pixel shuffle that joins `scale` x `scale` patches, and a linear map."""
+
+    def __init__(self, norm: nn.Module, image_width: int, text_width: int, grid: int, scale: int) -> None:
+        super().__init__()
+        self.norm, self.projection = norm, Dense(image_width * scale**2, text_width, bias=False)
+        self.projection.matmul = F.linear
+        self.side, self.scale = grid // scale, scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[frames, class tokens + patches, image width] to [frames, patches / scale^2, text width]."""
+        side, scale, width = self.side, self.scale, x.shape[2]
+        patches = self.norm(x[:, -((side * scale) ** 2) :]).reshape(-1, side, scale, side, scale * width)
+        return self.projection(patches.transpose(2, 3).reshape(-1, side * side, scale * scale * width))

@@ -18,8 +18,7 @@ from uniperceiver.loading.locating import at_revision, find_folder
 from uniperceiver.model import captions
 from uniperceiver.model.cards import TaskCard
 from uniperceiver.model.encoder import evaluating
-from uniperceiver.model.mismatches import describe_mismatches, mismatches
-from uniperceiver.model.network import Network, media_of_pixels
+from uniperceiver.model.network import Network, describe_mismatches, media_of_pixels, mismatches
 from uniperceiver.segments import Segment, Visual
 
 

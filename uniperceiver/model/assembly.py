@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from uniperceiver.layers.block import Block, Branch
-from uniperceiver.layers.connector import Connector
-from uniperceiver.layers.head import AttentionPool, Head
+from uniperceiver.layers.head import AttentionPool, Connector, Head
 from uniperceiver.model.config import ModelConfig, TowerConfig
 from uniperceiver.moe import MLP, Capacity, Dense, DynamicPadding, FusedExperts, TokenMoE
 from uniperceiver.moe.fused import Projection

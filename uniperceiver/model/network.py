@@ -14,9 +14,7 @@ from uniperceiver.model.assembly import matmul_for
 from uniperceiver.model.cards import Media, TaskCard
 from uniperceiver.model.config import ModelConfig
 from uniperceiver.model.encoder import Encoder, Pass
-from uniperceiver.model.initialization import initial_value
-from uniperceiver.model.mismatches import describe_mismatches, mismatches
-from uniperceiver.model.roles import parameter_roles
+from uniperceiver.model.roles import initial_value, parameter_roles
 from uniperceiver.model.vocabulary import Vocabularies
 from uniperceiver.moe import Load
 from uniperceiver.moe.matmul import full_precision, linear
@@ -161,3 +159,19 @@ class Network(nn.Module):
 
 def media_of_pixels(pixels: Visual) -> Media:
     return "video" if isinstance(pixels, Tensor) and pixels.dim() == 5 and pixels.shape[1] > 1 else "image"
+
+
+def mismatches(expected: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> dict[str, str]:
+    """For each name that is missing, unknown or of another shape, what is wrong."""
+    problems = {name: "is not part of the model" for name in given if name not in expected}
+    for name, wanted in expected.items():
+        if name not in given:
+            problems[name] = "is missing"
+        elif given[name].shape != wanted.shape:
+            problems[name] = f"has shape {list(given[name].shape)}, but the model needs {list(wanted.shape)}"
+    return problems
+
+
+def describe_mismatches(problems: Mapping[str, str]) -> str:
+    shown = "; ".join(f"{name} {problem}" for name, problem in list(problems.items())[:3])
+    return shown + (f"; and {len(problems) - 3} more" if len(problems) > 3 else "")

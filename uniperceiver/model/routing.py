@@ -11,8 +11,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.layers.block import Choices
 from uniperceiver.model.config import ModelConfig
 from uniperceiver.moe import Decision, SegmentGate, TableGate
-from uniperceiver.moe.gates import balance_losses
-from uniperceiver.moe.stages import Question, Reuse, decide_in_stages
+from uniperceiver.moe.gates import Question, Reuse, balance_losses, decide_in_stages
 from uniperceiver.seeding import generator
 from uniperceiver.segments import Route
 

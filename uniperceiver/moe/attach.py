@@ -15,8 +15,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.moe.fused import Choice, FusedExperts, LowRankExpert, Merged
-from uniperceiver.moe.gates import Decision, TableGate
-from uniperceiver.moe.stages import Question, Reuse, decide_in_stages
+from uniperceiver.moe.gates import Decision, Question, Reuse, TableGate, decide_in_stages
 from uniperceiver.segments import Route
 from uniperceiver.tensor_files import read_tensors, write_tensors
 

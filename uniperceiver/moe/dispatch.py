@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uniperceiver import comm
-from uniperceiver.moe.counting import count_tokens, queue_places, sort_by_expert
+from uniperceiver.moe.capacity import count_tokens, queue_places, sort_by_expert
 from uniperceiver.moe.mlp import MLP, Step
 
 Experts = Callable[[Tensor, Tensor], Tensor]

@@ -1,6 +1,7 @@
 """Experts that are whole MLPs, chosen for each token. S tokens of width D, k choices, E experts."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,13 +10,52 @@ from torch import Tensor, nn
 from uniperceiver import comm
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.moe import dispatch
-from uniperceiver.moe.capacity import Capacity, DynamicPadding
-from uniperceiver.moe.counting import count_tokens
+from uniperceiver.moe.capacity import Capacity, DynamicPadding, count_tokens
 from uniperceiver.moe.fused import Dense, own_experts
-from uniperceiver.moe.load import Load
 from uniperceiver.moe.matmul import full_precision, matmul_dtype
 from uniperceiver.moe.mlp import MLP, Activation
 from uniperceiver.seeding import seeded
+
+
+class Load(NamedTuple):
+    """Sums over real tokens, in fp32, which add up over calls, microbatches and ranks."""
+
+    first: Tensor
+    """[E]: first choices, before dropping."""
+    chosen: Tensor
+    """[E]: all choices, before dropping."""
+    dropped: Tensor
+    """The number of choices that were dropped."""
+    probabilities: Tensor
+    """[E]: the router's softmax. It carries a gradient."""
+    squared_z: Tensor
+    """The square of the logarithm of the softmax's denominator. It carries a gradient."""
+    need: int = 0
+    """With `DynamicPadding`, the most rows that any rank had for one expert in one call."""
+
+    @classmethod
+    def total(cls, loads: Sequence["Load"]) -> "Load":
+        sums = {name: torch.stack([getattr(each, name) for each in loads]).sum(dim=0) for name in cls._fields[:-1]}
+        return cls(**sums, need=max(each.need for each in loads))
+
+    def scaled(self, share: float) -> "Load":
+        """For tokens that several ranks or microbatches all routed, and that must count once."""
+        return self._replace(**{name: getattr(self, name) * share for name in self._fields[:-1]})
+
+    def detach(self) -> "Load":
+        return self._replace(probabilities=self.probabilities.detach(), squared_z=self.squared_z.detach())
+
+    def balance_loss(self, first: Tensor | None = None) -> Tensor:
+        """E * sum(mean probability * share of first choices): 1 when the load is even.
+
+        Given the `first` [E] of a whole batch, it is the part of that batch's loss which these tokens add.
+        """
+        first = self.first if first is None else first
+        return len(first) * (self.probabilities * first).sum() / first.sum().clamp(min=1e-9).square()
+
+    def z_loss(self, first: Tensor | None = None) -> Tensor:
+        """The mean of logsumexp(logits) squared. `first` is as above."""
+        return self.squared_z / (self.first if first is None else first).sum().clamp(min=1e-9)
 
 
 class TokenExperts(nn.ModuleDict):

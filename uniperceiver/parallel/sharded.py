@@ -19,8 +19,7 @@ from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.layers.block import Branch
 from uniperceiver.loading.model import UniPerceiver
-from uniperceiver.model.initialization import initial_value
-from uniperceiver.model.roles import Role
+from uniperceiver.model.roles import Role, initial_value
 from uniperceiver.moe import FusedExperts, TokenMoE
 from uniperceiver.parallel.data import replicate, shard_block, shard_root
 from uniperceiver.parallel.mesh import Mesh

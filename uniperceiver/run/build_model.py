@@ -25,8 +25,7 @@ from uniperceiver.loading.locating import find_folder
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.model import ModelConfig
-from uniperceiver.model.initialization import initial_value
-from uniperceiver.model.roles import Role
+from uniperceiver.model.roles import Role, initial_value
 from uniperceiver.parallel import Mesh, ShardedModel, parallelize
 from uniperceiver.run.architecture import changed_keys
 from uniperceiver.run.build_solver import build_recompute

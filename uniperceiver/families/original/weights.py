@@ -18,7 +18,7 @@ from uniperceiver.families.original.names import (
 )
 from uniperceiver.families.original.unpickling import load_checkpoint
 from uniperceiver.model import ModelConfig, Network
-from uniperceiver.model.mismatches import describe_mismatches
+from uniperceiver.model.network import describe_mismatches
 
 logger = logging.getLogger(__name__)
 
