@@ -10,7 +10,7 @@ from uniperceiver.config import load_config
 from uniperceiver.metrics.captions import caption_scores
 from uniperceiver.metrics.vqa import vqa_accuracy
 from uniperceiver.run.build import build
-from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.tasks.base import TaskData
 
 
 def commonest(values: list[str]) -> str:

@@ -15,8 +15,8 @@ from uniperceiver.model import TaskCard, captions
 from uniperceiver.parallel import parallelize
 from uniperceiver.segments import Segment
 from uniperceiver.tasks import Caption, TaskOptions
+from uniperceiver.tasks.base import TaskData
 from uniperceiver.tasks.candidates import word_batch
-from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.training.solver import Solver, SolverConfig
 from uniperceiver.training.step import train_step
 

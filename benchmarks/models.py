@@ -16,8 +16,8 @@ from uniperceiver.model import TaskCard, captions
 from uniperceiver.parallel import parallelize
 from uniperceiver.segments import Batch, Segment
 from uniperceiver.tasks import Caption, Retrieval, Task
+from uniperceiver.tasks.base import TaskData
 from uniperceiver.tasks.candidates import word_batch
-from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.training.precision import Precision, autocast
 from uniperceiver.training.solver import Solver, SolverConfig
 from uniperceiver.training.step import train_step

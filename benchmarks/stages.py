@@ -27,8 +27,7 @@ from uniperceiver.data.splits import evenly_spaced, share_of
 from uniperceiver.inference.evaluator import evaluate
 from uniperceiver.run.build import build
 from uniperceiver.run.build_solver import build_solver_config
-from uniperceiver.tasks.cache import Cache
-from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.tasks.base import Cache, TaskData
 from uniperceiver.training.image_cache import cache_images
 from uniperceiver.training.loader import load_steps
 from uniperceiver.training.solver import SolverConfig

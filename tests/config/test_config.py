@@ -9,7 +9,7 @@ import torch
 from uniperceiver import InputError, UniPerceiver
 from uniperceiver.config import load_config
 from uniperceiver.config.load import RESOLVED_HEADING, dump_config
-from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.families.family import Pretrained
 from uniperceiver.files import shipped_configs
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.run.architecture import describe_model

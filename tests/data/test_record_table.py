@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from uniperceiver.data.records import Record
 from uniperceiver.data.table import RecordTable
 from uniperceiver.inputs.members import member
-from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.tasks.base import TaskData
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")
 

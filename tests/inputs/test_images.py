@@ -14,9 +14,8 @@ from safetensors.torch import load_file
 
 from uniperceiver.errors import InputError
 from uniperceiver.inputs.augment import Augment
-from uniperceiver.inputs.decoded import DecodedImages
 from uniperceiver.inputs.formats import ImageFormat
-from uniperceiver.inputs.images import load_image, prepare_image
+from uniperceiver.inputs.images import DecodedImages, load_image, prepare_image
 from uniperceiver.inputs.media_files import find_media, is_video
 from uniperceiver.inputs.views import load_training_view, load_views
 from uniperceiver.model.cards import Clips

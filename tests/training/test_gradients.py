@@ -11,8 +11,8 @@ from uniperceiver.model import Features
 from uniperceiver.parallel import parallelize
 from uniperceiver.run.build import build
 from uniperceiver.seeding import seeded
+from uniperceiver.tasks.base import TaskData
 from uniperceiver.tasks.candidates import sample_candidates
-from uniperceiver.tasks.task_data import TaskData
 from uniperceiver.tasks.visuals import concatenate
 from uniperceiver.training.solver import Solver, SolverConfig, fused_step
 from uniperceiver.training.step import normalized, train_step

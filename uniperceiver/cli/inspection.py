@@ -12,7 +12,7 @@ from uniperceiver.errors import InputError
 
 if TYPE_CHECKING:
     from uniperceiver.tasks import Task
-    from uniperceiver.tasks.task_data import TaskData
+    from uniperceiver.tasks.base import TaskData
 
 logger = logging.getLogger(__name__)
 

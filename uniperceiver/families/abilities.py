@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from uniperceiver.errors import InputError
-from uniperceiver.families.family import ImageTower, TextTower
-from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.families.family import ImageTower, Pretrained, TextTower
 from uniperceiver.families.towers import join_towers
 from uniperceiver.inputs.tiles import most_detail
 from uniperceiver.model import Clips, Decoding, TaskCard

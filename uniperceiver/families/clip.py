@@ -6,8 +6,7 @@ from tokenizers import decoders
 
 from uniperceiver.families import preprocessing
 from uniperceiver.families.abilities import contrastive_model
-from uniperceiver.families.family import Family, ImageTower, TextTower, Whole, block_config, side_of, sizes
-from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.families.family import Family, ImageTower, Pretrained, TextTower, Whole, block_config, side_of, sizes
 from uniperceiver.families.repository import Repository
 from uniperceiver.families.weights import Names, Weights
 from uniperceiver.inputs.formats import ImageFormat

@@ -1,17 +1,18 @@
 """What a family of models provides, and the towers that it describes before their weights are read."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from uniperceiver.errors import InputError
-from uniperceiver.families.pretrained import Pretrained
 from uniperceiver.families.repository import Repository
 from uniperceiver.families.weights import Names, Weights
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.tokenizer import TextTokenizer
-from uniperceiver.model import ImageConfig, TaskCard, TextConfig, TowerConfig
+from uniperceiver.model import ImageConfig, ModelConfig, TaskCard, TextConfig, TowerConfig
 from uniperceiver.moe.mlp import Activation
 from uniperceiver.segments import Modality
 
@@ -25,6 +26,21 @@ _ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
     "silu": "silu",
 }
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A starting point. `UniPerceiver(config, weights)` builds it, and initialises whatever `weights` lacks."""
+
+    config: ModelConfig = ModelConfig()
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    image_format: ImageFormat = ImageFormat()
+    tokenizer: TextTokenizer | None = None
+    """None if the source has no text side."""
+    vocabularies: dict[str, Tensor] = field(default_factory=dict)
+    """Encoded with exactly these weights."""
+    folder: Path | None = None
+    """The model folder that it was read from, if any."""
 
 
 @dataclass(frozen=True)

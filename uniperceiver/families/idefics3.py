@@ -11,8 +11,7 @@ from torch import Tensor
 from uniperceiver.errors import InputError
 from uniperceiver.families import llama, preprocessing, siglip
 from uniperceiver.families.abilities import chat_cards
-from uniperceiver.families.family import Family, ImageTower, Whole, block_config, refuse, sizes
-from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.families.family import Family, ImageTower, Pretrained, Whole, block_config, refuse, sizes
 from uniperceiver.families.repository import Repository
 from uniperceiver.families.towers import join_towers
 from uniperceiver.families.weights import Weights

@@ -9,8 +9,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers
 from uniperceiver.errors import InputError
 from uniperceiver.families import clip, preprocessing
 from uniperceiver.families.abilities import contrastive_model
-from uniperceiver.families.family import Family, ImageTower, TextTower, Whole, block_config, side_of, sizes
-from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.families.family import Family, ImageTower, Pretrained, TextTower, Whole, block_config, side_of, sizes
 from uniperceiver.families.repository import Repository, reason_of
 from uniperceiver.families.weights import Names, Weights
 from uniperceiver.files import read_json, write_json

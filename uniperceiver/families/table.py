@@ -4,8 +4,7 @@ from typing import NoReturn
 
 from uniperceiver.errors import InputError
 from uniperceiver.families import bert, clip, gpt2, idefics3, llama, siglip, timm_vit, vit
-from uniperceiver.families.family import Family, ImageTower, Whole, refuse
-from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.families.family import Family, ImageTower, Pretrained, Whole, refuse
 from uniperceiver.families.repository import Repository
 from uniperceiver.families.towers import join_towers
 

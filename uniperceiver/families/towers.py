@@ -7,8 +7,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from uniperceiver.errors import InputError
-from uniperceiver.families.family import ImageTower, TextTower, Whole
-from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.families.family import ImageTower, Pretrained, TextTower, Whole
 from uniperceiver.families.weights import Weights
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.model import ImageConfig, ModelConfig

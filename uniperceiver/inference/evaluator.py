@@ -1,16 +1,21 @@
 """Scoring a model on records, and keeping what it predicted."""
 
 import logging
+import textwrap
 from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from PIL import Image, ImageDraw, ImageFont
+
 from uniperceiver.data.contents import Contents, read_digests
 from uniperceiver.data.records import Record
 from uniperceiver.errors import InputError
-from uniperceiver.files import write_json
-from uniperceiver.inference.contact_sheet import draw_captions
+from uniperceiver.files import atomic_file, write_json
+from uniperceiver.inputs.formats import ImageFormat
+from uniperceiver.inputs.stills import load_still
+from uniperceiver.inputs.transforms import fit_image
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.metrics.report import format_scores
 from uniperceiver.model import TaskCard
@@ -18,12 +23,13 @@ from uniperceiver.model.encoder import evaluating
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.parallel.mesh import on_first
 from uniperceiver.tasks import Caption, Evaluation, Task
-from uniperceiver.tasks.cache import Cache
-from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.tasks.base import Cache, TaskData
 
 Scores = dict[str, dict[str, float]]
 """Each task's metrics."""
 SHOWN = 12
+
+COLUMNS, SIDE, MARGIN, LINE, LINES = 4, 256, 12, 17, 3
 
 logger = logging.getLogger(__name__)
 
@@ -118,6 +124,26 @@ def _keep_predictions(data: TaskData, result: Evaluation, folder: Path) -> None:
     if isinstance(data.task, Caption):
         shown = list(zip(data.test, (entry["caption"] for entry in result.predictions), strict=True))
         shown = shown[:: max(len(shown) // SHOWN, 1)][:SHOWN]
-        draw_captions(shown, folder / f"{data.name}.png")
+        _draw_captions(shown, folder / f"{data.name}.png")
         lines = [f"  {record.file}\n    {caption}" for record, caption in shown[:3]]
         logger.info("Captions of held-out files (%s shows more)\n%s", folder / f"{data.name}.png", "\n".join(lines))
+
+
+def _draw_captions(samples: Sequence[tuple[Record, str]], path: Path) -> None:
+    """Under each image, the model's caption in black and a reference in grey."""
+    width, height = SIDE + MARGIN, SIDE + 2 * LINES * LINE + 2 * MARGIN
+    rows = -(-len(samples) // COLUMNS)
+    sheet = Image.new("RGB", (min(COLUMNS, len(samples)) * width + MARGIN, rows * height + MARGIN), "white")
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+    for index, (record, caption) in enumerate(samples):
+        assert record.file is not None
+        left, top = MARGIN + index % COLUMNS * width, MARGIN + index // COLUMNS * height
+        (square,) = fit_image(load_still(record.file, SIDE), ImageFormat(SIDE), crop=1.0)
+        sheet.paste(Image.fromarray(square), (left, top))
+        top += SIDE + 4
+        for text, colour in ((caption, "black"), (f"Reference: {record.captions[0]}", "grey")):
+            for line in textwrap.wrap(text, 37, max_lines=LINES, placeholder=" ..."):
+                pen.text((left, top), line, colour, font)
+                top += LINE
+    with atomic_file(path) as temporary:
+        sheet.save(temporary, "PNG")

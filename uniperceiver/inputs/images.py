@@ -117,3 +117,24 @@ def _from_array(source: np.ndarray | Tensor) -> Image.Image:
 def prepare_image(image: Image.Image, format: ImageFormat, crop: float = 1.0) -> Tensor:
     """[3, S, S], as evaluation and prediction see an RGB image: the middle, once its short side is floor(S / crop)."""
     return normalize(fit_image(image, format, crop)[0], format.mean, format.std)
+
+
+class DecodedImages:
+    """For later epochs, the first that fit in `budget` bytes. Epochs are shuffled, so no others come up more often."""
+
+    def __init__(self, budget: int) -> None:
+        self.room = budget
+        self._kept: dict[tuple[object, ...], Image.Image] = {}
+
+    def load(self, path: File | Page, at_least: int | None) -> Image.Image:
+        """What `load_image` gives. The caller must leave it unchanged."""
+        file = path.source if isinstance(path, Page) else path
+        key = path, getattr(file, "extent", None), at_least  # A tar may hold one name twice.
+        if key in self._kept:
+            return self._kept[key]
+        image = load_image(path, at_least)
+        size = 4 * image.width * image.height + 1024  # Pillow pads RGB to four bytes, and the entry takes room too.
+        if size <= self.room:
+            self.room -= size
+            self._kept[key] = image.copy()  # A copy holds none of the file's metadata.
+        return image

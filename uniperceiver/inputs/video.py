@@ -1,5 +1,6 @@
 """Choosing frames of a video, and decoding just those, as a player shows them."""
 
+import contextlib
 import itertools
 import math
 import struct
@@ -10,13 +11,13 @@ from dataclasses import dataclass
 import av
 import numpy as np
 from av.container import InputContainer
+from av.stream import Disposition
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from uniperceiver.errors import InputError
-from uniperceiver.inputs.containers import BROADCAST, all_packets, open_video, packets_of
-from uniperceiver.inputs.hdr import HLG, PQ, tone_map
-from uniperceiver.inputs.media_files import File, in_memory, name_of
+from uniperceiver.inputs.colours import HLG, PQ, tone_map
+from uniperceiver.inputs.media_files import MAX_FRAME_PIXELS, File, in_memory, name_of, open_container
 from uniperceiver.model.cards import Clips
 
 MAX_FRAMES = 5_000_000
@@ -27,6 +28,9 @@ DEFAULT_FPS = 30.0
 """The rate of an array of frames, and of a file that gives neither times nor a rate."""
 
 _SEEK_BEYOND = 16  # Fewer frames than this are quicker to decode than to skip.
+
+BROADCAST = ("mpeg", "mpegts")
+"""Containers with no index, which may start and stop anywhere."""
 
 
 def frame_indices(total: int, fps: float, clips: Clips, position: float | None = None) -> list[list[int]]:
@@ -82,10 +86,10 @@ def scan_video(path: File) -> Video:
     path, name = in_memory(path), name_of(path)
     stamps, keys = array("q"), array("q")
     timed, last_dts, latest, last_length = True, None, -math.inf, 0
-    with open_video(path) as (container, stream):
+    with _open_video(path) as (container, stream):
         tick, stated_fps = float(stream.time_base or 0), float(stream.guessed_rate or DEFAULT_FPS)
         broadcast = container.format.name in BROADCAST
-        for count, packet in enumerate(all_packets(container, stream, name)):
+        for count, packet in enumerate(_all_packets(container, stream, name)):
             if count == MAX_FRAMES:
                 raise InputError(f"{name} has more than {MAX_FRAMES:,} frames: split it into shorter videos.")
             pts = _time(packet)
@@ -127,7 +131,7 @@ def read_frames(video: Video, indices: Iterable[int]) -> Iterator[tuple[int, Ima
     waiting = sorted(set(indices), reverse=True)
     # Should a seek fail or land too late, what is left is decoded from the start.
     for may_seek in (True, False):
-        with open_video(video.path) as (container, stream):
+        with _open_video(video.path) as (container, stream):
             frames, reformatter = _decode(container, stream, video, None), VideoReformatter()
             number, frame = next(frames, (0, None))
             if frame is None:
@@ -172,7 +176,7 @@ def _decode(
     container: InputContainer, stream: av.VideoStream, video: Video, key: np.ndarray | None
 ) -> Iterator[tuple[int, av.VideoFrame]]:
     """Frames from the container's position on, or from `key` (a row of `video.keys`), each with its number."""
-    packets = packets_of(container, stream)
+    packets = _packets_of(container, stream)
     if key is not None:
         # Just after a seek, a scrap of one frame can carry another's time, so the size must match as well.
         packets = itertools.dropwhile(lambda packet: (_time(packet), packet.size) != (key[2], key[3]), packets)
@@ -218,3 +222,58 @@ def _as_shown(
     for turn in turns:
         image = image.transpose(turn)
     return image
+
+
+@contextlib.contextmanager
+def _open_video(source: File) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    """The container and its main picture stream. FFmpeg's errors inside the block become InputErrors."""
+    with open_container(source) as container:
+        stream = _main_stream(container, name_of(source))
+        stream.codec_context.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
+        stream.codec_context.thread_count = 1  # Loader workers already run side by side.
+        yield container, stream
+
+
+def _packets_of(container: InputContainer, *streams: av.VideoStream) -> Iterator[av.Packet]:
+    """From the container's position on, the packets of `streams`, or of all."""
+    # PyAV raises IndexError after the last packet if a further stream turned up on the way.
+    with contextlib.suppress(IndexError):
+        yield from (packet for packet in container.demux(*streams) if packet.size)
+
+
+def _all_packets(container: InputContainer, stream: av.VideoStream, name: str) -> Iterator[av.Packet]:
+    """Every packet of `stream`, and then an InputError if the file stops short of its end."""
+    broken, end = False, 0.0
+    for packet in _packets_of(container, *([stream] if container.format.name in BROADCAST else [])):
+        broken = packet.is_corrupt
+        end = max(end, ((packet.pts or 0) + (packet.duration or 0)) * float(packet.time_base or 0))
+        if packet.stream_index == stream.index:
+            yield packet
+    if len(stream.index_entries) and container.size:
+        broken = broken or stream.index_entries[-1].pos >= container.size
+    # Matroska's reader drops a broken packet in silence. Other containers' durations are often wrong in whole files.
+    if container.format.name.startswith("matroska"):
+        broken = broken or end + 0.1 < 0.95 * (container.duration or 0) / av.time_base
+    if broken:
+        raise InputError(f"{name} is cut off: copy or download it again.")
+
+
+def _main_stream(container: InputContainer, name: str) -> av.VideoStream:
+    streams = [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
+    if not streams:
+        raise InputError(f"{name} has {'sound but ' if container.streams.audio else ''}no video: replace or remove it.")
+    streams = [each for each in streams if each.codec_context is not None]
+    if not streams:
+        raise InputError(f"{name} uses a codec that cannot be decoded: save it as H.264 in MP4.")
+    # Matroska can carry a cover as a track of its own, which only its still-picture codec gives away.
+    stream = max(
+        streams,
+        key=lambda each: (
+            each.codec_context.name not in ("mjpeg", "png"),
+            bool(each.disposition & Disposition.default),
+            each.width * each.height,
+        ),
+    )
+    if stream.width * stream.height > MAX_FRAME_PIXELS:
+        raise InputError(f"{name} is {stream.width} x {stream.height}, over {MAX_FRAME_PIXELS:,} pixels: shrink it.")
+    return stream

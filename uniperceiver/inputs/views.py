@@ -11,9 +11,8 @@ from torch import Tensor
 
 from uniperceiver.errors import InputError
 from uniperceiver.inputs.augment import Augment, distort, random_region
-from uniperceiver.inputs.decoded import DecodedImages
 from uniperceiver.inputs.formats import ImageFormat
-from uniperceiver.inputs.images import ImageInput, load_image, prepare_image
+from uniperceiver.inputs.images import DecodedImages, ImageInput, load_image, prepare_image
 from uniperceiver.inputs.media_files import File, is_file, is_video
 from uniperceiver.inputs.pages import Page
 from uniperceiver.inputs.tiles import cut_tiles, own_resolution

@@ -11,8 +11,7 @@ import yaml
 
 from uniperceiver.errors import InputError
 from uniperceiver.loading import storage
-from uniperceiver.loading.facts import format_score
-from uniperceiver.loading.model_card import config_to_share
+from uniperceiver.loading.model_card import config_to_share, format_score
 from uniperceiver.metrics.report import headline
 from uniperceiver.report.charts import Points, line_chart
 from uniperceiver.report.confusion import Confusion, read_confusion

@@ -8,9 +8,8 @@ from uniperceiver.data.records import Record
 from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.errors import InputError
 from uniperceiver.inputs.media_files import require_file
-from uniperceiver.loading.facts import describe_model
 from uniperceiver.loading.model import UniPerceiver
-from uniperceiver.loading.model_card import short_path
+from uniperceiver.loading.model_card import describe_model, short_path
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.metrics.chance import chance_warnings
 from uniperceiver.model import ModelConfig
@@ -22,7 +21,7 @@ from uniperceiver.report.page import Markup, note, table, tag, write_page
 from uniperceiver.report.samples import Sample, predict_samples, sample_section
 from uniperceiver.report.usage import counting, expert_usage
 from uniperceiver.tasks import TASK_TYPES, Task, task_class
-from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.tasks.base import TaskData
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any
 from uniperceiver.config.load import Config
 from uniperceiver.config.schema import KEYS
 from uniperceiver.errors import InputError
-from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.families.family import Pretrained
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.model import ModelConfig, TaskCard
 from uniperceiver.model.config import BASE

@@ -16,7 +16,7 @@ from uniperceiver.run.build_tasks import build_tasks
 from uniperceiver.run.names import with_task_names
 from uniperceiver.run.splits import inherited_digests, read_splits
 from uniperceiver.tasks import TASK_TYPES, Task
-from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.tasks.base import TaskData
 
 
 def build(

@@ -13,8 +13,8 @@ from torch import Tensor
 from uniperceiver.checkpoint.adapt import adapt_weights
 from uniperceiver.config.load import Config, load_config
 from uniperceiver.errors import InputError
+from uniperceiver.families.family import Pretrained
 from uniperceiver.families.original import original_image_format, original_tokenizer, read_original_weights
-from uniperceiver.families.pretrained import Pretrained
 from uniperceiver.families.table import load_towers
 from uniperceiver.inference.devices import total_memory
 from uniperceiver.inputs.tokenizer import TextTokenizer

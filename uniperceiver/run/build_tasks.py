@@ -10,7 +10,7 @@ from uniperceiver.config.schema import TASK_KEYS
 from uniperceiver.data.records import dominant_class
 from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.errors import InputError
-from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.families.family import Pretrained
 from uniperceiver.fields.confidence import read_known
 from uniperceiver.inputs.augment import Augment
 from uniperceiver.inputs.tiles import check_resolution, most_detail
@@ -32,10 +32,9 @@ from uniperceiver.run.texts import (
     with_room_for,
 )
 from uniperceiver.tasks import Task, TaskOptions, task_class
-from uniperceiver.tasks.base import media_of
+from uniperceiver.tasks.base import TaskData, media_of
 from uniperceiver.tasks.fields import Fields
 from uniperceiver.tasks.replies import Replying
-from uniperceiver.tasks.task_data import TaskData
 
 logger = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from uniperceiver.config.original.tasks import KINDS
 from uniperceiver.config.original.translate import is_original
 from uniperceiver.config.tree import find_config, read_tree
 from uniperceiver.errors import InputError
+from uniperceiver.families.family import Pretrained
 from uniperceiver.families.original import (
     original_image_format,
     original_tokenizer,
     read_original_weights,
     stored_temperatures,
 )
-from uniperceiver.families.pretrained import Pretrained
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.processor import UniPerceiverProcessor

@@ -25,7 +25,7 @@ from uniperceiver.run.resuming import begin, check_resumable
 from uniperceiver.run.splits import read_splits
 from uniperceiver.seeding import seeded
 from uniperceiver.tasks import TASK_TYPES, Task
-from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.tasks.base import TaskData
 from uniperceiver.training.parameters import check_trainable, parameter_groups
 from uniperceiver.training.precision import compute_dtype
 

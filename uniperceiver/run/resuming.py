@@ -8,7 +8,7 @@ from uniperceiver import comm
 from uniperceiver.config.load import Config, changes_between
 from uniperceiver.data.contents import read_digests
 from uniperceiver.errors import InputError
-from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.families.family import Pretrained
 from uniperceiver.model import ModelConfig
 from uniperceiver.parallel.mesh import on_first
 from uniperceiver.run.build_model import load_start

@@ -13,7 +13,7 @@ from uniperceiver.data.digits import write_digit_scenes, write_warped_digits
 from uniperceiver.data.records import Record, Source
 from uniperceiver.data.splits import hold_out, share_of
 from uniperceiver.errors import InputError, suggest
-from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.families.family import Pretrained
 from uniperceiver.inputs.stills import check_media
 from uniperceiver.tasks import Task
 from uniperceiver.training.resume import is_checkpoint

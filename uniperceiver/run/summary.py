@@ -14,7 +14,7 @@ from uniperceiver.metrics.report import headline
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.run.ownership import is_edited, remember
 from uniperceiver.tasks import Fields, Task
-from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.tasks.base import TaskData
 from uniperceiver.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)

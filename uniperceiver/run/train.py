@@ -15,7 +15,7 @@ from uniperceiver import comm
 from uniperceiver.config.load import Config, with_keys
 from uniperceiver.data.contents import Digests, read_digests
 from uniperceiver.errors import InputError
-from uniperceiver.families.pretrained import Pretrained
+from uniperceiver.families.family import Pretrained
 from uniperceiver.inference.devices import pick_device
 from uniperceiver.inference.evaluator import Evaluator, Scores, check_files
 from uniperceiver.loading import storage
@@ -46,8 +46,7 @@ from uniperceiver.run.setup import digest_splits, note_edits, read_setup, write_
 from uniperceiver.run.splits import check_tasks, inherited_digests, read_splits
 from uniperceiver.run.summary import describe_run, report_best, report_changes, write_card
 from uniperceiver.tasks import TASK_TYPES, Caption, MaskedWords, Task
-from uniperceiver.tasks.cache import Cache
-from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.tasks.base import Cache, TaskData
 from uniperceiver.training.image_cache import cache_images, can_cache_images
 from uniperceiver.training.loader import default_workers
 from uniperceiver.training.parameters import check_trainable

@@ -1,8 +1,8 @@
-"""What every task is."""
+"""What every task is, and what it has in a run."""
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -13,6 +13,8 @@ from torch import Tensor
 from uniperceiver import comm
 from uniperceiver.data.read import read_records
 from uniperceiver.data.records import Need, Record, Source
+from uniperceiver.data.sampling import Pool
+from uniperceiver.data.table import RecordTable
 from uniperceiver.errors import InputError
 from uniperceiver.inputs.augment import Augment
 from uniperceiver.inputs.media_files import is_video
@@ -23,11 +25,27 @@ from uniperceiver.model.cards import Media
 from uniperceiver.parallel.mesh import together
 from uniperceiver.progress import track
 from uniperceiver.segments import Batch, Route, Segment
-from uniperceiver.tasks.cache import Cache
 from uniperceiver.tasks.visuals import TileLoader, Visual, VisualLoader
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+def _unchanged(texts: Segment) -> Segment:
+    return texts
+
+
+@dataclass(frozen=True)
+class Cache:
+    """What a run keeps of the work of frozen layers."""
+
+    images: Mapping[str, VisualLoader] = field(default_factory=dict)
+    """By task name, a loader that gives what a frozen tower made of each file, in place of its pixels."""
+    texts: Callable[[Segment], Segment] = _unchanged
+    """Gives target texts with what the frozen layers made of them, in place of their tokens."""
+
+    def for_targets(self, batch: Batch) -> Batch:
+        return batch if batch.targets is None else replace(batch, targets=self.texts(batch.targets))
 
 
 @dataclass(frozen=True)
@@ -222,3 +240,39 @@ def _or_raise(read: Visual | InputError) -> Visual:
     if isinstance(read, InputError):
         raise read
     return read
+
+
+@dataclass(frozen=True)
+class TaskData:
+    """A task together with its data and its share of a run."""
+
+    task: Task
+    train: Sequence[Record] = ()
+    """From `Task.samples`. With none, the task is only scored."""
+    val: Sequence[Record] = ()
+    """Scored during training."""
+    test: Sequence[Record] = ()
+    """Scored at the end."""
+    weight: float = 1.0
+    batch_size: int = 32
+    loss_weight: float = 1.0
+    balance: bool = False
+    """Whether batches draw every label equally often."""
+
+    def __post_init__(self) -> None:
+        # Every loader process gets a copy.
+        for part in ("train", "val", "test"):
+            if not isinstance(records := getattr(self, part), RecordTable):
+                object.__setattr__(self, part, RecordTable(records))
+
+    @property
+    def name(self) -> str:
+        return self.task.card.name
+
+    @property
+    def pool(self) -> Pool:
+        """What the plans of training steps draw from."""
+        members: dict[str | None, list[int]] = {}
+        for index, record in enumerate(self.train if self.balance else ()):
+            members.setdefault(record.label, []).append(index)
+        return Pool(self.name, len(self.train), self.batch_size, self.weight, [*map(torch.tensor, members.values())])

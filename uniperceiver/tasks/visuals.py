@@ -14,9 +14,8 @@ from uniperceiver import comm
 from uniperceiver.data.records import Record
 from uniperceiver.errors import InputError
 from uniperceiver.inputs.augment import Augment
-from uniperceiver.inputs.decoded import DecodedImages
 from uniperceiver.inputs.formats import ImageFormat
-from uniperceiver.inputs.images import ImageInput
+from uniperceiver.inputs.images import DecodedImages, ImageInput
 from uniperceiver.inputs.media_files import is_video
 from uniperceiver.inputs.pages import Page, pages_of
 from uniperceiver.inputs.views import as_tiles, join_tiles, load_tiles, load_training_view, load_views

@@ -15,10 +15,10 @@ from torch.utils.data import DataLoader, Dataset
 from uniperceiver import comm
 from uniperceiver.data.sampling import Plan
 from uniperceiver.errors import InputError
-from uniperceiver.inputs.decoded import DecodedImages
+from uniperceiver.inputs.images import DecodedImages
 from uniperceiver.seeding import reseed, seeded
 from uniperceiver.segments import Batch, Whole, share_out
-from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.tasks.base import TaskData
 from uniperceiver.tasks.visuals import Visual, VisualLoader, concatenate
 from uniperceiver.training.guards import ignore_signals
 from uniperceiver.training.transfer import pack_pixels, pinned, unpack_pixels

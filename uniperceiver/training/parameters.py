@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from uniperceiver.errors import InputError
 from uniperceiver.loading.model import UniPerceiver
-from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.tasks.base import TaskData
 
 
 def select(model: UniPerceiver, pattern: str, key: str) -> set[str]:

@@ -14,8 +14,7 @@ from uniperceiver.inference.evaluator import Evaluator
 from uniperceiver.loading import storage
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.progress import ProgressBar
-from uniperceiver.tasks.cache import Cache
-from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.tasks.base import Cache, TaskData
 from uniperceiver.training.checks import check_not_diverged, warn_of_unreached_weights
 from uniperceiver.training.gate_log import GateLog
 from uniperceiver.training.guards import Interrupted, deferred_signals

@@ -14,7 +14,7 @@ from uniperceiver.metrics.report import format_scores, headline
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.seeding import seeded
 from uniperceiver.tasks import Task, concatenate
-from uniperceiver.tasks.task_data import TaskData
+from uniperceiver.tasks.base import TaskData
 from uniperceiver.training.precision import autocast
 from uniperceiver.training.solver import BestBy, SolverConfig
 from uniperceiver.training.tally import Progress
