@@ -1,16 +1,19 @@
-"""Rows that are objects with named values, as JSON and Parquet hold them."""
+"""Rows that are objects with named values, as JSON and Parquet hold them, and as Donut and Label Studio nest them."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from uniperceiver.data.columns import choose_columns, unknown_columns
-from uniperceiver.data.formats import chat, donut, label_studio
+from uniperceiver.data.formats import chat
+from uniperceiver.data.formats.json_text import json_value
 from uniperceiver.data.records import Need, Source
-from uniperceiver.data.rows import Annotations, by_plain_key, plain
+from uniperceiver.data.rows import Annotations, as_json, by_plain_key, plain
 from uniperceiver.data.split_names import splits_in
 from uniperceiver.errors import InputError
 
 MAX_KEYS = 1000
+
+_FIELDS = {"text": "caption", "choices": "label"}
 
 
 def read(source: Source, objects: Sequence[tuple[str, Any]], need: Need | None) -> Annotations:
@@ -18,12 +21,12 @@ def read(source: Source, objects: Sequence[tuple[str, Any]], need: Need | None) 
     for origin, value in objects:
         if not isinstance(value, dict):
             raise InputError(f'{origin}: expected an object such as {{"image": "a.jpg", "caption": "A dog."}}.')
-    if objects and label_studio.is_task(objects[0][1]):
-        objects = label_studio.flatten(objects)
+    if objects and _is_label_studio(objects[0][1]):
+        objects = _from_label_studio(objects)
     elif objects and need in (None, "question") and not source.columns and chat.turns_of(objects[0][1]):
         return chat.read(source.path, objects)
-    elif objects and not source.columns and donut.is_row(objects[0][1]):
-        objects = donut.flatten(objects)
+    elif objects and not source.columns and "gt_parse" in str(objects[0][1].get("ground_truth")):
+        objects = _from_donut(objects)
     if not objects:
         return Annotations(need or "captions", [])
     shapes = {tuple(value): value for _, value in objects}
@@ -58,3 +61,40 @@ def keys_of(value: Any) -> set[str]:
     """The plain keys of the first few objects, if this is a list of them."""
     first = value[:20] if isinstance(value, list) else []
     return {plain(key) for each in first if isinstance(each, dict) for key in each}
+
+
+def _from_donut(rows: Sequence[tuple[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
+    """An object for each parse in a `ground_truth`: fields in `gt_parse`, or questions in `gt_parses`.
+
+    Fields are also given as a caption, so that a captioning task can learn them.
+    """
+    flat = []
+    for origin, row in rows:
+        truth = row.get("ground_truth")
+        truth = json_value(f"{origin}, ground_truth", truth) if isinstance(truth, str) else truth
+        parses = truth.get("gt_parses", [truth.get("gt_parse")]) if isinstance(truth, dict) else None
+        if not isinstance(parses, list) or not all(isinstance(parse, dict) for parse in parses):
+            raise InputError(f"{origin}: expected a ground_truth with an object in gt_parse, or a list in gt_parses.")
+        for parse in parses:
+            is_question = parse.keys() == {"question", "answer"}
+            flat.append((origin, row | (parse if is_question else {"fields": parse, "caption": as_json(parse)})))
+    return flat
+
+
+def _is_label_studio(value: dict[str, Any]) -> bool:
+    return isinstance(value.get("data"), dict) and isinstance(value.get("annotations"), list)
+
+
+def _from_label_studio(tasks: Sequence[tuple[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
+    """Each task's data, with what was typed as its captions and what was chosen as its label."""
+    flat = []
+    for origin, task in tasks:
+        try:
+            kept = [note for note in task["annotations"] if not note.get("was_cancelled")]
+            results = [result.get("value", {}) for note in kept for result in note["result"]]
+            said = {field: [text for each in results for text in each.get(key, ())] for key, field in _FIELDS.items()}
+            said = {field: list(dict.fromkeys(texts)) for field, texts in said.items() if texts}
+            flat.append((origin, {"id": task.get("id")} | task["data"] | said))
+        except (AttributeError, KeyError, TypeError) as error:
+            raise InputError(f"{origin}: expected a task of Label Studio, with data and annotations.") from error
+    return flat

@@ -1,4 +1,4 @@
-"""Text files, known by their first lines: tables, Flickr's token files, ImageNet's lists, DAQUAR, and plain text."""
+"""Text files, known by their first lines: tables, Flickr's token files, ImageNet's lists, DAQUAR, GLUE and prose."""
 
 import logging
 import re
@@ -7,14 +7,13 @@ from itertools import islice
 from pathlib import Path
 
 from uniperceiver.data.class_names import find_class_file
-from uniperceiver.data.formats import csv, glue, grid, json
+from uniperceiver.data.columns import Columns
+from uniperceiver.data.formats import csv, grid, json
 from uniperceiver.data.formats.json_text import is_json
 from uniperceiver.data.records import Need, Source
-from uniperceiver.data.rows import MEDIA_SUFFIX, Annotations, Row, file_and_text
+from uniperceiver.data.rows import MEDIA_SUFFIX, Annotations, Row, file_and_text, is_media_name
 from uniperceiver.errors import InputError
 from uniperceiver.textfiles import numbered_lines, read_text
-
-logger = logging.getLogger(__name__)
 
 _TOKEN = re.compile(rf'\s*+"?([^\t]{{1,500}}?{MEDIA_SUFFIX}(?:\.\d)?|[^\s#]++)#(?:enc#)?\d+"?(?:[\t ,;|](.*))?')
 _SPACED = re.compile(rf"\s*+([^\t]{{1,500}}?{MEDIA_SUFFIX}):? ++(?![,;|])([^\t]*+)\s*+")
@@ -23,6 +22,12 @@ _IMAGENET_22K = re.compile(r"\s*+(n\d{8})\s++(\d++)\s++(\d++)\s*")
 _DAQUAR = re.compile(r"(.*?)(?: (?:in|on|of)(?: the| this)?)? (image\d+) ?\?\s*")
 # The makers' own token file has five captions for this name, which is in no split and has no image.
 _FLICKR8K_STRAY = "2258277193_586949ec62.jpg.1"
+
+_GLUE_LABEL = re.compile(r"\s*(-?\d+|entailment|not_entailment|neutral|contradiction)\s*")
+# Width of a row: the positions of its sentences and its label. RTE and QNLI, MRPC, QQP, MNLI's train and dev.
+_GLUE_LAYOUTS = {3: ([0, 1], 2), 4: ([1, 2], 3), 5: ([3, 4], 0), 6: ([3, 4], 5), 12: ([8, 9], 11), 16: ([8, 9], 15)}
+
+logger = logging.getLogger(__name__)
 
 
 def read(source: Source, need: Need | None) -> Annotations:
@@ -58,7 +63,7 @@ def _read_headerless(path: Path, text: str, heads: dict[str, grid.Grid], need: N
         return _read_pairs(path, text, _IMAGENET_22K, "label")
     if need in (None, "question") and mostly(_DAQUAR, head[::2]):
         return _read_daquar(path, text)
-    if need in (None, "labelled_text") and (found := glue.read(path, text)):
+    if need in (None, "labelled_text") and (found := _read_glue(path, text)):
         return found
     for separator, rows in heads.items():
         if header := grid.imply_header(rows, need):
@@ -104,3 +109,22 @@ def _read_daquar(path: Path, text: str) -> Annotations:
         question = match[1] + "?" if (match := _DAQUAR.fullmatch(line)) else line
         rows.append(Row(origin, image[0], question=question.strip(), answers=(answer[1].strip(),)))
     return Annotations("question", rows)
+
+
+def _read_glue(path: Path, text: str) -> Annotations | None:
+    """GLUE's TSV files without their header. None unless the first rows have one of their layouts."""
+    head = [cells for _, cells in islice(csv.split_rows(path, text, "\t", quoted=False), 50)]
+    width = len(head[0]) if head else 0
+    if head and any(is_media_name(cell) and (width < 4 or " " not in cell) for cell in head[0]):
+        return None
+    layouts = [([0], 1), ([1], 0)] if width == 2 else [_GLUE_LAYOUTS[width]] if width in _GLUE_LAYOUTS else []
+    if width == 4 and head[0][2] in ("", "*", "?", "??", "*?", "?*"):  # CoLA, with its authors' marks.
+        layouts = [([3], 1)]
+    elif width == 3 and all(cells[0].isdigit() for cells in head):
+        layouts = [([1], 2), ([1, 2], 0)]
+    for texts, label in layouts:
+        if all(_GLUE_LABEL.fullmatch(cells[label]) for cells in head if len(cells) == width):
+            names = ["sentence" if at in texts else "label" if at == label else "other" for at in range(width)]
+            header = grid.Header(0, names, Columns("labelled_text", {"texts": texts, "label": [label]}))
+            return grid.read(path, f"{path}, line", csv.split_rows(path, text, "\t", quoted=False), header)
+    return None
