@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from uniperceiver.metrics.chance import chance_warnings
 from uniperceiver.metrics.classification import class_recalls
+from uniperceiver.metrics.report import chance_warnings
 from uniperceiver.metrics.retrieval import recall_at_k
 
 LABELS = [0] * 180 + [1] * 10 + [2] * 10

@@ -18,9 +18,9 @@ from uniperceiver.config import load_config
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.model import TaskCard, captions
 from uniperceiver.report.charts import MOST_POINTS, line_chart
+from uniperceiver.report.experts import counting, expert_usage
 from uniperceiver.report.inspection import stored_tasks, write_report
 from uniperceiver.report.samples import predict_samples
-from uniperceiver.report.usage import counting, expert_usage
 from uniperceiver.run.build import build
 from uniperceiver.segments import Segment
 from uniperceiver.tasks import Caption, Task

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from uniperceiver.cli.data_source import add_source_arguments, source_of
+from uniperceiver.cli.common import add_source_arguments, source_of
 from uniperceiver.cli.output import printable
 from uniperceiver.inputs.conversation import Message, Picture
 

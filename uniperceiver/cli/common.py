@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from uniperceiver.inference.predictor import Predictor
     from uniperceiver.tasks import Task
 
+if TYPE_CHECKING:
+    from uniperceiver.data.records import Source
+
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a model folder, the run that holds one, or a Hugging Face id")
@@ -69,3 +72,23 @@ def load_task_types(plugins: list[Path]) -> Mapping[str, type["Task"]]:
             raise InputError(f"{path} must define TASK_TYPES, a dict from a name to a subclass of Task.")
         types.update(added)
     return types
+
+
+def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--media", type=Path, metavar="DIR", help="the folder of the images or videos")
+    parser.add_argument(
+        "--columns", nargs="+", default=[], metavar="FIELD=NAME", help="columns with unusual names: captions=Legende"
+    )
+    parser.add_argument("--label-names", type=Path, metavar="FILE", help="class names for folder names or indices")
+    parser.add_argument("--encoding", metavar="E", help="of files that are not Unicode; by default it is detected")
+
+
+def source_of(options: argparse.Namespace) -> "Source":
+    """From those flags, and the command's own `data` and `split`."""
+    from uniperceiver.data.records import Source
+
+    for pair in options.columns:
+        if "=" not in pair:
+            raise InputError(f"--columns takes FIELD=NAME, such as captions=Legende, not {pair!r}.")
+    columns = dict(pair.split("=", 1) for pair in options.columns)
+    return Source(options.data, options.media, options.split, columns, options.label_names, options.encoding)

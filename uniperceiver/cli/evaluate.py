@@ -4,8 +4,14 @@ import argparse
 import logging
 from pathlib import Path
 
-from uniperceiver.cli.common import add_plugin_argument, add_predictor_arguments, load_predictor, load_task_types
-from uniperceiver.cli.data_source import add_source_arguments, source_of
+from uniperceiver.cli.common import (
+    add_plugin_argument,
+    add_predictor_arguments,
+    add_source_arguments,
+    load_predictor,
+    load_task_types,
+    source_of,
+)
 from uniperceiver.cli.output import emit_metrics
 from uniperceiver.errors import InputError
 

@@ -1,13 +1,13 @@
-"""Scores for predicted classes."""
+"""Scores for predicted classes, and the ranks that retrieval shares with them."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from uniperceiver.errors import InputError
-from uniperceiver.metrics.ranking import percent, rank_of
 
 
 def top_k_accuracy(scores: Tensor, labels: Tensor) -> dict[str, float]:
@@ -63,3 +63,19 @@ def _check_classes(numbers: Sequence[int], classes: int) -> None:
     for number in (min(numbers), max(numbers)):
         if not -1 <= number < classes:
             raise InputError(f"Class {number} does not exist: use 0 to {classes - 1}, or -1 for an unknown class.")
+
+
+def rank_of(scores: Tensor, columns: Tensor) -> Tensor:
+    """Where `columns` [N] land, from 0, in a stable descending sort of each row of `scores` [N, C]. Returns [N].
+
+    Equal scores keep their order, so a model that scores everything alike does no better than a fixed guess.
+    """
+    own = scores.gather(1, columns[:, None])
+    earlier = torch.arange(scores.shape[1], device=scores.device) < columns[:, None]
+    ahead = (scores == own).logical_and_(earlier).logical_or_(scores > own)
+    return ahead.sum(1, dtype=torch.int32)
+
+
+def percent(hits: Tensor) -> float:
+    """The share of `hits` [N] that are true, times 100."""
+    return 100 * int(hits.sum()) / len(hits)

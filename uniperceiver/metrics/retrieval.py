@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from uniperceiver.errors import InputError
-from uniperceiver.metrics.ranking import percent, rank_of
+from uniperceiver.metrics.classification import percent, rank_of
 
 _NEVER = torch.iinfo(torch.int32).max
 # Above 32 MB the C allocator maps each temporary afresh, and a large set would take longer per score than a small one.

@@ -11,15 +11,14 @@ from uniperceiver.inputs.media_files import require_file
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.model_card import describe_model, short_path
 from uniperceiver.loading.processor import UniPerceiverProcessor
-from uniperceiver.metrics.chance import chance_warnings
+from uniperceiver.metrics.report import chance_warnings
 from uniperceiver.model import ModelConfig
 from uniperceiver.model.separation import collapse_warning
 from uniperceiver.report.confusion import confusion_section
-from uniperceiver.report.experts import expert_section, load_section, separation_section
+from uniperceiver.report.experts import counting, expert_section, expert_usage, load_section, separation_section
 from uniperceiver.report.history import History, curve_section, score_section
 from uniperceiver.report.page import Markup, note, table, tag, write_page
 from uniperceiver.report.samples import Sample, predict_samples, sample_section
-from uniperceiver.report.usage import counting, expert_usage
 from uniperceiver.tasks import TASK_TYPES, Task, task_class
 from uniperceiver.tasks.base import TaskData
 

@@ -19,7 +19,7 @@ from uniperceiver.families.family import Pretrained
 from uniperceiver.inference.devices import pick_device
 from uniperceiver.inference.evaluator import Evaluator, Scores, check_files
 from uniperceiver.loading import storage
-from uniperceiver.metrics.chance import chance_warnings
+from uniperceiver.metrics.report import chance_warnings
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.parallel import ShardedModel, joining_ranks
 from uniperceiver.parallel.mesh import on_first

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,10 @@ from torch import Tensor
 
 from uniperceiver.errors import InputError
 from uniperceiver.files import NewerFormatError, checksum, read_json, restore
+from uniperceiver.inputs.media_files import is_video
 from uniperceiver.loading.folder import CONFIG, SETTINGS, TOKENIZER, Reference
+from uniperceiver.model.config import ModelConfig
+from uniperceiver.segments import Route
 from uniperceiver.tensor_files import read_tensors, write_tensors
 
 FORMAT_VERSION = 2
@@ -162,3 +165,17 @@ def fingerprint(model_folder: Path, *, with_base_place: bool = False) -> str:
 
 def _tensor(data: bytes) -> Tensor:
     return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+
+
+def common_task(config: ModelConfig, names: Sequence[str]) -> tuple[str | None, set[str]]:
+    """The task that must embed all these files, and those of them for which the model would have chosen another.
+
+    Vectors that different experts made cannot be ranked against each other. So where pictures and clips have
+    different experts, it is that of the commoner kind. Elsewhere no task is needed.
+    """
+    (for_images, *older), (for_clips, *_) = config.cards("retrieval", "image"), config.cards("retrieval", "video")
+    routes = [Route.of(card.route_name, "image", reads=("image",)) for card in (for_images, for_clips)]
+    if len({config.experts.route_key(route) for route in routes}) == 1:
+        return for_images.name if older else None, set()  # Of several, earlier releases took the newest unasked.
+    clips = set(filter(is_video, names))
+    return (for_clips.name, set(names) - clips) if 2 * len(clips) > len(names) else (for_images.name, clips)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,11 +13,10 @@ from uniperceiver.errors import InputError
 from uniperceiver.inference.predictor import Predictor
 from uniperceiver.inputs.images import ImageInput
 from uniperceiver.inputs.pages import pages_of
+from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.loading.locating import find_folder
 from uniperceiver.search.folders import is_inside
-from uniperceiver.search.index import DEFAULT_NAME, Index, Origin
-from uniperceiver.search.spaces import common_task
-from uniperceiver.search.words import unknown_words
+from uniperceiver.search.index import DEFAULT_NAME, Index, Origin, common_task
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class Searcher:
         """The files and pages that best fit a description, best first."""
         if not text.strip():
             raise InputError("The text to search for is empty.")
-        if unknown := unknown_words(self.predictor.processor.tokenizer, text):
+        if unknown := _unknown_words(self.predictor.processor.tokenizer, text):
             logger.warning(
                 "This model saw %s rarely or never in training, so results may be poor.", ", ".join(map(repr, unknown))
             )
@@ -129,3 +129,14 @@ def _find_model(origin: Origin, file: Path, given: str | os.PathLike[str] | None
         f"The model that made {file} was at {origin.model.path}, and has moved or changed. "
         f"Give its new place with --model, or {rebuild}."
     )
+
+
+def _unknown_words(tokenizer: TextTokenizer, text: str) -> list[str]:
+    """A tokenizer that was trained with its model has a token for each word that was at all common in training.
+
+    That says nothing of a pretrained tokenizer, nor of scripts without spaces, whose "words" are whole phrases.
+    """
+    if [tokenizer.backend.id_to_token(at) for at in range(3)] != ["<|pad|>", "<|end|>", "<|mask|>"]:
+        return []
+    words = [tokenizer.decode(tokens).strip() for tokens in tokenizer.encode_words(text) if len(tokens) > 1]
+    return [word for word in dict.fromkeys(words) if word.isalpha() and unicodedata.east_asian_width(word[0]) != "W"]

@@ -17,8 +17,7 @@ from uniperceiver.loading.folder import Reference
 from uniperceiver.loading.locating import find_folder
 from uniperceiver.progress import track
 from uniperceiver.search.folders import identify, list_media, stamp_of
-from uniperceiver.search.index import DEFAULT_NAME, Entry, Index, Origin, Place, fingerprint
-from uniperceiver.search.spaces import common_task
+from uniperceiver.search.index import DEFAULT_NAME, Entry, Index, Origin, Place, common_task, fingerprint
 
 SAVE_SECONDS = 60
 """A run that is killed loses at most this much work, and the batch in hand."""
