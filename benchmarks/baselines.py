@@ -9,7 +9,7 @@ from collections import Counter
 from uniperceiver.config import load_config
 from uniperceiver.metrics.captions import caption_scores
 from uniperceiver.metrics.vqa import vqa_accuracy
-from uniperceiver.run.build import build
+from uniperceiver.run.train import build
 from uniperceiver.tasks.base import TaskData
 
 

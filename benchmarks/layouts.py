@@ -25,9 +25,9 @@ from yacs.config import CfgNode
 
 from uniperceiver.config import load_config
 from uniperceiver.data.sampling import Pool, plans
-from uniperceiver.run.build import build
 from uniperceiver.run.build_solver import build_solver_config
 from uniperceiver.run.dry_run import dry_run
+from uniperceiver.run.train import build
 from uniperceiver.training.loader import load_steps
 from uniperceiver.training.saving import ModelSaver
 from uniperceiver.training.step import train_step

@@ -20,8 +20,8 @@ from timing import hardware, medians
 from uniperceiver.config import load_config, train
 from uniperceiver.data.sampling import Pool, plans
 from uniperceiver.inference.evaluator import evaluate
-from uniperceiver.run.build import build
 from uniperceiver.run.build_solver import build_solver_config
+from uniperceiver.run.train import build
 from uniperceiver.tasks.visuals import VisualLoader
 from uniperceiver.training.loader import load_steps
 from uniperceiver.training.saving import ModelSaver

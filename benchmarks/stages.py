@@ -25,8 +25,8 @@ from uniperceiver.data.records import Need, Source
 from uniperceiver.data.sampling import plans
 from uniperceiver.data.splits import evenly_spaced, share_of
 from uniperceiver.inference.evaluator import evaluate
-from uniperceiver.run.build import build
 from uniperceiver.run.build_solver import build_solver_config
+from uniperceiver.run.train import build
 from uniperceiver.tasks.base import Cache, TaskData
 from uniperceiver.training.image_cache import cache_images
 from uniperceiver.training.loader import load_steps

@@ -6,7 +6,7 @@ import pytest
 from uniperceiver import InputError
 from uniperceiver.data.records import Record
 from uniperceiver.inputs.tokenizer import TextTokenizer
-from uniperceiver.run.build import build
+from uniperceiver.run.train import build
 from uniperceiver.seeding import seeded
 from uniperceiver.tasks.templates import fill_template
 

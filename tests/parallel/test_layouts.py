@@ -15,8 +15,8 @@ from uniperceiver.data.sampling import Plan, Pool, plans
 from uniperceiver.model import ExpertConfig, ModelConfig
 from uniperceiver.parallel import Parallelism, Recompute
 from uniperceiver.parallel.parts import holding
-from uniperceiver.run.build import build
 from uniperceiver.run.build_solver import build_solver_config
+from uniperceiver.run.train import build
 from uniperceiver.training.loader import load_steps
 from uniperceiver.training.saving import ModelSaver
 from uniperceiver.training.solver import Solver, SolverConfig

@@ -9,7 +9,7 @@ from uniperceiver.cli import main
 from uniperceiver.data.sampling import Pool, plans
 from uniperceiver.report.interference import Interference, estimate, measure_interference
 from uniperceiver.report.interference_page import as_json, cautions, summary, write_interference
-from uniperceiver.run.build import build
+from uniperceiver.run.train import build
 from uniperceiver.training.loader import load_steps
 
 TASKS = ["caption", "retrieval", "text_classification"]

@@ -21,7 +21,7 @@ from uniperceiver.report.charts import MOST_POINTS, line_chart
 from uniperceiver.report.experts import counting, expert_usage
 from uniperceiver.report.inspection import stored_tasks, write_report
 from uniperceiver.report.samples import predict_samples
-from uniperceiver.run.build import build
+from uniperceiver.run.train import build
 from uniperceiver.segments import Segment
 from uniperceiver.tasks import Caption, Task
 

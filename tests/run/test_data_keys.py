@@ -9,7 +9,7 @@ from test_image_cache import tower
 
 from uniperceiver.data.sampling import plans
 from uniperceiver.errors import InputError
-from uniperceiver.run.build import build
+from uniperceiver.run.train import build
 
 
 def jsonl(path, data, rows):

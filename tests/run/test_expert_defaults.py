@@ -5,7 +5,7 @@ import pytest
 
 from uniperceiver.errors import InputError
 from uniperceiver.loading import storage
-from uniperceiver.run.build import build
+from uniperceiver.run.train import build
 
 TASKS = ["classification"]
 

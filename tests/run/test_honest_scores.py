@@ -9,8 +9,8 @@ from projects import run
 
 from uniperceiver import InputError, Predictor
 from uniperceiver.data import Source
-from uniperceiver.run.build import build
 from uniperceiver.run.splits import read_splits
+from uniperceiver.run.train import build
 from uniperceiver.tasks import TASK_TYPES
 
 

@@ -18,8 +18,8 @@ from uniperceiver.data.sampling import Pool, plans
 from uniperceiver.model import TaskCard, captions
 from uniperceiver.model.folding import fold_routes
 from uniperceiver.moe import TokenMoE, dispatch, matmul
-from uniperceiver.run.build import build
 from uniperceiver.run.build_solver import build_solver_config
+from uniperceiver.run.train import build
 from uniperceiver.segments import Segment
 from uniperceiver.training.loader import load_steps
 from uniperceiver.training.saving import ModelSaver

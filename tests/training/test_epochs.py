@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 from uniperceiver import InputError, UniPerceiver
 from uniperceiver.model import ModelConfig
-from uniperceiver.run.build import build
 from uniperceiver.run.build_solver import build_solver_config
+from uniperceiver.run.train import build
 from uniperceiver.tasks import Classification, Evaluation
 from uniperceiver.training.trainer import Trainer
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from uniperceiver.data.records import Record
 from uniperceiver.model import Features
 from uniperceiver.parallel import parallelize
-from uniperceiver.run.build import build
+from uniperceiver.run.train import build
 from uniperceiver.seeding import seeded
 from uniperceiver.tasks.base import TaskData
 from uniperceiver.tasks.candidates import sample_candidates

@@ -14,7 +14,7 @@ from uniperceiver.data.records import Record
 from uniperceiver.data.sampling import Pool, plans
 from uniperceiver.data.splits import hold_out, share_of
 from uniperceiver.parallel import parallelize
-from uniperceiver.run.build import build
+from uniperceiver.run.train import build
 from uniperceiver.training.solver import Solver, SolverConfig
 
 BRIEF = "SOLVER.TASKS_PER_STEP 0 SOLVER.MAX_ITER 2 SOLVER.LOG_PERIOD 2 TASKS.caption.DECODE.MAX_TOKENS 1"

@@ -5,10 +5,9 @@ import pytest
 import torch
 
 from uniperceiver.data.sampling import Plan
-from uniperceiver.run.build import build
+from uniperceiver.run.train import build
 from uniperceiver.tasks import Classification
-from uniperceiver.training.loader import default_workers, load_steps
-from uniperceiver.training.transfer import pack_pixels, unpack_pixels
+from uniperceiver.training.loader import default_workers, load_steps, pack_pixels, unpack_pixels
 
 CPU = torch.device("cpu")
 

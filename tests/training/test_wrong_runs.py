@@ -12,7 +12,7 @@ from test_image_cache import tower
 from uniperceiver import InputError, UniPerceiver
 from uniperceiver.cli.output import emit
 from uniperceiver.files import write_json
-from uniperceiver.run.build import build
+from uniperceiver.run.train import build
 
 
 def test_a_number_in_a_pattern_is_whole(data, tmp_path):

@@ -25,7 +25,7 @@ def run(options: argparse.Namespace) -> int:
     from uniperceiver.config import load_config
     from uniperceiver.report import interference_page as page
     from uniperceiver.report.interference import measure_interference
-    from uniperceiver.run.build import build
+    from uniperceiver.run.train import build
 
     config = load_config(*_config_arguments(options))
     out = options.out or Path(config.OUTPUT_DIR).expanduser() / "interference.html"

@@ -1,19 +1,27 @@
-"""From the tasks' keys and records to the tasks."""
+"""From the tasks' keys and records to the tasks. Their data decide the length of replies and the resolution."""
 
+import heapq
+import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 
 from uniperceiver.config.load import Config
 from uniperceiver.config.schema import TASK_KEYS
-from uniperceiver.data.records import dominant_class
+from uniperceiver.data.records import Record, dominant_class
 from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.errors import InputError
 from uniperceiver.families.family import Pretrained
 from uniperceiver.fields.confidence import read_known
 from uniperceiver.inputs.augment import Augment
-from uniperceiver.inputs.tiles import check_resolution, most_detail
+from uniperceiver.inputs.formats import ImageFormat
+from uniperceiver.inputs.images import load_image
+from uniperceiver.inputs.pages import pages_of
+from uniperceiver.inputs.tiles import check_resolution, most_detail, tiles_across
+from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.metrics.coco_toolkit import TOOLKIT_METRICS, check_toolkit
 from uniperceiver.model import Clips, Decoding, ModelConfig, TaskCard
@@ -24,17 +32,16 @@ from uniperceiver.run.build_model import build_tokenizer
 from uniperceiver.run.fields import with_schema
 from uniperceiver.run.label_sets import apply_label_set
 from uniperceiver.run.splits import Splits
-from uniperceiver.run.texts import (
-    LEAST_MAX_TOKENS,
-    warn_of_few_captions,
-    warn_of_texts,
-    with_resolution_for,
-    with_room_for,
-)
 from uniperceiver.tasks import Task, TaskOptions, task_class
 from uniperceiver.tasks.base import TaskData, media_of
 from uniperceiver.tasks.fields import Fields
 from uniperceiver.tasks.replies import Replying
+
+LEAST_MAX_TOKENS = 24
+FEW_CAPTIONS = 5000
+_LEAST_CHAT_TOKENS = 256
+_MEASURED = 200
+"""Texts or pictures."""
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +80,7 @@ def build_tasks(
     tokenizer = begun.tokenizer if begun and start.tokenizer is None else build_tokenizer(config, start, texts)
     for at, card in enumerate(cards):
         if start.config.generates(card.kind) and config.TASKS[card.name].DECODE.MAX_TOKENS is None:
-            cards[at] = with_room_for(card, splits[card.name].train, tokenizer, start.config)
+            cards[at] = _with_room_for(card, splits[card.name].train, tokenizer, start.config)
     architecture = describe_model(config, start, cards, tokenizer, training=training)
     processor = UniPerceiverProcessor(replace(start.image_format, size=architecture.image.size), tokenizer)
 
@@ -89,9 +96,9 @@ def build_tasks(
         if isinstance(task, Replying):
             for record in chain(samples, data.val, data.test):
                 task.check_fits(record)
-        warn_of_texts(task, samples)
+        _warn_of_texts(task, samples)
         if keys.TYPE == "caption" and start.config.image.tower and start.tokenizer is None:
-            warn_of_few_captions(task, samples)
+            _warn_of_few_captions(task, samples)
         if task.need in ("label", "labelled_text") and not keys.BALANCE and (dominant := dominant_class(samples)):
             logger.warning(
                 "The class %r has %.0f%% of the training records of %s, so judge it by balanced_accuracy. "
@@ -122,7 +129,7 @@ def _with_resolution(card: TaskCard, keys: Config, start: Pretrained, splits: Sp
         if (earlier.name, earlier.kind) == (card.name, card.kind):
             return replace(card, resolution=earlier.resolution, enlarge=earlier.enlarge)
     if start.config.chat and card.kind in ("vqa", "fields") and not is_cropped:
-        return with_resolution_for(card, splits.train or splits.test, format, most_detail(format))
+        return _with_resolution_for(card, splits.train or splits.test, format, most_detail(format))
     return card
 
 
@@ -226,3 +233,69 @@ def _find_labels(
     if not splits.train and stored.labels and (is_vqa or stored.name == name):
         return stored.labels
     return kind.find_labels(splits.train if is_vqa else [*splits.pool, *splits.val, *splits.test], options)
+
+
+def _with_room_for(card: TaskCard, records: Sequence[Record], tokenizer: TextTokenizer, start: ModelConfig) -> TaskCard:
+    """The card, able to write the longest of these replies. A chat model may go well beyond what it was taught."""
+    texts = (text for each in records for text in (*each.captions, *each.answers, *_as_json(each)))
+    lengths = (len(tokenizer.encode(text)) + 1 for text in heapq.nlargest(_MEASURED, texts, key=_size))
+    longest = min(max(lengths, default=0), card.max_length)
+    needed = max(2 * longest, _LEAST_CHAT_TOKENS) if start.chat else longest
+    most = min(max(needed, card.decoding.max_tokens), card.max_length if not start.chat else start.text.max_length)
+    return replace(card, decoding=replace(card.decoding, max_tokens=most, taught_tokens=longest))
+
+
+def _as_json(record: Record) -> list[str]:
+    return [] if record.fields is None else [json.dumps(record.fields, ensure_ascii=False)]
+
+
+def _size(text: str) -> int:
+    return len(text.encode(errors="replace"))
+
+
+def _with_resolution_for(card: TaskCard, records: Sequence[Record], format: ImageFormat, limit: int) -> TaskCard:
+    """The card, with a resolution that keeps the detail of nine pictures in ten, up to the model's `limit`."""
+    files = list(dict.fromkeys(file for record in evenly_spaced(records, _MEASURED) for file in record.files))
+    across = sorted(min(count * format.size, limit) for count in _tiles_across(files, format))
+    if not across:
+        return card
+    resolution = across[len(across) * 9 // 10]
+    # Where all fill that many tiles, a fixed size costs nothing, and other libraries can then be set to the same.
+    return replace(card, resolution=resolution, enlarge=across[0] == resolution)
+
+
+def _tiles_across(files: Sequence[Path], format: ImageFormat) -> Iterator[int]:
+    for file in files:
+        with suppress(InputError):  # A clip is not cut into tiles, and a bad file is reported when it is reached.
+            yield tiles_across(load_image(pages_of(file)[0]), format)
+
+
+def _warn_of_few_captions(task: Task, samples: Sequence[Record]) -> None:
+    """For a captioner that starts with a pretrained image tower but no pretrained text."""
+    if 0 < (count := sum(len(record.captions) for record in samples)) < FEW_CAPTIONS:
+        logger.warning(
+            "%s has to learn the language itself, and %d captions are too few for that. The config adapt/captions "
+            "starts from a model that can already write.",
+            *(task.card.name, count),
+        )
+
+
+def _warn_of_texts(task: Task, samples: Sequence[Record]) -> None:
+    """If many are cut short, or are in a script that the tokenizer can only spell in bytes."""
+    tokenizer, key = task.tokenizer, f"TASKS.{task.card.name}.MAX_LENGTH"
+    some, room = evenly_spaced(samples, 300), tokenizer.room(task.card.max_length)
+    cuttable = [each.answers if task.replies_in_words else [each.question] for each in some]
+    cuttable += [(*each.captions, " ".join(each.texts)) for each in some]
+    texts = [text for own in cuttable for text in own if text]
+    rows = [tokenizer.encode(text) for text in texts]
+    tokens = [token for row in rows for token in row]
+    fragments = {token for token in set(tokens) if "\ufffd" in tokenizer.decode([token])}
+    if sum(token in fragments for token in tokens) > len(tokens) / 5:
+        logger.warning(
+            "The tokenizer was not made for the language of %s, and spells it in bytes: %.1f tokens to a character. "
+            "A model that knows the language will learn it faster.",
+            *(task.card.name, len(tokens) / sum(map(len, texts))),
+        )
+    # Passages are made to fit.
+    if task.need != "text" and (cut := sum(len(row) > room for row in rows)):
+        logger.warning("%s cuts about %d%% of its texts at %d tokens.", key, max(100 * cut // len(rows), 1), room)

@@ -1,9 +1,14 @@
-"""`uniperceiver train --dry-run`: the checks of a real start, and what the run would cost, in one small process."""
+"""`uniperceiver train --dry-run`: the checks of a real start, and what the run would cost, in one small process.
+
+On a machine that does not have the data, records are made up from the tasks' keys.
+"""
 
 import logging
 import math
+import string
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -11,16 +16,17 @@ from typing import NamedTuple
 import torch
 
 from uniperceiver.config.load import Config, with_keys
+from uniperceiver.data.records import Need, Record, Source
 from uniperceiver.data.sampling import draw_tasks, plans
 from uniperceiver.errors import InputError
 from uniperceiver.inference.devices import pick_device
 from uniperceiver.inference.evaluator import check_files
 from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.model import TaskCard
 from uniperceiver.parallel.estimate import Estimate, Setup, Workload, estimate
 from uniperceiver.run.build_model import build_model
 from uniperceiver.run.build_solver import build_parallelism, build_recompute, build_solver_config
 from uniperceiver.run.build_tasks import build_tasks
-from uniperceiver.run.placeholder_data import ASSUMED, with_placeholders
 from uniperceiver.run.resuming import begin, check_resumable
 from uniperceiver.run.splits import read_splits
 from uniperceiver.seeding import seeded
@@ -31,6 +37,13 @@ from uniperceiver.training.precision import compute_dtype
 
 _STEPS = 1000
 """Drawn to learn how often each task comes up."""
+
+CLASSES = 1000
+ASSUMED = (
+    "a trained tokenizer reaches TOKENIZER.VOCAB_SIZE, texts are about MAX_LENGTH long, images have CAPTIONS_PER_IMAGE "
+    f"captions, tasks with VIDEO.FRAMES read clips, and without LABELS there are {CLASSES} classes or "
+    "MAX_ANSWERS answers"
+)
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +77,7 @@ def dry_run(
         try:
             splits, from_data = read_splits(config, task_types, training=True), True
         except (InputError, OSError) as error:
-            config, task_types = with_placeholders(config, task_types)
+            config, task_types = _with_placeholders(config, task_types)
             splits, from_data = read_splits(config, task_types, training=True), False
             logger.warning("A real start would stop here: %s\nPlanning from the keys instead: %s.", error, ASSUMED)
         architecture, processor, tasks = build_tasks(config, start, splits, task_types, training=True)
@@ -104,3 +117,53 @@ def _workloads(model: UniPerceiver, tasks: Sequence[TaskData], per_step: int, se
             batch = data.task.batch(records, None if records[0].file is None else blank)
         workloads.append(Workload.of(model, batch, drawn[data.name] / _STEPS))
     return workloads
+
+
+def _with_placeholders(config: Config, task_types: Mapping[str, type[Task]]) -> tuple[Config, dict[str, type[Task]]]:
+    """A config and task types that read nothing, and otherwise go through all that the real ones do."""
+    config = config.clone()
+    config.defrost()
+    for name, keys in config.TASKS.items():
+        keys.update(dict.fromkeys(("VAL_DATA", "TEST_DATA", "TRAIN_SPLIT", "VAL_SPLIT", "TEST_SPLIT", "LABEL_SET")))
+        keys.DATA, keys.TRAIN_FRACTION = name, 1.0
+    return config, {name: _without_data(kind, config) for name, kind in task_types.items()}
+
+
+def _without_data(kind: type[Task], config: Config) -> type[Task]:
+    class Placeholder(kind):  # type: ignore[valid-type, misc]
+        @classmethod
+        def read(cls, source: Source) -> list[Record]:
+            return _records(config.TASKS[source.path.name], kind.need, config.PROMPT.CLASSES)
+
+        @classmethod
+        def texts(cls, card: TaskCard, records: Sequence[Record]) -> Iterator[str]:
+            yield from kind.texts(card, records)
+            # Every new word takes at least one merge.
+            for letters in islice(product(string.ascii_lowercase, repeat=5), config.TOKENIZER.VOCAB_SIZE):
+                yield f" {''.join(letters)}" * 2
+
+    return Placeholder
+
+
+def _records(keys: Config, need: Need, prompted: int | None) -> list[Record]:
+    count = {"label": prompted or CLASSES, "question": keys.MAX_ANSWERS}.get(need, 2)
+    labels = keys.LABELS or [f"class {index}" for index in range(count)]
+    text, suffix = (
+        " ".join("a" * max((keys.MAX_LENGTH or TaskCard.max_length) - 2, 1)),
+        ".mp4" if keys.VIDEO.FRAMES else ".jpg",
+    )
+
+    def record(split: str, index: int, label: str) -> Record:
+        has_file = need not in ("text", "labelled_text")
+        return Record(
+            "a placeholder",
+            Path(f"{split}{index}{suffix}") if has_file else None,
+            captions=(text,) * keys.CAPTIONS_PER_IMAGE * (need == "captions"),
+            label=label if need in ("label", "labelled_text") else None,
+            question=text if need == "question" else None,
+            answers=(label,) * (need == "question"),
+            texts=() if has_file else (text if split == "train" else split,),
+            split=split,
+        )
+
+    return [record(split, *each) for split in ("train", "val", "test") for each in enumerate(labels)]

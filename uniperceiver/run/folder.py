@@ -1,19 +1,22 @@
-"""A run's folder: whether it may be written to, and the resolved config that it keeps."""
+"""A run's folder: whether it may be written to, and the resolved config that it keeps.
 
+A run replaces only what it wrote. `.written.json` in its folder lists that, as patterns of names.
+"""
+
+import json
 import logging
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 from uniperceiver.config.load import RESOLVED_HEADING, Config, dump_config, is_resolved, load_config, with_keys
 from uniperceiver.errors import InputError
 from uniperceiver.fields.confidence import KNOWN_VALUES
-from uniperceiver.files import atomic_file, recover_folder
+from uniperceiver.files import atomic_file, checksum, recover_folder, write_json
 from uniperceiver.loading import storage
 from uniperceiver.run.given_data import DataFiles
-from uniperceiver.run.ownership import check_ours, claiming, has_list
 from uniperceiver.run.setup import SETUP
 from uniperceiver.run.splits import builtin_data, write_builtin_data
 from uniperceiver.training.guards import exclusive
@@ -21,6 +24,8 @@ from uniperceiver.training.resume import is_checkpoint, list_checkpoints
 from uniperceiver.training.saving import SCRATCH
 
 MODELS = ("model", "best")
+
+_LIST = ".written.json"
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +44,7 @@ def config_as_begun(folder: Path) -> Config | None:
 
 def _is_of_an_earlier_release(folder: Path) -> bool:
     """Those kept no list of what they wrote, so all that has one of their names is taken to be theirs."""
-    return is_resolved(folder / "config.yaml") and not has_list(folder)
+    return is_resolved(folder / "config.yaml") and not _has_list(folder)
 
 
 def score_files(config: Config, within: str = "") -> list[str]:
@@ -76,8 +81,8 @@ def writing(config: Config, folder: Path, names: Sequence[str], given: DataFiles
     if _is_of_an_earlier_release(folder):
         names += [*training_files(config), *score_files(config, "before/"), *score_files(config, "eval_only/"), "best"]
     else:
-        check_ours(folder, names)
-    with claiming(folder, names):
+        _check_ours(folder, names)
+    with _claiming(folder, names):
         write_builtin_data(config)
         yield
 
@@ -101,7 +106,7 @@ def check_folder(config: Config, folder: Path) -> None:
                 f"MODEL.WEIGHTS is {config.MODEL.WEIGHTS}, which this run would replace. Set another OUTPUT_DIR."
             )
     if not _is_of_an_earlier_release(folder):
-        check_ours(folder, training_files(config))
+        _check_ours(folder, training_files(config))
     if has_run(folder) and (folder / "model").exists() and not list_checkpoints(folder / "checkpoints"):
         raise InputError(f"{folder} holds a finished model and no checkpoint to resume from. Set another OUTPUT_DIR.")
 
@@ -122,3 +127,46 @@ def write_config(config: Config, folder: Path) -> None:
         logger.warning("%s gives way to the resolved config. Yours is now %s.", path, kept)
     with atomic_file(path) as temporary:
         temporary.write_text(f"{RESOLVED_HEADING}\n{dump_config(config)}", encoding="utf-8")
+
+
+def _read(folder: Path) -> dict[str, str | None] | None:
+    """Each pattern, with a checksum if it names a file that users may edit."""
+    with suppress(FileNotFoundError, ValueError):
+        return dict(json.loads((folder / _LIST).read_bytes()))
+    return None
+
+
+def _has_list(folder: Path) -> bool:
+    return _read(folder) is not None
+
+
+def _check_ours(folder: Path, patterns: Iterable[str]) -> None:
+    """Refuse to write where someone else has."""
+    written = _read(folder) or {}
+    for pattern in patterns:
+        if pattern not in written and (found := next(folder.glob(pattern), None)):
+            raise InputError(
+                f"This run would replace {found}, which it did not write. Move that away, or set another OUTPUT_DIR."
+            )
+
+
+@contextmanager
+def _claiming(folder: Path, patterns: Iterable[str]) -> Iterator[None]:
+    """List the patterns before they are written, in case of a kill, and afterwards only those that were."""
+    write_json(folder / _LIST, dict.fromkeys(patterns) | (_read(folder) or {}))
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # A full disk has been reported already.
+            write_json(
+                folder / _LIST, {each: crc for each, crc in (_read(folder) or {}).items() if any(folder.glob(each))}
+            )
+
+
+def is_edited(folder: Path, name: str) -> bool:
+    """Whether a file is there, and is not as `remember` last saw it."""
+    return (folder / name).exists() and (_read(folder) or {}).get(name) != checksum(folder / name)
+
+
+def remember(folder: Path, name: str) -> None:
+    write_json(folder / _LIST, (_read(folder) or {}) | {name: checksum(folder / name)})

@@ -12,7 +12,7 @@ from uniperceiver.inference.evaluator import Scores
 from uniperceiver.loading import model_card
 from uniperceiver.metrics.report import headline
 from uniperceiver.parallel import ShardedModel
-from uniperceiver.run.ownership import is_edited, remember
+from uniperceiver.run.folder import is_edited, remember
 from uniperceiver.tasks import Fields, Task
 from uniperceiver.tasks.base import TaskData
 from uniperceiver.training.trainer import Trainer

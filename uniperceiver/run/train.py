@@ -19,13 +19,13 @@ from uniperceiver.families.family import Pretrained
 from uniperceiver.inference.devices import pick_device
 from uniperceiver.inference.evaluator import Evaluator, Scores, check_files
 from uniperceiver.loading import storage
+from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.metrics.report import chance_warnings
 from uniperceiver.model.encoder import evaluating
-from uniperceiver.parallel import ShardedModel, joining_ranks
+from uniperceiver.parallel import Mesh, ShardedModel, joining_ranks
 from uniperceiver.parallel.mesh import on_first
 from uniperceiver.run.architecture import changed_keys
-from uniperceiver.run.build import build
-from uniperceiver.run.build_model import StartingWeights, base_folder, build_model, load_weights
+from uniperceiver.run.build_model import StartingWeights, base_folder, build_model, load_start, load_weights
 from uniperceiver.run.build_solver import build_mesh, build_parallelism, build_solver_config, with_tower_rates
 from uniperceiver.run.build_tasks import build_tasks
 from uniperceiver.run.fields import calibrate
@@ -255,3 +255,22 @@ def _first_rank_speaks() -> Iterator[None]:
     finally:
         package.removeHandler(handler)
         package.setLevel(level)
+
+
+def build(
+    config: Config,
+    *,
+    training: bool = True,
+    task_types: Mapping[str, type[Task]] = TASK_TYPES,
+    device: torch.device | None = None,
+    earlier: Digests | None = None,
+) -> tuple[ShardedModel, UniPerceiverProcessor, list[TaskData]]:
+    """The model with its starting weights, and the tasks. With a `device`, the model is laid out as `PARALLEL` says."""
+    start, group = load_start(config), None if device is None else comm.world()
+    config = with_task_names(config, start.config if training else None, None)
+    earlier = inherited_digests(config, start) if earlier is None else earlier
+    splits = read_splits(config, task_types, training=training, earlier=earlier, group=group)
+    architecture, processor, tasks = build_tasks(config, start, splits, task_types, training=training)
+    model, weights = build_model(config, start, architecture, training=training)
+    mesh = Mesh(device=pick_device(config.MODEL.DEVICE)) if device is None else build_mesh(config, architecture, device)
+    return load_weights(config, model, weights, mesh, training=training), processor, tasks

@@ -1,10 +1,13 @@
-"""Turning the plans of steps into batches, here or in loader processes, with the same result."""
+"""Turning the plans of steps into batches, here or in loader processes, with the same result.
+
+On their way from a loader process to a GPU, pixels travel as bytes, and all tensors through pinned memory.
+"""
 
 import math
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +18,13 @@ from torch.utils.data import DataLoader, Dataset
 from uniperceiver import comm
 from uniperceiver.data.sampling import Plan
 from uniperceiver.errors import InputError
+from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.images import DecodedImages
 from uniperceiver.seeding import reseed, seeded
-from uniperceiver.segments import Batch, Whole, share_out
+from uniperceiver.segments import Batch, Whole, share_out, to_device
 from uniperceiver.tasks.base import TaskData
 from uniperceiver.tasks.visuals import Visual, VisualLoader, concatenate
 from uniperceiver.training.guards import ignore_signals
-from uniperceiver.training.transfer import pack_pixels, pinned, unpack_pixels
 
 _DECODED_BYTES = 400_000_000
 """For each rank, however many loader processes it has."""
@@ -183,3 +186,47 @@ def watching_workers() -> Iterator[None]:
         raise ChildProcessError(
             f"A loader process died, most often for lack of memory. Lower DATALOADER.NUM_WORKERS and --resume. {error}"
         ) from error
+
+
+def pack_pixels(batch: Batch, format: ImageFormat) -> Batch:
+    """Undo the normalisation, for a quarter of the size. Pixels that mixup or erasing took off the grid stay floats."""
+
+    def pack(pixels: Tensor) -> Tensor:
+        mean, std = _statistics(format, pixels.device)
+        levels = pixels.mul(255 * std).add_(255 * mean).round_().clamp_(0, 255).to(torch.uint8)
+        return levels if _normalized(levels, format).equal(pixels) else pixels
+
+    return _with_pixels(batch, torch.float32, pack)
+
+
+def unpack_pixels(batch: Batch, format: ImageFormat, device: torch.device) -> Batch:
+    return _with_pixels(batch, torch.uint8, lambda levels: _normalized(to_device(levels, device), format))
+
+
+def pinned(value: Any) -> Any:
+    """A batch, or any part of one, with its tensors in pinned memory."""
+    if isinstance(value, Tensor):
+        return value.contiguous().pin_memory()
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(pinned, value))
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{field.name: pinned(getattr(value, field.name)) for field in fields(value)})
+    return value
+
+
+def _with_pixels(batch: Batch, dtype: torch.dtype, change: Callable[[Tensor], Tensor]) -> Batch:
+    def is_pixels(data: object) -> bool:
+        return isinstance(data, Tensor) and data.dtype == dtype and data.dim() > 3
+
+    inputs: Any = batch.inputs
+    return replace(batch, inputs=tuple(replace(x, data=change(x.data)) if is_pixels(x.data) else x for x in inputs))
+
+
+def _statistics(format: ImageFormat, device: torch.device) -> Tensor:
+    """The mean and the deviation, [2, 3, 1, 1]."""
+    return to_device(torch.tensor([format.mean, format.std]), device)[..., None, None]
+
+
+def _normalized(levels: Tensor, format: ImageFormat) -> Tensor:
+    mean, std = _statistics(format, levels.device)
+    return levels.float().div_(255).sub_(mean).div_(std)

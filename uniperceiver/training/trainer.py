@@ -15,18 +15,16 @@ from uniperceiver.loading import storage
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.progress import ProgressBar
 from uniperceiver.tasks.base import Cache, TaskData
-from uniperceiver.training.checks import check_not_diverged, warn_of_unreached_weights
-from uniperceiver.training.gate_log import GateLog
 from uniperceiver.training.guards import Interrupted, deferred_signals
 from uniperceiver.training.loader import Loaded, load_steps, watching_workers
-from uniperceiver.training.logs import MetricsLog
+from uniperceiver.training.logs import GateLog, MetricsLog
 from uniperceiver.training.pipeline import Pipeline
 from uniperceiver.training.precision import allowing_tf32
 from uniperceiver.training.resume import CheckpointWriter, load_checkpoint
 from uniperceiver.training.saving import ModelSaver
 from uniperceiver.training.solver import Solver, SolverConfig, steps_per_epoch
 from uniperceiver.training.step import train_step
-from uniperceiver.training.tally import Progress, Tally
+from uniperceiver.training.tally import Progress, Tally, check_not_diverged, warn_of_unreached_weights
 from uniperceiver.training.validation import record_validation, validate
 
 logger = logging.getLogger(__name__)
