@@ -5,7 +5,9 @@ from dataclasses import replace
 import torch
 
 from uniperceiver import UniPerceiver
+from uniperceiver.generation.loop import Decoder
 from uniperceiver.model import ChatConfig, ExpertConfig, ImageConfig, ModelConfig, PromptConfig, TextConfig, TowerConfig
+from uniperceiver.model.encoder import evaluating
 
 END, MARKER, WORDS = 1, 2, 12
 
@@ -69,3 +71,23 @@ def pixels(count, seed=0, size=16):
 
 def words(count, length, seed=0):
     return torch.randint(3, WORDS, (count, length), generator=torch.Generator().manual_seed(seed))
+
+
+def hidden_states(model, segments):
+    """[layers + 1, B, L, D]: the whole sequence before the first block and after each, from any connector on."""
+    encoder = model.encoder
+    routing, begun, first = encoder.gates(segment.route for segment in segments), encoder.begin(segments), 0
+    if encoder.connector is not None:
+        first = encoder.config.text.first_layer
+        begun = encoder.connect(encoder.advance(begun, routing, layers=range(first)))
+    passes = [replace(begun, wanted="all")]
+    for layer in range(first, encoder.config.depth):
+        passes.append(encoder.advance(passes[-1], routing, layers=range(layer, layer + 1)))
+    return torch.stack([torch.cat([x for x in each.states if x is not None], dim=1) for each in passes])
+
+
+def log_likelihoods(model, pixel_values, texts, card, prompt_ids=None):
+    """[B, texts]: the log-probability that `generate` writes each of these token sequences."""
+    with evaluating(model):
+        prefix = model.prefix(pixel_values, prompt_ids, card)
+        return Decoder(model.encoder, card.route_name, model.word_scorer(card)).log_likelihoods(prefix, texts)

@@ -13,6 +13,7 @@ import pytest
 import tiny
 import torch
 from outside_models import SPECIAL, chat, shaken
+from tiny import log_likelihoods
 from torch.testing import assert_close
 
 from uniperceiver import InputError, Predictor, fold
@@ -166,7 +167,7 @@ def test_a_chat_model_in_int8_stays_close(outside, tmp_path):
     export(outside["smolvlm"], tmp_path / "out", int8=True)
     models = [Predictor.from_pretrained(each).model for each in (outside["smolvlm"], tmp_path / "out")]
     pixels, texts = tiny.pixels(3, size=24), [[20, 31, 6], [270, 6]]
-    expected, found = (each.log_likelihoods(pixels, texts, each.config.card("caption")) for each in models)
+    expected, found = (log_likelihoods(each, pixels, texts, each.config.card("caption")) for each in models)
     assert_close(found, expected, atol=0, rtol=0.03)
     assert not found.equal(expected)
 

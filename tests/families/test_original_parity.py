@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
+from tiny import hidden_states
 
 from uniperceiver import InputError, Predictor, UniPerceiver, UniPerceiverProcessor
 from uniperceiver.cli import convert as command
@@ -72,8 +73,8 @@ def classification_arrays(model, processor, lists, images):
         features = model([Segment(pixels, IMAGE)], names)
         yield f"image.{pixels_name}", pixels
         yield f"image_cls.{logits_name}", model.similarity(*features[:2], card.temperature_name, classes)
-    yield "trace.image", model.encoder.hidden_states([Segment(pixels[:1], IMAGE)])[:, 0]
-    yield "trace.class_name", model.encoder.hidden_states([names[2:3]])[:, 0]
+    yield "trace.image", hidden_states(model, [Segment(pixels[:1], IMAGE)])[:, 0]
+    yield "trace.class_name", hidden_states(model, [names[2:3]])[:, 0]
     yield "init.spatial_pos", UniPerceiver(model.config).encoder.embeddings.image.spatial
 
 
@@ -124,7 +125,7 @@ def other_arrays(model, processor, lists, got, given):
     sequence = [Segment(pixels[:3], captions.image_route("task")), *words]
     logits = model.word_logits(sequence, model.config.card("caption"))
     yield from word_arrays("caption", logits, labels[words[-1].read], columns, 0.0, 0.5)
-    yield "trace.caption", model.encoder.hidden_states(sequence)[:, 0]
+    yield "trace.caption", hidden_states(model, sequence)[:, 0]
     for run, media, beams, penalty in [
         ("beam1", pixels, 1, 0.0),
         ("beam2", pixels, 2, 0.0),
@@ -210,7 +211,7 @@ def test_convert_flags_and_a_model_with_no_output_projection(shared, tmp_path):
     model = UniPerceiver.from_pretrained(tmp_path / "model")
     assert model.encoder.embeddings.image.patches.bias.equal(weights["video_embed.embeddings.bias"])
     image = [Segment(load_file(folder / "expected.safetensors")["image.pixels"], IMAGE)]
-    torch.testing.assert_close(model.encode(image), model.encoder.hidden_states(image)[-1, :, 0])
+    torch.testing.assert_close(model.encode(image), hidden_states(model, image)[-1, :, 0])
 
 
 def test_convert_writes_nothing_when_it_refuses(shared, tmp_path):

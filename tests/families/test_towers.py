@@ -10,6 +10,7 @@ import torch
 import transformers as hf
 from mock_hub import mock_hub
 from safetensors.torch import load_file, save_file
+from tiny import hidden_states
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from uniperceiver import UniPerceiver
@@ -92,7 +93,7 @@ def ids():
 
 
 def states(model, segment):
-    return model.encoder.head(segment.modality).norm(model.encoder.hidden_states([segment])[-1])
+    return model.encoder.head(segment.modality).norm(hidden_states(model, [segment])[-1])
 
 
 def close(ours, theirs):

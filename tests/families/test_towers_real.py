@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers as hf
 from PIL import Image
+from tiny import hidden_states
 
 from uniperceiver.checkpoint.towers import from_towers
 from uniperceiver.model import captions
@@ -33,7 +34,7 @@ def close(what, ours, theirs, tolerance=1e-4):
 
 
 def states(model, segment):
-    return model.encoder.head(segment.modality).norm(model.encoder.hidden_states([segment])[-1])
+    return model.encoder.head(segment.modality).norm(hidden_states(model, [segment])[-1])
 
 
 def prepared(name, processor, photos, **sizes):

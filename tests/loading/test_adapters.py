@@ -12,6 +12,7 @@ from outside_models import chat_inputs, cosines
 from PIL import Image
 from run.test_adapt import adapt
 from safetensors.torch import load_file, save_file
+from tiny import log_likelihoods
 from torch.testing import assert_close
 
 from uniperceiver import InputError, Predictor, export_task
@@ -55,7 +56,7 @@ def our_logits(model, task=None):
     ours = Predictor.from_pretrained(model)
     pixels, prompt = ours.processor(images=IMAGE)["pixel_values"], ours.processor.tokenizer.encode("what?")
     card = ours.model.config.card("vqa", name=task)
-    return ours.model.log_likelihoods(pixels, [[i] for i in range(20, 60)], card, [prompt])[0].log_softmax(0)
+    return log_likelihoods(ours.model, pixels, [[i] for i in range(20, 60)], card, [prompt])[0].log_softmax(0)
 
 
 def our_cosines(model, **options):

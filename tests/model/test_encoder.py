@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+from tiny import hidden_states
 from torch.testing import assert_close
 
 from uniperceiver import InputError, UniPerceiver
@@ -55,7 +56,7 @@ def test_merged_experts_equal_the_weighted_sum_of_their_outputs(count, router, t
         Segment(tiny.words(2, 4, seed=1), captions.word_route("caption"), "causal"),
     ][:count]
     results = []
-    for states in (model.encoder.hidden_states(segments)[-1], naive_states(model, segments)):
+    for states in (hidden_states(model, segments)[-1], naive_states(model, segments)):
         gradients = torch.autograd.grad(states.sin().mean(), list(model.parameters()), allow_unused=True)
         results.append((states, gradients))
     assert_close(results[0], results[1], atol=2e-5, rtol=1e-4)
@@ -66,7 +67,7 @@ def test_last_layer_shortcut_reads_the_same_states(config):
     model = tiny.model(config)
     image = Segment(tiny.pixels(2), captions.image_route("caption"))
     words, _ = captions.teacher_forced(config, "caption", [[[3, 4, 5, 1]], [[6, 1]]])
-    states = model.encoder.hidden_states([image, *words])[-1][:, -4:]
+    states = hidden_states(model, [image, *words])[-1][:, -4:]
     assert_close(model.encode([image, *words], project=False), model.encoder.head("text").norm(states[words[-1].read]))
 
 

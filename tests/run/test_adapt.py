@@ -10,6 +10,7 @@ import transformers as hf
 from outside_models import chat_inputs, cosines, written
 from PIL import Image
 from safetensors.torch import load_file
+from tiny import log_likelihoods
 from torch.testing import assert_close
 
 from uniperceiver import InputError, Predictor, UniPerceiver, export_task, fold
@@ -44,7 +45,7 @@ def outputs(model, data, task):
         return torch.cat([predictor.embed(files, task=task), predictor.embed(texts=LABELS, task=task)])
     card = predictor.model.config.card("caption" if task == "base" else task, name=task)
     pixels = predictor.processor(images=files)["pixel_values"]
-    return predictor.model.log_likelihoods(pixels, [[20, 31, 6], [270, 6]], card)
+    return log_likelihoods(predictor.model, pixels, [[20, 31, 6], [270, 6]], card)
 
 
 @pytest.fixture(scope="module")
@@ -219,7 +220,10 @@ def test_an_exported_chat_task_gives_our_outputs(stages, data, tmp_path, format)
     inputs = chat_inputs(processor, [image], card.prompt)
     expected = theirs(**inputs).logits[0, -1].log_softmax(0)
     assert_close(
-        ours.model.log_likelihoods(inputs.pixel_values, [[i] for i in range(300)], card)[0], expected, atol=1e-4, rtol=0
+        log_likelihoods(ours.model, inputs.pixel_values, [[i] for i in range(300)], card)[0],
+        expected,
+        atol=1e-4,
+        rtol=0,
     )
 
 
@@ -271,7 +275,7 @@ def test_the_model_with_the_lowest_validation_loss_is_kept(outside, data, tmp_pa
     for row in (row for row in map(json.loads, rows) if row["split"] == "val"):
         texts = [[*predictor.processor.tokenizer.encode(f" {text}"), 6] for text in row["captions"]]
         pixels = predictor.processor(images=data / row["file"])["pixel_values"]
-        total -= predictor.model.log_likelihoods(pixels, texts, predictor.model.config.card("caption")).sum().item()
+        total -= log_likelihoods(predictor.model, pixels, texts, predictor.model.config.card("caption")).sum().item()
         count += sum(map(len, texts))
     logged = projects.logged(tmp_path)[-1]["val/caption/loss"]
     assert logged > total / count if is_unchanged else logged == pytest.approx(total / count, abs=1e-4)

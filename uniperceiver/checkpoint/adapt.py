@@ -4,15 +4,14 @@ import logging
 import re
 from collections.abc import Mapping
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from uniperceiver.checkpoint.upcycle import upcycle
 from uniperceiver.errors import InputError
-from uniperceiver.layers.embeddings import resize_positions
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import ModelConfig
+from uniperceiver.model.embedder import resize_positions
 from uniperceiver.model.network import describe_mismatches, mismatches
 
 SPATIAL, TEMPORAL = "encoder.embeddings.image.spatial", "encoder.embeddings.image.temporal"
@@ -28,8 +27,7 @@ def adapt_weights(
     Position tables are resized, and a dense model gets experts that keep its outputs. New prompts, temperatures and
     low-rank experts are left to be initialised. Any other misfit is an error or, with `partial`, is initialised too.
     """
-    with torch.device("meta"):
-        model = UniPerceiver(wanted)
+    model = UniPerceiver.outline(wanted)
     expected, adds_stage = model.state_dict(), wanted.experts.stages != stored.experts.stages
     fitted = dict(weights)
     if stored.image.patch == wanted.image.patch and stored.width == wanted.width:

@@ -36,8 +36,7 @@ def upcycle(weights: Mapping[str, Tensor], config: ModelConfig, seed: int = 0) -
 
     Everything else passes through. Outputs stay the same up to rounding, which `merge_in_half` makes coarser.
     """
-    with torch.device("meta"):
-        expected = UniPerceiver(config).roles
+    expected = UniPerceiver.outline(config).roles
     if config.experts.merges and config.experts.has_base:
         new = {name: role for name, role in expected.items() if role.place == "gates" or role.expert is not None}
         return {name: initial_value(config, name, role, seed) for name, role in new.items()} | dict(weights)

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from uniperceiver.errors import InputError
+from uniperceiver.model.embedder import resize_positions
 
 Weights = dict[str, Tensor]
 
@@ -85,6 +85,4 @@ class Checkpoint:
         if side == grid:
             return table
         logger.info("Interpolated the positions of %s from %d x %d to %d x %d.", self.name, side, side, grid, grid)
-        image = table.reshape(1, side, side, -1).permute(0, 3, 1, 2)
-        image = F.interpolate(image, (grid, grid), mode="bicubic", align_corners=False, antialias=antialias)
-        return image[0].flatten(1).T
+        return resize_positions(table, grid, antialias=antialias)

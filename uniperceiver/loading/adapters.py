@@ -158,8 +158,7 @@ def _with_experts(
         stages=(stage,),
     )
     config = replace(config, experts=experts)
-    with torch.device("meta"):
-        roles = Network(config).roles
+    roles = Network.outline(config).roles
     weights = {
         name: torch.zeros(role.shape)
         for name, role in roles.items()

@@ -39,8 +39,7 @@ class UniPerceiver(Network):
         """
         folder = find_folder(at_revision(model, revision), hub_options)
         stored = storage.read(folder, mapped=True, options=hub_options)
-        with torch.device("meta"):
-            expected = cls(stored.config).state_dict()
+        expected = cls.outline(stored.config).state_dict()
         if problems := mismatches(expected, stored.weights):
             raise InputError(
                 f"{folder / storage.WEIGHTS} does not fit {storage.CONFIG}: {describe_mismatches(problems)}."
@@ -118,18 +117,6 @@ class UniPerceiver(Network):
         if card.decoding.max_tokens > (most := self.config.text.max_length):
             raise InputError(f"This model writes at most {most} tokens, not {card.decoding.max_tokens}.")
         return Decoder(self.encoder, card.route_name, self.word_scorer(card), card.decoding.beams)
-
-    def log_likelihoods(
-        self,
-        pixel_values: Visual,
-        texts: Sequence[Sequence[int]],
-        card: TaskCard,
-        prompt_ids: Sequence[Sequence[int]] | None = None,
-    ) -> Tensor:
-        """[B, texts]: the log-probability that `generate` writes each of these token sequences."""
-        with evaluating(self):
-            prefix = self.prefix(pixel_values, prompt_ids, card)
-            return Decoder(self.encoder, card.route_name, self.word_scorer(card)).log_likelihoods(prefix, texts)
 
     def prefix(self, pixels: Visual, prompt_ids: Sequence[Sequence[int]] | None, card: TaskCard) -> list[Segment]:
         """The segments of one view of each image and its prompt, which is by default that of the task."""

@@ -1,5 +1,6 @@
 """The architecture, as plain frozen values. Our own models, the original's and pretrained ones all fit it."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -7,7 +8,6 @@ from typing import Literal, NamedTuple
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.layers.head import Pool
 from uniperceiver.model.cards import Media, TaskCard
-from uniperceiver.model.checks import check
 from uniperceiver.moe.capacity import Priority
 from uniperceiver.moe.mlp import Activation
 from uniperceiver.segments import Modality, Route
@@ -268,10 +268,6 @@ class ModelConfig:
     chat: ChatConfig | None = None
     """For a model that follows instructions. It writes its answers, where others choose among given ones."""
 
-    def check(self) -> None:
-        """Refuse values that do not fit together."""
-        check(self)
-
     def side(self, modality: str) -> ImageConfig | TextConfig:
         return self.image if modality == "image" else self.text
 
@@ -309,12 +305,8 @@ class ModelConfig:
         return self.shape(modality).width * (2 if self.side(modality).pool == "lead_mean" else 1)
 
     def first_layer(self, route: Route) -> int:
-        first = self.side(route.modality).first_layer
-        return (
-            max(first, self.text.target_first_layer)
-            if route.attributes.is_target and route.attributes.is_text
-            else first
-        )
+        first, flags = self.side(route.modality).first_layer, route.attributes
+        return max(first, self.text.target_first_layer) if flags.is_target and flags.is_text else first
 
     def runs_on(self, modality: Modality, layer: int) -> Modality:
         """Whose weights a modality uses in a layer. Past a connector, an image is in the text tower."""
@@ -393,3 +385,76 @@ class ModelConfig:
 
         least = min(map(distance, candidates))
         return [card if card.kind == kind else lent(card) for card in candidates if distance(card) == least]
+
+    def check(self) -> None:
+        """Refuse values that do not fit together."""
+        image, text, experts, prompts = self.image, self.text, self.experts, self.prompts
+        sizes = [self.width, self.heads, image.size, image.patch, image.max_frames, text.vocab_size, text.max_length]
+        lengths = [self.feature_width, image.lead_tokens, text.lead_tokens, text.end_id, text.marker_id, text.lead_id]
+        lengths += [prompts.input_length, prompts.target_length, prompts.target_tokens, prompts.classes]
+        counts = [self.depth, experts.num_experts, experts.top_k]
+        if min(sizes + counts) < 1 or min(lengths) < 0 or max(sizes + lengths) > 2**22 or max(counts) > 1024:
+            raise InputError("Impossible model: one of its sizes is below 1, or far too large.")
+        towers = [self.tower("image"), self.tower("text")]
+        if any(not 0 <= size <= 2**22 for t in towers for size in (t.width, t.heads, t.kv_heads, t.head_width)):
+            raise InputError("Impossible model: one of a tower's sizes is negative, or far too large.")
+        shapes, rotary = [self.shape("image"), self.shape("text")], any(tower.rotary for tower in towers)
+        rules = [
+            (all(0 < self.tower(side).mlp_ratio < 1000 for side in ("image", "text")), "an MLP has no usable width"),
+            (all(re.fullmatch(r"[\w-]+", name) for name in self.temperatures),
+             "the name of a TEMPERATURE may hold only letters, digits, _ and -"),
+            *((tower.head_width or shape.width % shape.heads == 0,
+               f"the width {shape.width} is not a multiple of the {shape.heads} heads")
+              for tower, shape in zip(towers, shapes, strict=True)),
+            (all(shape.heads % shape.kv_heads == 0 for shape in shapes), "the key-value heads do not divide the heads"),
+            (not towers[0].rotary and 2 * len(towers[1].rotary) in (0, shapes[1].head_width),
+             "rotary positions belong to a text tower, with a frequency for each pair of a head's values"),
+            (not rotary or (self.captions == "next_token" and self.lead == "learned"),
+             "rotary positions need CAPTIONS next_token and LEAD learned"),
+            (not image.connector or (image.tower and text.tower and image.first_layer < text.first_layer
+                                     and image.size // image.patch % image.connector == 0),
+             f"a connector needs two towers, and a side of patches that {image.connector} divides"),
+            (self.chat is None or image.connector, "a chat template needs a connector"),
+            (shapes[0] == shapes[1] and shapes[0].width == self.width and not image.connector
+             or not (prompts.input_length or prompts.target_length or self.share_embed_norm or self.lead != "learned"),
+             "deep prompts, a shared embedding norm and LEAD need towers of one shape that share attention"),
+            (experts.router != "context" or all(shape.qkv[2] == shape.width for shape in shapes),
+             "the context router needs values as wide as the model"),
+            (not (experts.by_token and (experts.rank or experts.towers != ("shared",))),
+             f"the {experts.router} router works in the shared tower only, with RANK 0"),
+            (0 <= experts.rank <= 4096 and (experts.rank or experts.folded or not experts.stages),
+             f"experts cannot have the rank {experts.rank}"),
+            (image.size >= image.patch, f"the image size {image.size} is below the patch size {image.patch}"),
+            (experts.router == "none" or experts.top_k <= experts.num_experts,
+             f"top-k is {experts.top_k}, with only {experts.num_experts} experts"),
+            (not (experts.merges and experts.has_base and experts.gate_activation),
+             "MOE.GATE_ACTIVATION belongs to the paper's gate, which needs MOE.BASE false and no MOE.RANK"),
+            (not (experts.by_token and (experts.folded or not experts.mlp)),
+             f"the {experts.router} router needs MLP experts, and cannot be folded"),
+            (0 <= experts.token.mlp_ratio < 1000 and 0 <= experts.token.shared_experts <= 1024,
+             "a token expert has no usable width"),
+            (all(0 <= layer < self.depth for layer in experts.layers),
+             f"the expert layers {list(experts.layers)} must lie between 0 and {self.depth - 1}"),
+            (0 <= image.first_layer < self.depth and 0 <= text.first_layer < self.depth,
+             f"a modality's first layer must lie between 0 and {self.depth - 1}"),
+            (text.target_first_layer <= self.depth, f"targets cannot enter after layer {self.depth}"),
+            (max(text.end_id, text.marker_id, text.lead_id) < text.vocab_size,
+             "the end, marker or lead token is not in the vocabulary"),
+            (text.pool not in ("lead_mean", "attention"), f"text cannot be pooled by {text.pool}"),
+            (image.tower is not None or (image.pool not in ("lead_mean", "attention") and not image.normalize_memory),
+             "pooling by lead_mean or attention, and normalised memory, need an image tower of its own"),
+            (all(side.lead_tokens or "lead" not in side.pool for side in (image, text)),
+             "a modality with no lead token cannot be pooled at its lead"),
+            (not (text.causal or text.target_first_layer == self.depth) or text.pool != "lead",
+             "the lead does not see a text that is causal or skips every layer; pool by last or mean"),
+            (not self.share_embed_norm or (image.embed_norm and text.embed_norm),
+             "sharing the embedding norm needs both modalities to have one"),
+            (not (self.prompts.label or self.prompts.fc) or self.prompts.classes > 0,
+             "label and FC prompts need a classification task"),
+        ]  # fmt: skip
+        for modality in ("text",) if image.connector else ("image", "text"):
+            fits = self.tower(modality).projection or self.pooled_width(modality) == self.features
+            rules.append((fits, f"{modality} features need a projection to reach the feature width"))
+        for holds, problem in rules:
+            if not holds:
+                raise InputError(f"Impossible model: {problem}.")

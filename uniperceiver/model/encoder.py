@@ -302,17 +302,6 @@ class Encoder(nn.Module):
         assert states is not None
         return States(states)
 
-    def hidden_states(self, segments: Sequence[Segment]) -> Tensor:
-        """[layers + 1, B, L, D]: the whole sequence before the first block and after each, from any connector on."""
-        routing, begun, first = self.gates(segment.route for segment in segments), self.begin(segments), 0
-        if self.connector is not None:
-            first = self.config.text.first_layer
-            begun = self.connect(self.advance(begun, routing, layers=range(first)))
-        passes = [replace(begun, wanted="all")]
-        for layer in range(first, self.config.depth):
-            passes.append(self.advance(passes[-1], routing, layers=range(layer, layer + 1)))
-        return torch.stack([torch.cat([x for x in each.states if x is not None], dim=1) for each in passes])
-
 
 def _first_read(span: Sequence[Segment]) -> int | None:
     return next((index for index, segment in enumerate(span) if segment.read is not None), None)

@@ -36,8 +36,7 @@ def fold_routes(model: Model, routes: Iterable[Route], tasks: Iterable[str]) -> 
         raise InputError("None of these tasks passes through the experts, so there are no weights to fold.")
     cards = tuple(card for card in config.tasks if card.name in kept)
     config = replace(config, experts=replace(experts, folded=tuple(by_key)), tasks=cards)
-    with torch.device("meta"):
-        roles = Network(config).roles
+    roles = Network.outline(config).roles
     own, weights = model.state_dict(), {}
     with evaluating(model):
         decided = model.encoder.gates(by_key.values()).choices

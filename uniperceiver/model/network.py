@@ -34,10 +34,7 @@ class Features(NamedTuple):
 
 
 class Network(nn.Module):
-    """A model with a copy of the `weights` given and, for the rest, initial ones drawn from `seed`.
-
-    Under `torch.device("meta")` nothing is allocated.
-    """
+    """A model with a copy of the `weights` given and, for the rest, initial ones drawn from `seed`."""
 
     def __init__(self, config: ModelConfig, weights: Mapping[str, Tensor] | None = None, seed: int = 0) -> None:
         super().__init__()
@@ -61,6 +58,12 @@ class Network(nn.Module):
             value = weights[name].detach() if name in weights else initial_value(config, name, role, seed)
             values[name] = value.to(device, torch.float32, copy=name in weights).contiguous()
         self.load_state_dict(values, assign=True)
+
+    @classmethod
+    def outline(cls, config: ModelConfig, weights: Mapping[str, Tensor] | None = None) -> Self:
+        """On the meta device: the names, shapes and roles of its parameters, with nothing allocated."""
+        with torch.device("meta"):
+            return cls(config, weights)
 
     @property
     def device(self) -> torch.device:

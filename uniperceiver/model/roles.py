@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from uniperceiver.layers.block import Block, Branch
-from uniperceiver.layers.embeddings import PatchEmbedding, WordEmbedding, sincos_positions
 from uniperceiver.layers.head import Connector, Head
 from uniperceiver.model.config import ModelConfig
+from uniperceiver.model.embedder import PatchEmbedding, WordEmbedding, sincos_positions
 from uniperceiver.model.encoder import Encoder
 from uniperceiver.model.routing import Gates
 from uniperceiver.moe import MLP, FusedExperts, TokenMoE

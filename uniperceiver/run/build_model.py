@@ -108,8 +108,7 @@ def build_model(
 ) -> tuple[UniPerceiver, StartingWeights]:
     """The model on the meta device, with its frozen parameters marked, and the weights that will fill it."""
     tensors = _inherited_tensors(config, start, architecture, training=training)
-    with torch.device("meta"):
-        model = UniPerceiver(architecture, tensors).eval()
+    model = UniPerceiver.outline(architecture, tensors).eval()
     freeze(model, config.MODEL.FREEZE, config.MODEL.TRAIN_ONLY)
     for name, role in model.roles.items() if architecture.experts.stages else ():
         # Earlier tasks depend on all that the model came with, and on frame positions that a tower's source lacks.
@@ -153,8 +152,7 @@ def base_folder(config: Config, start: Path | None, names: Collection[str]) -> P
     base = storage.lineage(start)[-1]
     if base.name == "best" and not (base.parent / "model").exists():  # A run that is under way will replace it.
         return None
-    with torch.device("meta"):
-        inherited = UniPerceiver(storage.read_config(base)).state_dict()
+    inherited = UniPerceiver.outline(storage.read_config(base)).state_dict()
     return base if all(name in names for name in inherited) else None
 
 

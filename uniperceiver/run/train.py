@@ -135,10 +135,10 @@ def _start(config: Config, trainer: Trainer, digests: Digests, edited: bool) -> 
     folder, world, tasks = trainer.folder, comm.world(), trainer.tasks.values()
     first = [data for data in tasks if config.EVAL.BEFORE or (config.MODEL.WEIGHTS and not data.train)]
     scored = folder / "before" / "eval.json"
-    before = {}
+    before: Scores = {}
     was_scored = on_first(world, lambda: has_run(folder) and scored.exists())
     if first and was_scored:
-        before: Scores = on_first(world, lambda: json.loads(scored.read_bytes()))
+        before = on_first(world, lambda: json.loads(scored.read_bytes()))
     elif first:
         logger.info("Scoring the starting model.")
         before = trainer.evaluator.write_scores(first, scored.parent, step=0)

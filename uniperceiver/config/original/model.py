@@ -4,13 +4,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from uniperceiver.config.original.keys import OldKeys
 from uniperceiver.errors import InputError
 from uniperceiver.families.original import original_name
-from uniperceiver.loading.model import UniPerceiver
-from uniperceiver.model import ExpertConfig, ModelConfig, PromptConfig, TowerConfig
+from uniperceiver.model import ExpertConfig, ModelConfig, Network, PromptConfig, TowerConfig
 
 _SPE_AS_A_WORD = 36676
 _LOCATIONS = {"all": ("all", 1), "odd": ("every_other", 2), "four": ("every_fourth", 4)}
@@ -162,8 +159,7 @@ def _trained_parts(keys: dict[str, Any], prompts: PromptConfig, entries: list[st
         lead="marker",
         share_embed_norm=keys["MODEL.SHARE_EMBED_NORM"],
     )
-    with torch.device("meta"):
-        names = list(UniPerceiver(config).state_dict())
+    names = list(Network.outline(config).state_dict())
     theirs = {name: original_name(name, config, "moe" if config.experts.layers else "dense") or "" for name in names}
     chosen = {name for name in names if any(entry in theirs[name] for entry in entries)}
 

@@ -39,8 +39,7 @@ def read_original_weights(
     """
     stored = _tensors(load_checkpoint(path), path)
     layout = _layout(stored, path)
-    with torch.device("meta"):
-        expected = Network(config).state_dict()
+    expected = Network.outline(config).state_dict()
     unused, problems = dict(stored), _untie(stored, config)
     weights, new = {}, []
     for name, like in expected.items():
