@@ -8,7 +8,7 @@ import torch
 from uniperceiver import UniPerceiver
 from uniperceiver.config.load import dump_config, load_config
 from uniperceiver.errors import InputError
-from uniperceiver.families.original import original_tokenizer
+from uniperceiver.families.original.preprocessing import original_tokenizer
 from uniperceiver.model import Clips, Decoding, PromptConfig
 from uniperceiver.run.convert import describe_original
 from uniperceiver.training.parameters import freeze

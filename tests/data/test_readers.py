@@ -8,7 +8,9 @@ import fuzz_readers
 import pytest
 
 from uniperceiver import textfiles
-from uniperceiver.data.read import read_caption_results, read_label_names, read_records
+from uniperceiver.data.class_names import read_label_names
+from uniperceiver.data.formats.coco import read_caption_results
+from uniperceiver.data.read import read_records
 from uniperceiver.data.records import Source
 from uniperceiver.errors import InputError
 from uniperceiver.textfiles import read_text

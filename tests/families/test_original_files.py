@@ -16,12 +16,9 @@ from mock_hub import mock_hub
 
 from uniperceiver import UniPerceiver
 from uniperceiver.errors import InputError
-from uniperceiver.families.original import (
-    original_image_format,
-    original_tokenizer,
-    read_label_set,
-    read_original_weights,
-)
+from uniperceiver.families.original.labels import read_label_set
+from uniperceiver.families.original.preprocessing import original_image_format, original_tokenizer
+from uniperceiver.families.original.weights import read_original_weights
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.model import ExpertConfig, ImageConfig, ModelConfig, PromptConfig, TowerConfig
 

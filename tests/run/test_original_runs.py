@@ -9,7 +9,8 @@ import torch
 
 from uniperceiver import InputError, Predictor, UniPerceiver
 from uniperceiver.config import load_config, train
-from uniperceiver.families.original import original_tokenizer, read_original_weights
+from uniperceiver.families.original.preprocessing import original_tokenizer
+from uniperceiver.families.original.weights import read_original_weights
 
 BASE = "reference/published_configs/BERT_L12_H768_experiments"
 # The size of the reference checkpoints.

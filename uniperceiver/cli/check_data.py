@@ -13,8 +13,8 @@ from uniperceiver.cli.output import printable
 from uniperceiver.inputs.conversation import Message, Picture
 
 if TYPE_CHECKING:
+    from uniperceiver.data import Record
     from uniperceiver.data.check import Report
-    from uniperceiver.data.records import Record
 
 _SHOWN = 50
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from uniperceiver.tasks import Task
 
 if TYPE_CHECKING:
-    from uniperceiver.data.records import Source
+    from uniperceiver.data import Source
 
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
@@ -85,7 +85,7 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
 
 def source_of(options: argparse.Namespace) -> "Source":
     """From those flags, and the command's own `data` and `split`."""
-    from uniperceiver.data.records import Source
+    from uniperceiver.data import Source
 
     for pair in options.columns:
         if "=" not in pair:

@@ -11,8 +11,7 @@ from uniperceiver.cli.output import printable
 from uniperceiver.errors import InputError
 
 if TYPE_CHECKING:
-    from uniperceiver.tasks import Task
-    from uniperceiver.tasks.base import TaskData
+    from uniperceiver.tasks import Task, TaskData
 
 logger = logging.getLogger(__name__)
 

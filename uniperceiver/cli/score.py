@@ -21,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from uniperceiver.data.read import read_caption_results, read_records
-    from uniperceiver.data.records import Source
+    from uniperceiver.data import Source, read_records
+    from uniperceiver.data.formats.coco import read_caption_results
     from uniperceiver.metrics.captions import caption_scores
     from uniperceiver.metrics.coco_toolkit import toolkit_scores
 

@@ -4,8 +4,7 @@ import json
 import logging
 from dataclasses import replace
 
-from uniperceiver.data.class_names import name_labels, read_label_names
-from uniperceiver.data.formats.coco import read_caption_results
+from uniperceiver.data.class_names import name_labels
 from uniperceiver.data.locate import locate
 from uniperceiver.data.records import Need, Record, Source
 from uniperceiver.data.rows import MEDIA_KINDS, Annotations, Row, as_json
@@ -13,8 +12,6 @@ from uniperceiver.data.sources import read_source
 from uniperceiver.data.split_names import select_split, without_unlabelled_tests
 from uniperceiver.errors import InputError
 from uniperceiver.inputs.conversation import Conversation, Message, Picture
-
-__all__ = ["read_caption_results", "read_label_names", "read_records"]
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.families.family import ImageTower, Pretrained, TextTower
 from uniperceiver.families.towers import join_towers
 from uniperceiver.inputs.tiles import most_detail
-from uniperceiver.model import Clips, Decoding, TaskCard
-from uniperceiver.model.config import BASE
+from uniperceiver.model import BASE, Clips, Decoding, TaskCard
 
 CAPTION_PROMPT = "Describe this photo in one short sentence."
 CLASS_PROMPT = "What is this a photo of? Answer with one word or a short phrase."

@@ -10,9 +10,8 @@ from uniperceiver.errors import InputError
 from uniperceiver.fields.schema import Schema, most_values, prompt_for
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.tiles import check_resolution
-from uniperceiver.model import ModelConfig, TaskCard
-from uniperceiver.model.cards import Calibration, Decoding, Media
-from uniperceiver.model.config import BASE
+from uniperceiver.model import BASE, Decoding, Media, ModelConfig, TaskCard
+from uniperceiver.model.cards import Calibration
 from uniperceiver.tasks import TASK_TYPES
 
 _CHAT = "HuggingFaceTB/SmolVLM-256M-Instruct"

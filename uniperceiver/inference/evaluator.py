@@ -9,8 +9,8 @@ from typing import Literal
 
 from PIL import Image, ImageDraw, ImageFont
 
+from uniperceiver.data import Record
 from uniperceiver.data.contents import Contents, read_digests
-from uniperceiver.data.records import Record
 from uniperceiver.errors import InputError
 from uniperceiver.files import atomic_file, write_json
 from uniperceiver.inputs.formats import ImageFormat
@@ -18,12 +18,9 @@ from uniperceiver.inputs.stills import load_still
 from uniperceiver.inputs.transforms import fit_image
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.metrics.report import format_scores
-from uniperceiver.model import TaskCard
-from uniperceiver.model.encoder import evaluating
-from uniperceiver.parallel import ShardedModel
-from uniperceiver.parallel.mesh import on_first
-from uniperceiver.tasks import Caption, Evaluation, Task
-from uniperceiver.tasks.base import Cache, TaskData
+from uniperceiver.model import TaskCard, evaluating
+from uniperceiver.parallel import ShardedModel, on_first
+from uniperceiver.tasks import Cache, Caption, Evaluation, Task, TaskData
 
 Scores = dict[str, dict[str, float]]
 """Each task's metrics."""

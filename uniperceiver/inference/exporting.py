@@ -20,8 +20,7 @@ from uniperceiver.loading.locating import find_folder
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.model_card import write_task_card
 from uniperceiver.loading.processor import UniPerceiverProcessor
-from uniperceiver.model import TaskCard
-from uniperceiver.model.encoder import evaluating
+from uniperceiver.model import TaskCard, evaluating
 from uniperceiver.moe import Decision, FusedExperts
 from uniperceiver.segments import Route
 from uniperceiver.tasks import TASK_TYPES, task_class

@@ -8,7 +8,7 @@ from uniperceiver.errors import InputError, suggest
 from uniperceiver.files import atomic_folder, vacant_folder
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.processor import UniPerceiverProcessor
-from uniperceiver.model.config import BASE
+from uniperceiver.model import BASE
 from uniperceiver.model.folding import TOLERANCE, fold_routes, largest_difference
 from uniperceiver.tasks import TASK_TYPES, Task, task_class
 

@@ -10,12 +10,12 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from uniperceiver.data.records import Record, Source
+from uniperceiver.data import Record, Source
 from uniperceiver.errors import InputError, UnreadableInputs
 from uniperceiver.inputs.images import ImageInput
 from uniperceiver.inputs.media_files import in_memory, is_file, is_video
 from uniperceiver.inputs.pages import Page
-from uniperceiver.model.cards import Media
+from uniperceiver.model import Media
 from uniperceiver.tasks import Task
 from uniperceiver.tasks.replies import warn_of_cut
 from uniperceiver.tasks.visuals import Visual, VisualLoader

@@ -17,7 +17,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.inputs.conversation import Conversation, Message
 from uniperceiver.inputs.formats import ChatFormat
 from uniperceiver.inputs.tokenizer import TextTokenizer
-from uniperceiver.model.config import ChatConfig
+from uniperceiver.model import ChatConfig
 from uniperceiver.segments import SLOT
 
 Grid = tuple[int, int]

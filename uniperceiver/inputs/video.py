@@ -18,7 +18,7 @@ from PIL import Image
 from uniperceiver.errors import InputError
 from uniperceiver.inputs.colours import HLG, PQ, tone_map
 from uniperceiver.inputs.media_files import MAX_FRAME_PIXELS, File, in_memory, name_of, open_container
-from uniperceiver.model.cards import Clips
+from uniperceiver.model import Clips
 
 MAX_FRAMES = 5_000_000
 """Longer videos are refused. This is 46 hours at 30 frames a second."""

@@ -26,7 +26,7 @@ from uniperceiver.inputs.transforms import (
     trim_strip,
 )
 from uniperceiver.inputs.video import DEFAULT_FPS, frame_indices, read_frames, scan_video
-from uniperceiver.model.cards import Clips, TaskCard
+from uniperceiver.model import Clips, TaskCard
 from uniperceiver.seeding import seeded
 from uniperceiver.segments import Tiles
 

@@ -11,7 +11,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.files import atomic_file, read_versioned_json, restore, write_json
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.tokenizer import TextTokenizer
-from uniperceiver.model.config import ModelConfig
+from uniperceiver.model import ModelConfig
 
 FORMAT_VERSION = 1
 MODEL_TYPE = "uniperceiver"

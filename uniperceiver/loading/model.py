@@ -15,10 +15,8 @@ from uniperceiver.generation.reply import Generation, Reply
 from uniperceiver.hub import NO_OPTIONS, HubOptions
 from uniperceiver.loading import model_card, storage
 from uniperceiver.loading.locating import at_revision, find_folder
-from uniperceiver.model import captions
-from uniperceiver.model.cards import TaskCard
-from uniperceiver.model.encoder import evaluating
-from uniperceiver.model.network import Network, describe_mismatches, media_of_pixels, mismatches
+from uniperceiver.model import Network, TaskCard, captions, evaluating
+from uniperceiver.model.network import describe_mismatches, media_of_pixels, mismatches
 from uniperceiver.segments import Segment, Visual
 
 

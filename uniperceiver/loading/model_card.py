@@ -11,8 +11,7 @@ import yaml
 
 from uniperceiver.files import atomic_file
 from uniperceiver.loading.folder import Reference
-from uniperceiver.model.cards import TaskCard
-from uniperceiver.model.config import BASE, ModelConfig
+from uniperceiver.model import BASE, ModelConfig, TaskCard
 
 NAME = "README.md"
 

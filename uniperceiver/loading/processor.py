@@ -23,8 +23,7 @@ from uniperceiver.inputs.views import load_views
 from uniperceiver.loading.folder import FORMAT_VERSION, SETTINGS, TOKENIZER, WEIGHTS, read_config, write_processor
 from uniperceiver.loading.locating import at_revision, find_folder
 from uniperceiver.loading.storage import lineage
-from uniperceiver.model import Clips, ModelConfig, TaskCard
-from uniperceiver.model.cards import Media
+from uniperceiver.model import Clips, Media, ModelConfig, TaskCard
 
 
 class UniPerceiverProcessor:

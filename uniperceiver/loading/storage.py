@@ -12,7 +12,7 @@ from uniperceiver.files import atomic_folder, checksum, read_versioned_json, res
 from uniperceiver.hub import NO_OPTIONS, HubOptions
 from uniperceiver.loading.folder import CONFIG, FORMAT_VERSION, WEIGHTS, Reference, read_config, relative, write_config
 from uniperceiver.loading.locating import find_base
-from uniperceiver.model.config import ModelConfig
+from uniperceiver.model import ModelConfig
 from uniperceiver.tensor_files import read_tensors, write_tensors
 
 VOCABULARY = "vocabulary.safetensors"

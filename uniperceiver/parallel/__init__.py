@@ -1,8 +1,9 @@
 """Spreading the one model over ranks, from outside."""
 
-from uniperceiver.parallel.mesh import Mesh, joining_ranks
+from uniperceiver.parallel.mesh import Mesh, joining_ranks, on_first, together
+from uniperceiver.parallel.parts import Region
 from uniperceiver.parallel.plan import Parallelism
 from uniperceiver.parallel.recompute import Recompute
 from uniperceiver.parallel.sharded import ShardedModel, parallelize
 
-__all__ = ["Mesh", "Parallelism", "Recompute", "ShardedModel", "joining_ranks", "parallelize"]
+__all__ = ["Mesh", "Parallelism", "Recompute", "joining_ranks", "parallelize"]

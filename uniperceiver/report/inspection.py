@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from uniperceiver.data.records import Record
+from uniperceiver.data import Record
 from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.errors import InputError
 from uniperceiver.inputs.media_files import require_file
@@ -19,8 +19,7 @@ from uniperceiver.report.experts import counting, expert_section, expert_usage, 
 from uniperceiver.report.history import History, curve_section, score_section
 from uniperceiver.report.page import Markup, note, table, tag, write_page
 from uniperceiver.report.samples import Sample, predict_samples, sample_section
-from uniperceiver.tasks import TASK_TYPES, Task, task_class
-from uniperceiver.tasks.base import TaskData
+from uniperceiver.tasks import TASK_TYPES, Task, TaskData, task_class
 
 logger = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.parallel import parallelize
 from uniperceiver.progress import ProgressBar
-from uniperceiver.tasks.base import TaskData
+from uniperceiver.tasks import TaskData
 from uniperceiver.training.loader import load_steps
 from uniperceiver.training.objective import Objective
 from uniperceiver.training.solver import SolverConfig

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from uniperceiver.data.records import Record
+from uniperceiver.data import Record
 from uniperceiver.fields.scores import Judged, judge
 from uniperceiver.inputs.stills import thumbnail_url
 from uniperceiver.loading.model import UniPerceiver
-from uniperceiver.model.encoder import evaluating
+from uniperceiver.model import evaluating
 from uniperceiver.report.page import Markup, row, tag
 from uniperceiver.tasks import VQA, Caption, Classification, Fields, MaskedWords, Retrieval, Task, TextClassification
 from uniperceiver.tasks.masked_words import MASK

@@ -11,8 +11,8 @@ from uniperceiver.config.schema import KEYS
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.families.family import Pretrained
 from uniperceiver.inputs.tokenizer import TextTokenizer
-from uniperceiver.model import ExpertConfig, ModelConfig, TaskCard
-from uniperceiver.model.config import BASE, MODALITIES
+from uniperceiver.model import BASE, ExpertConfig, ModelConfig, TaskCard
+from uniperceiver.model.config import MODALITIES
 
 _EVERY = {"all": 1, "every_other": 2, "every_fourth": 4}
 

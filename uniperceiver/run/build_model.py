@@ -14,7 +14,8 @@ from uniperceiver.checkpoint.adapt import adapt_weights
 from uniperceiver.config.load import Config, load_config
 from uniperceiver.errors import InputError
 from uniperceiver.families.family import Pretrained
-from uniperceiver.families.original import original_image_format, original_tokenizer, read_original_weights
+from uniperceiver.families.original.preprocessing import original_image_format, original_tokenizer
+from uniperceiver.families.original.weights import read_original_weights
 from uniperceiver.families.table import load_towers
 from uniperceiver.inference.devices import total_memory
 from uniperceiver.inputs.tokenizer import TextTokenizer

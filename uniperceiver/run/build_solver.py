@@ -14,7 +14,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import ModelConfig
 from uniperceiver.parallel import Mesh, Parallelism, Recompute
-from uniperceiver.tasks.base import TaskData
+from uniperceiver.tasks import TaskData
 from uniperceiver.training.parameters import parameter_groups, select
 from uniperceiver.training.solver import SolverConfig, steps_per_epoch
 

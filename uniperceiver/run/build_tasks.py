@@ -11,7 +11,8 @@ from pathlib import Path
 
 from uniperceiver.config.load import Config
 from uniperceiver.config.schema import TASK_KEYS
-from uniperceiver.data.records import Record, dominant_class
+from uniperceiver.data import Record
+from uniperceiver.data.records import dominant_class
 from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.errors import InputError
 from uniperceiver.families.family import Pretrained
@@ -24,17 +25,14 @@ from uniperceiver.inputs.tiles import check_resolution, most_detail, tiles_acros
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.metrics.coco_toolkit import TOOLKIT_METRICS, check_toolkit
-from uniperceiver.model import Clips, Decoding, ModelConfig, TaskCard
-from uniperceiver.model.cards import Media
-from uniperceiver.model.config import BASE
+from uniperceiver.model import BASE, Clips, Decoding, Media, ModelConfig, TaskCard
 from uniperceiver.run.architecture import describe_model
 from uniperceiver.run.build_model import build_tokenizer
 from uniperceiver.run.fields import with_schema
 from uniperceiver.run.label_sets import apply_label_set
 from uniperceiver.run.splits import Splits
-from uniperceiver.tasks import Task, TaskOptions, task_class
-from uniperceiver.tasks.base import TaskData, media_of
-from uniperceiver.tasks.fields import Fields
+from uniperceiver.tasks import Fields, Task, TaskData, TaskOptions, task_class
+from uniperceiver.tasks.base import media_of
 from uniperceiver.tasks.replies import Replying
 
 LEAST_MAX_TOKENS = 24

@@ -11,17 +11,12 @@ from uniperceiver.config.original.translate import is_original
 from uniperceiver.config.tree import find_config, read_tree
 from uniperceiver.errors import InputError
 from uniperceiver.families.family import Pretrained
-from uniperceiver.families.original import (
-    original_image_format,
-    original_tokenizer,
-    read_original_weights,
-    stored_temperatures,
-)
+from uniperceiver.families.original.preprocessing import original_image_format, original_tokenizer
+from uniperceiver.families.original.weights import read_original_weights, stored_temperatures
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.processor import UniPerceiverProcessor
-from uniperceiver.model import ModelConfig, TaskCard
-from uniperceiver.model.cards import Media
+from uniperceiver.model import Media, ModelConfig, TaskCard
 from uniperceiver.run.architecture import describe_model
 from uniperceiver.run.build_tasks import build_card
 

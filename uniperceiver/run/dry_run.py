@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 
 from uniperceiver.config.load import Config, with_keys
-from uniperceiver.data.records import Need, Record, Source
+from uniperceiver.data import Need, Record, Source
 from uniperceiver.data.sampling import draw_tasks, plans
 from uniperceiver.errors import InputError
 from uniperceiver.inference.devices import pick_device
@@ -30,8 +30,7 @@ from uniperceiver.run.build_tasks import build_tasks
 from uniperceiver.run.resuming import begin, check_resumable
 from uniperceiver.run.splits import read_splits
 from uniperceiver.seeding import seeded
-from uniperceiver.tasks import TASK_TYPES, Task
-from uniperceiver.tasks.base import TaskData
+from uniperceiver.tasks import TASK_TYPES, Task, TaskData
 from uniperceiver.training.parameters import check_trainable, parameter_groups
 from uniperceiver.training.precision import compute_dtype
 

@@ -10,11 +10,10 @@ from uniperceiver.config.load import Config
 from uniperceiver.errors import InputError
 from uniperceiver.fields.confidence import KNOWN_VALUES, read_known, write_known
 from uniperceiver.fields.schema import infer_schema, prompt_for, read_schema
-from uniperceiver.model import ModelConfig, TaskCard
-from uniperceiver.model.encoder import evaluating
-from uniperceiver.parallel.mesh import on_first
+from uniperceiver.model import ModelConfig, TaskCard, evaluating
+from uniperceiver.parallel import on_first
 from uniperceiver.run.splits import Splits
-from uniperceiver.tasks.fields import Fields
+from uniperceiver.tasks import Fields
 from uniperceiver.training.precision import autocast
 from uniperceiver.training.trainer import Trainer
 

@@ -15,7 +15,7 @@ from typing import Any
 from PIL import Image
 
 from uniperceiver.config.load import Config, flatten, with_keys
-from uniperceiver.data.records import Record
+from uniperceiver.data import Record
 from uniperceiver.errors import InputError
 from uniperceiver.files import atomic_file
 

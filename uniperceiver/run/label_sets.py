@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from uniperceiver.config.load import Config, data_path
-from uniperceiver.data.read import read_label_names
-from uniperceiver.data.records import Record
+from uniperceiver.data import Record
+from uniperceiver.data.class_names import read_label_names
 from uniperceiver.errors import InputError
-from uniperceiver.families.original import original_tokenizer, read_label_set
+from uniperceiver.families.original.labels import read_label_set
+from uniperceiver.families.original.preprocessing import original_tokenizer
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.model import TaskCard
 from uniperceiver.run.splits import Splits

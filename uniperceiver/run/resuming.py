@@ -10,7 +10,7 @@ from uniperceiver.data.contents import read_digests
 from uniperceiver.errors import InputError
 from uniperceiver.families.family import Pretrained
 from uniperceiver.model import ModelConfig
-from uniperceiver.parallel.mesh import on_first
+from uniperceiver.parallel import on_first
 from uniperceiver.run.build_model import load_start
 from uniperceiver.run.folder import check_folder, config_as_begun, has_run, with_keys_as_begun
 from uniperceiver.run.names import with_task_names

@@ -8,8 +8,8 @@ import logging
 from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path
 
+from uniperceiver.data import Record
 from uniperceiver.data.contents import DIGESTS, Digests, by_name, write_digests
-from uniperceiver.data.records import Record
 from uniperceiver.errors import InputError
 from uniperceiver.files import atomic_folder
 from uniperceiver.loading import storage

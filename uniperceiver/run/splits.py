@@ -8,9 +8,9 @@ from pathlib import Path
 
 from uniperceiver import comm
 from uniperceiver.config.load import Config, data_path
+from uniperceiver.data import Record, Source
 from uniperceiver.data.contents import Contents, Digests, by_name, read_digests
 from uniperceiver.data.digits import write_digit_scenes, write_warped_digits
-from uniperceiver.data.records import Record, Source
 from uniperceiver.data.splits import hold_out, share_of
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.families.family import Pretrained

@@ -13,8 +13,7 @@ from uniperceiver.loading import model_card
 from uniperceiver.metrics.report import headline
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.run.folder import is_edited, remember
-from uniperceiver.tasks import Fields, Task
-from uniperceiver.tasks.base import TaskData
+from uniperceiver.tasks import Fields, Task, TaskData
 from uniperceiver.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)

@@ -21,9 +21,8 @@ from uniperceiver.inference.evaluator import Evaluator, Scores, check_files
 from uniperceiver.loading import storage
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.metrics.report import chance_warnings
-from uniperceiver.model.encoder import evaluating
-from uniperceiver.parallel import Mesh, ShardedModel, joining_ranks
-from uniperceiver.parallel.mesh import on_first
+from uniperceiver.model import evaluating
+from uniperceiver.parallel import Mesh, ShardedModel, joining_ranks, on_first
 from uniperceiver.run.architecture import changed_keys
 from uniperceiver.run.build_model import StartingWeights, base_folder, build_model, load_start, load_weights
 from uniperceiver.run.build_solver import build_mesh, build_parallelism, build_solver_config, with_tower_rates
@@ -45,8 +44,7 @@ from uniperceiver.run.resuming import begin, cannot_resume, check_resumable
 from uniperceiver.run.setup import digest_splits, note_edits, read_setup, write_setup
 from uniperceiver.run.splits import check_tasks, inherited_digests, read_splits
 from uniperceiver.run.summary import describe_run, report_best, report_changes, write_card
-from uniperceiver.tasks import TASK_TYPES, Caption, MaskedWords, Task
-from uniperceiver.tasks.base import Cache, TaskData
+from uniperceiver.tasks import TASK_TYPES, Cache, Caption, MaskedWords, Task, TaskData
 from uniperceiver.training.image_cache import cache_images, can_cache_images
 from uniperceiver.training.loader import default_workers
 from uniperceiver.training.parameters import check_trainable

@@ -18,7 +18,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.files import NewerFormatError, checksum, read_json, restore
 from uniperceiver.inputs.media_files import is_video
 from uniperceiver.loading.folder import CONFIG, SETTINGS, TOKENIZER, Reference
-from uniperceiver.model.config import ModelConfig
+from uniperceiver.model import ModelConfig
 from uniperceiver.segments import Route
 from uniperceiver.tensor_files import read_tensors, write_tensors
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from uniperceiver.model import ModelConfig
-from uniperceiver.tasks.base import Evaluation, Task, TaskOptions
+from uniperceiver.tasks.base import Cache, Evaluation, Task, TaskData, TaskOptions
 from uniperceiver.tasks.caption import Caption
 from uniperceiver.tasks.classification import ChatClassification, Classification
 from uniperceiver.tasks.fields import Fields
@@ -14,19 +14,7 @@ from uniperceiver.tasks.text_classification import TextClassification
 from uniperceiver.tasks.visuals import concatenate
 from uniperceiver.tasks.vqa import VQA, ChatVQA
 
-__all__ = [
-    "TASK_TYPES",
-    "VQA",
-    "Caption",
-    "Classification",
-    "Evaluation",
-    "MaskedWords",
-    "Retrieval",
-    "Task",
-    "TaskOptions",
-    "TextClassification",
-    "concatenate",
-]
+__all__ = ["TASK_TYPES", "Evaluation", "Task", "concatenate"]
 
 TASK_TYPES: Mapping[str, type[Task]] = MappingProxyType(
     {

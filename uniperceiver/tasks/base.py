@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uniperceiver import comm
-from uniperceiver.data.read import read_records
-from uniperceiver.data.records import Need, Record, Source
+from uniperceiver.data import Need, Record, Source, read_records
 from uniperceiver.data.sampling import Pool
 from uniperceiver.data.table import RecordTable
 from uniperceiver.errors import InputError
@@ -20,9 +19,8 @@ from uniperceiver.inputs.augment import Augment
 from uniperceiver.inputs.media_files import is_video
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.processor import UniPerceiverProcessor
-from uniperceiver.model import Features, ModelConfig, TaskCard
-from uniperceiver.model.cards import Media
-from uniperceiver.parallel.mesh import together
+from uniperceiver.model import Features, Media, ModelConfig, TaskCard
+from uniperceiver.parallel import together
 from uniperceiver.progress import track
 from uniperceiver.segments import Batch, Route, Segment
 from uniperceiver.tasks.visuals import TileLoader, Visual, VisualLoader

@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from itertools import chain
 
-from uniperceiver.data.records import Record
+from uniperceiver.data import Record
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.metrics.captions import caption_scores
 from uniperceiver.metrics.coco_toolkit import toolkit_scores

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from uniperceiver.data.records import Record
+from uniperceiver.data import Record
 from uniperceiver.inputs.augment import mix_pairs
 from uniperceiver.inputs.conversation import Conversation
 from uniperceiver.loading.model import UniPerceiver

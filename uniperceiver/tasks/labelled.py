@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from uniperceiver.data.records import Record
+from uniperceiver.data import Record
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.segments import Route, Segment

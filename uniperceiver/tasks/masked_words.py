@@ -8,7 +8,7 @@ from functools import cache
 import torch.nn.functional as F
 from torch import Tensor
 
-from uniperceiver.data.records import Record
+from uniperceiver.data import Record
 from uniperceiver.errors import InputError
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.segments import Batch, Route, Segment

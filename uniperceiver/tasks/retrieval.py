@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uniperceiver.data.records import Record
+from uniperceiver.data import Record
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.metrics.retrieval import recall_at_k
 from uniperceiver.model import Features

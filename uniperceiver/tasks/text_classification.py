@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from uniperceiver.data.records import Record
+from uniperceiver.data import Record
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.metrics.classification import class_recalls, label_scores
 from uniperceiver.model import TaskCard

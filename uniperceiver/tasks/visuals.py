@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from uniperceiver import comm
-from uniperceiver.data.records import Record
+from uniperceiver.data import Record
 from uniperceiver.errors import InputError
 from uniperceiver.inputs.augment import Augment
 from uniperceiver.inputs.formats import ImageFormat

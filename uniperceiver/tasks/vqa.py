@@ -9,7 +9,7 @@ from itertools import chain, zip_longest
 import torch
 from torch import Tensor
 
-from uniperceiver.data.records import Record
+from uniperceiver.data import Record
 from uniperceiver.inputs.conversation import Conversation, Message
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.metrics.vqa import vqa_accuracy

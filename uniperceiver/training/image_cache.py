@@ -17,14 +17,12 @@ from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.inputs.images import DecodedImages, ImageInput
 from uniperceiver.loading.model import UniPerceiver
-from uniperceiver.model import captions
-from uniperceiver.model.encoder import evaluating
+from uniperceiver.model import captions, evaluating
 from uniperceiver.progress import ProgressBar, track
 from uniperceiver.seeding import derive_seed
 from uniperceiver.segments import EncodedImage, Segment, States, Tiles, first_tensor
-from uniperceiver.tasks import Task
-from uniperceiver.tasks.base import TaskData
-from uniperceiver.tasks.visuals import TileLoader, Visual, VisualLoader, concatenate, one_view
+from uniperceiver.tasks import Task, TaskData, concatenate
+from uniperceiver.tasks.visuals import TileLoader, Visual, VisualLoader, one_view
 from uniperceiver.training.cache_files import fingerprint, read_entry, write_entry
 from uniperceiver.training.precision import autocast
 

@@ -22,8 +22,8 @@ from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.images import DecodedImages
 from uniperceiver.seeding import reseed, seeded
 from uniperceiver.segments import Batch, Whole, share_out, to_device
-from uniperceiver.tasks.base import TaskData
-from uniperceiver.tasks.visuals import Visual, VisualLoader, concatenate
+from uniperceiver.tasks import TaskData, concatenate
+from uniperceiver.tasks.visuals import Visual, VisualLoader
 from uniperceiver.training.guards import ignore_signals
 
 _DECODED_BYTES = 400_000_000

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from uniperceiver.errors import InputError
 from uniperceiver.loading.model import UniPerceiver
-from uniperceiver.tasks.base import TaskData
+from uniperceiver.tasks import TaskData
 
 
 def select(model: UniPerceiver, pattern: str, key: str) -> set[str]:

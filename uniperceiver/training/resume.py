@@ -20,8 +20,7 @@ from torch import Tensor
 from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.files import NewerFormatError, atomic_folder, checksum, read_versioned_json, write_json
-from uniperceiver.parallel.mesh import on_first, together
-from uniperceiver.parallel.parts import Region
+from uniperceiver.parallel import Region, on_first, together
 from uniperceiver.tensor_files import write_tensors
 
 FORMAT_VERSION = 1

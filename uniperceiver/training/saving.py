@@ -8,9 +8,8 @@ from pathlib import Path
 from uniperceiver.files import atomic_folder
 from uniperceiver.loading import storage
 from uniperceiver.loading.processor import UniPerceiverProcessor
-from uniperceiver.model.encoder import evaluating
-from uniperceiver.parallel import ShardedModel
-from uniperceiver.parallel.mesh import on_first
+from uniperceiver.model import evaluating
+from uniperceiver.parallel import ShardedModel, on_first
 
 SCRATCH = ".gathering"
 """The folder in which the tensors that are split over ranks are put together."""

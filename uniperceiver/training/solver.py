@@ -12,9 +12,8 @@ from torch import Tensor
 from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.moe import DynamicPadding, Load, TokenMoE
-from uniperceiver.parallel import ShardedModel
-from uniperceiver.parallel.parts import Region
-from uniperceiver.tasks.base import TaskData
+from uniperceiver.parallel import Region, ShardedModel
+from uniperceiver.tasks import TaskData
 from uniperceiver.training.parameters import parameter_groups
 from uniperceiver.training.precision import LossScale, Precision, compute_dtype
 from uniperceiver.training.resume import Parts

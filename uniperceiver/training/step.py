@@ -8,7 +8,7 @@ from torch import Tensor
 
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.segments import Batch
-from uniperceiver.tasks.base import TaskData
+from uniperceiver.tasks import TaskData
 from uniperceiver.training.objective import Objective, Outcome
 from uniperceiver.training.pipeline import Pipeline
 from uniperceiver.training.solver import Solver

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from uniperceiver.loading.model import UniPerceiver
-from uniperceiver.model import PromptConfig
-from uniperceiver.model.encoder import evaluating
+from uniperceiver.model import PromptConfig, evaluating
 from uniperceiver.segments import Segment, States
 from uniperceiver.training.cache_files import fingerprint, read_entry, write_entry
 from uniperceiver.training.precision import autocast

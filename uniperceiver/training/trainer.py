@@ -14,7 +14,7 @@ from uniperceiver.inference.evaluator import Evaluator
 from uniperceiver.loading import storage
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.progress import ProgressBar
-from uniperceiver.tasks.base import Cache, TaskData
+from uniperceiver.tasks import Cache, TaskData
 from uniperceiver.training.guards import Interrupted, deferred_signals
 from uniperceiver.training.loader import Loaded, load_steps, watching_workers
 from uniperceiver.training.logs import GateLog, MetricsLog

@@ -11,10 +11,9 @@ import torch
 from uniperceiver.inference.evaluator import Evaluator, Scores
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.metrics.report import format_scores, headline
-from uniperceiver.model.encoder import evaluating
+from uniperceiver.model import evaluating
 from uniperceiver.seeding import seeded
-from uniperceiver.tasks import Task, concatenate
-from uniperceiver.tasks.base import TaskData
+from uniperceiver.tasks import Task, TaskData, concatenate
 from uniperceiver.training.precision import autocast
 from uniperceiver.training.solver import BestBy, SolverConfig
 from uniperceiver.training.tally import Progress

@@ -6,7 +6,7 @@ from typing import Any
 
 from uniperceiver.config.original.keys import OldKeys
 from uniperceiver.errors import InputError
-from uniperceiver.families.original import original_name
+from uniperceiver.families.original.names import original_name
 from uniperceiver.model import ExpertConfig, ModelConfig, Network, PromptConfig, TowerConfig
 
 _SPE_AS_A_WORD = 36676

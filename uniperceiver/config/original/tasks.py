@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from uniperceiver.config.original.keys import OldKeys
 from uniperceiver.config.original.model import frame_positions, text_positions
-from uniperceiver.families.original import temperature_name
-from uniperceiver.model.cards import Media
+from uniperceiver.families.original.names import temperature_name
+from uniperceiver.model import Media
 
 
 class Kind(NamedTuple):
