@@ -119,12 +119,14 @@ def strict_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(plain, indent=indent, ensure_ascii=indent is None)
 
 
-def write_json(path: Path, value: Any) -> None:
-    """Write `value` as indented UTF-8 JSON, atomically."""
+def write_text(path: Path, text: str) -> None:
+    """As UTF-8, atomically. File names that are not UTF-8 arrive as lone surrogates, and are written as escapes."""
     with atomic_file(path) as temporary:
-        text = strict_json(value, indent=2) + "\n"
-        # File names that are not UTF-8 arrive as lone surrogates; this writes them as JSON escapes.
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, strict_json(value, indent=2) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -145,11 +147,15 @@ def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
     stored = read_json(path)
     if not isinstance(version := stored.get("format_version"), int):
         raise InputError(f"{path} was not written by uniperceiver: it has no format_version.")
+    check_version(path, version, newest)
+    return stored
+
+
+def check_version(path: Path, version: int, newest: int) -> None:
     if version > newest:
         raise NewerFormatError(
             f"{path} has format version {version}; this release reads up to {newest}. Upgrade uniperceiver."
         )
-    return stored
 
 
 def checksum(path: Path) -> str:

@@ -161,5 +161,5 @@ def changes_between(old: CfgNode, new: CfgNode) -> dict[str, tuple[Any, Any]]:
     return {name: (before.get(name), after.get(name)) for name in before | after if before.get(name) != after.get(name)}
 
 
-def data_path(config: CfgNode, name: str | None) -> Path | None:
-    return None if name is None else Path(config.DATA_ROOT).expanduser() / Path(name.replace("\\", "/")).expanduser()
+def data_path(config: CfgNode, name: str) -> Path:
+    return Path(config.DATA_ROOT).expanduser() / Path(name.replace("\\", "/")).expanduser()

@@ -2,15 +2,12 @@
 
 import pickle
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
 from typing import overload
 
 import torch
 
 from uniperceiver.data.records import Record
-
-_CHUNK = 1024
 
 
 class RecordTable(Sequence[Record]):
@@ -39,30 +36,14 @@ class RecordTable(Sequence[Record]):
     def __getitem__(self, index: slice) -> list[Record]: ...
 
     def __getitem__(self, index: int | slice) -> Record | list[Record]:
-        try:
-            rows = range(len(self))[index]
-        except IndexError:
-            raise IndexError(f"There is no record {index} among {len(self)}.") from None
-        if isinstance(rows, int):
-            return self._read(rows, rows + 1)[0]
-        return self._read(rows.start, rows.stop) if rows and rows.step == 1 else [self[row] for row in rows]
-
-    def __iter__(self) -> Iterator[Record]:
-        for first in range(0, len(self), _CHUNK):
-            yield from self[first : first + _CHUNK]
+        rows = range(len(self))[index]
+        if isinstance(rows, range):
+            return [self[row] for row in rows]
+        # No view is kept between calls: moving a tensor to shared memory frees the buffer that it had.
+        start, end = self._starts.numpy()[rows : rows + 2]
+        return pickle.loads(self._data.numpy()[start:end].data)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, RecordTable | list | tuple):
             return NotImplemented
         return len(self) == len(other) and all(mine == theirs for mine, theirs in zip(self, other, strict=True))
-
-    def __hash__(self) -> int:
-        return hash(tuple(self))
-
-    def __repr__(self) -> str:
-        return f"<RecordTable of {len(self):,} records in {len(self._data):,} bytes>"
-
-    def _read(self, first: int, stop: int) -> list[Record]:
-        # No view is kept between calls: moving a tensor to shared memory frees the buffer that it had.
-        starts, data = self._starts.numpy()[first : stop + 1].tolist(), self._data.numpy().data
-        return [pickle.loads(data[start:end]) for start, end in pairwise(starts)]

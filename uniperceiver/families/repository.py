@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from uniperceiver import hub
-from uniperceiver.errors import InputError
+from uniperceiver.errors import InputError, reason_of
 from uniperceiver.families.weights import Checkpoint, Weights
 from uniperceiver.files import read_json
 from uniperceiver.tensor_files import read_tensors
@@ -101,11 +101,6 @@ class Repository:
             if index:
                 raise InputError(f"{self.name} lacks {missing[0]}, which {filename}.index.json lists.")
         raise InputError(f"{self.name} has no {' or '.join(filenames)}.")
-
-
-def reason_of(error: Exception) -> str:
-    """The first line of another library's message."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0]
 
 
 def _read(path: Path) -> Weights:

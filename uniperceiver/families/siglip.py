@@ -6,11 +6,11 @@ from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, models, normalizers
 
-from uniperceiver.errors import InputError
+from uniperceiver.errors import InputError, reason_of
 from uniperceiver.families import clip, preprocessing
 from uniperceiver.families.abilities import contrastive_model
 from uniperceiver.families.family import Family, ImageTower, Pretrained, TextTower, Whole, block_config, side_of, sizes
-from uniperceiver.families.repository import Repository, reason_of
+from uniperceiver.families.repository import Repository
 from uniperceiver.families.weights import Names, Weights
 from uniperceiver.files import read_json, write_json
 from uniperceiver.inputs.formats import ImageFormat, TextFormat
@@ -36,10 +36,8 @@ FORMAT = ImageFormat(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5), resize="squash")
 
 def image_tower(repository: Repository, size: int | None) -> ImageTower:
     name, theirs = repository.name, getattr(whole := repository.config(), "vision_config", whole)
-    format, pools = (
-        preprocessing.tower_format(repository, theirs, FORMAT, size),
-        getattr(theirs, "vision_use_head", True),
-    )
+    format = preprocessing.tower_format(repository, theirs, FORMAT, size)
+    pools = getattr(theirs, "vision_use_head", True)
     patch, tower = side_of(name, "patch size", theirs.patch_size), block_config(name, theirs)
     config = ImageConfig(
         format.size, patch, tower=tower, lead_tokens=0, embed_norm=False, pool="attention" if pools else "mean"

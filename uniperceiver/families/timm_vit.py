@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uniperceiver.errors import InputError
+from uniperceiver.errors import InputError, reason_of
 from uniperceiver.families import preprocessing
 from uniperceiver.families.family import ImageTower, activation, refuse, side_of
-from uniperceiver.families.repository import Repository, reason_of
+from uniperceiver.families.repository import Repository
 from uniperceiver.families.weights import Checkpoint, Names, Weights
 from uniperceiver.hub import hub_error
 from uniperceiver.inputs.formats import ImageFormat
@@ -97,32 +97,22 @@ def _check_blocks(name: str, model: Any) -> None:
     from timm.layers import Attention, Mlp
     from timm.models.vision_transformer import Block, ResPostBlock, VisionTransformer
 
+    refuse(name, {"it has rotary positions": getattr(model, "rope", None) is not None})
     refuse(
-        name,
-        {
-            "it has rotary positions": getattr(model, "rope", None) is not None,
-            f"it is a {type(model).__name__}, not a plain VisionTransformer": type(model) is not VisionTransformer,
-        },
+        name, {f"it is a {type(model).__name__}, not a plain VisionTransformer": type(model) is not VisionTransformer}
     )
     block = model.blocks[0]
-    refuse(
-        name,
-        {
-            "its blocks are post-norm": isinstance(block, ResPostBlock),
-            f"its blocks are {type(block).__name__}s, not plain pre-norm ones": type(block) is not Block,
-        },
-    )
+    refuse(name, {"its blocks are post-norm": isinstance(block, ResPostBlock)})
+    refuse(name, {f"its blocks are {type(block).__name__}s, not plain pre-norm ones": type(block) is not Block})
     extra = sorted({key.rpartition(".")[0] for key in block.state_dict()} - {*_BLOCK.values(), "ls1", "ls2"})
-    refuse(
-        name,
-        {
-            f"its attention is a {type(block.attn).__name__}": type(block.attn) is not Attention,
-            "it normalises queries and keys (qk-norm)": _present(getattr(block.attn, "q_norm", None)),
-            "its MLPs are gated (SwiGLU)": type(block.mlp) is not Mlp,
-            f"its norms are {type(block.norm1).__name__}, not LayerNorm": not isinstance(block.norm1, nn.LayerNorm),
-            f"its blocks have parts that ours lack ({', '.join(extra)})": extra,
-        },
-    )
+    problems: dict[str, object] = {
+        f"its attention is a {type(block.attn).__name__}": type(block.attn) is not Attention,
+        "it normalises queries and keys (qk-norm)": _present(getattr(block.attn, "q_norm", None)),
+        "its MLPs are gated (SwiGLU)": type(block.mlp) is not Mlp,
+        f"its norms are {type(block.norm1).__name__}, not LayerNorm": not isinstance(block.norm1, nn.LayerNorm),
+        f"its blocks have parts that ours lack ({', '.join(extra)})": extra,
+    }
+    refuse(name, problems)
 
 
 def _check_ends(name: str, model: Any, pooling: str) -> None:
@@ -131,16 +121,14 @@ def _check_ends(name: str, model: Any, pooling: str) -> None:
     stem = model.patch_embed
     # Our mean leaves the leads out, and our attention pool reads them.
     other_rows = model.num_prefix_tokens and pooling == ("avg" if model.pool_include_prefix else "map")
-    refuse(
-        name,
-        {
-            "its patches come from more than one convolution": type(stem) is not PatchEmbed or _present(stem.norm),
-            f"it pools by {pooling}": pooling not in _POOLS,
-            f"its {pooling} pooling treats class and register tokens differently from ours": other_rows,
-            "it has no final norm": not (_present(model.norm) or _present(model.fc_norm)),
-            "it has a norm after its attention pooling": pooling == "map" and _present(model.fc_norm),
-        },
-    )
+    problems: dict[str, object] = {
+        "its patches come from more than one convolution": type(stem) is not PatchEmbed or _present(stem.norm),
+        f"it pools by {pooling}": pooling not in _POOLS,
+        f"its {pooling} pooling treats class and register tokens differently from ours": other_rows,
+        "it has no final norm": not (_present(model.norm) or _present(model.fc_norm)),
+        "it has a norm after its attention pooling": pooling == "map" and _present(model.fc_norm),
+    }
+    refuse(name, problems)
     refuse(name, {f"it reads {stem.proj.in_channels} channels, not 3": stem.proj.in_channels != 3})
     side_of(name, "image size", stem.img_size)
 

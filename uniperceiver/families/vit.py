@@ -21,22 +21,15 @@ _DINO_BLOCK = {"norm1": "norm1", "norm2": "norm2", "scale1": "layer_scale1.lambd
 def _names(stored: Checkpoint, is_dino: bool, qkv_bias: bool) -> Names:
     """transformers has renamed these modules, and saves them under either name."""
     stack = "layers" if "layers.0.mlp.fc1.weight" in stored else "encoder.layer"
-    *qkv, out = (
-        f"attention.{part}" for part in ("attention.query", "attention.key", "attention.value", "output.dense")
-    )
+    parts = ("attention.query", "attention.key", "attention.value", "output.dense")
     if f"{stack}.0.attention.q_proj.weight" in stored:
-        *qkv, out = (f"attention.{letter}_proj" for letter in "qkvo")
-    up, down = (
-        ("mlp.fc1", "mlp.fc2") if f"{stack}.0.mlp.fc1.weight" in stored else ("intermediate.dense", "output.dense")
-    )
+        parts = ("q_proj", "k_proj", "v_proj", "o_proj")
+    *qkv, out = (f"attention.{part}" for part in parts)
+    is_renamed = f"{stack}.0.mlp.fc1.weight" in stored
+    up, down = ("mlp.fc1", "mlp.fc2") if is_renamed else ("intermediate.dense", "output.dense")
     norms = _DINO_BLOCK if is_dino else _VIT_BLOCK
-    return Names(
-        "",
-        stack,
-        {**norms, "qkv": tuple(qkv), "out": out, "mlp.up": up, "mlp.down": down},
-        _ENDS,
-        () if qkv_bias else ("qkv",),
-    )
+    block: dict[str, str | tuple[str, ...]] = {**norms, "qkv": tuple(qkv), "out": out, "mlp.up": up, "mlp.down": down}
+    return Names("", stack, block, _ENDS, () if qkv_bias else ("qkv",))
 
 
 def image_tower(repository: Repository, size: int | None) -> ImageTower:
@@ -47,10 +40,8 @@ def image_tower(repository: Repository, size: int | None) -> ImageTower:
         theirs.image_size, theirs.intermediate_size = _DINO_FORMAT.size, int(theirs.hidden_size * theirs.mlp_ratio)
     format = preprocessing.tower_format(repository, theirs, _DINO_FORMAT if is_dino else _VIT_FORMAT, size)
     tower = replace(block_config(name, theirs), layer_scale=float(theirs.layerscale_value or 1.0) if is_dino else 0.0)
-    patch, registers = (
-        side_of(name, "patch size", theirs.patch_size),
-        theirs.num_register_tokens if has_registers else 0,
-    )
+    patch = side_of(name, "patch size", theirs.patch_size)
+    registers = theirs.num_register_tokens if has_registers else 0
     config = ImageConfig(format.size, patch, tower=tower, lead_tokens=1 + registers, embed_norm=False)
 
     def read() -> Weights:

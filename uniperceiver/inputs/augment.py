@@ -43,11 +43,6 @@ class Augment:
     """The chance of filling a random rectangle with noise."""
 
     def __post_init__(self) -> None:
-        if not 0 < self.min_scale <= 1:
-            raise InputError(f"min_scale is {self.min_scale}, but must be above 0 and at most 1.")
-        for name in ("flip", "color_jitter", "erase"):
-            if not 0 <= getattr(self, name) <= 1:
-                raise InputError(f"{name} is {getattr(self, name)}, but must be between 0 and 1.")
         if self.auto_augment and not _POLICY.fullmatch(self.auto_augment):
             raise InputError(
                 f"auto_augment is {self.auto_augment!r}, which is not a timm policy. "
@@ -115,7 +110,6 @@ def mix_pairs(
     pixels: Tensor,
     labels: Tensor,
     classes: int,
-    *,
     mixup: float,
     cutmix: float,
     probability: float = 1.0,
@@ -127,11 +121,6 @@ def mix_pairs(
     `mixup` and `cutmix` are Beta parameters, and 0 turns one off. Each pair has its own draw: it is mixed with
     `probability`, and where both kinds are on, by cutmix with probability `switch`.
     """
-    if not (mixup >= 0 and cutmix >= 0 and 0 <= probability <= 1 and 0 <= switch <= 1):
-        raise InputError(
-            f"mixup and cutmix ({mixup}, {cutmix}) must be at least 0, "
-            f"and their probability and switch ({probability}, {switch}) between 0 and 1."
-        )
     mixed, shares = pixels.clone(), F.one_hot(labels, classes).float()
     height, width = pixels.shape[-2:]
     for first in range(0, len(pixels) - 1, 2):

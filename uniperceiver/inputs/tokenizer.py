@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from torch import Tensor
 
-from uniperceiver.errors import InputError
+from uniperceiver.errors import InputError, reason_of
 from uniperceiver.inputs.formats import TextFormat
 
 
@@ -42,19 +42,18 @@ class TextTokenizer:
         return cls(backend, TextFormat(end_id=1, marker_id=2))
 
     @staticmethod
-    def source(name: str, revision: str | None = None) -> Any:
+    def source(name: str) -> Any:
         """What transformers loads for a Hugging Face model or a local folder."""
         from transformers import AutoTokenizer
 
         try:
-            return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+            return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except Exception as error:  # The hub client's errors have no common base.
-            reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-            raise InputError(f"Could not load the tokenizer {name!r}: {reason}") from error
+            raise InputError(f"Could not load the tokenizer {name!r}: {reason_of(error)}") from error
 
     @classmethod
-    def named(cls, name: str, revision: str | None = None) -> "TextTokenizer":
-        source = cls.source(name, revision)
+    def named(cls, name: str) -> "TextTokenizer":
+        source = cls.source(name)
         end = source.sep_token_id if source.eos_token_id is None else source.eos_token_id
         if end is None or not hasattr(source, "backend_tokenizer"):
             raise InputError(f"The tokenizer {name!r} has no end token or no `tokenizers` form; choose another.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from uniperceiver.errors import InputError
-from uniperceiver.files import atomic_file, read_versioned_json, restore, write_json
+from uniperceiver.files import read_versioned_json, restore, write_json, write_text
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.model import ModelConfig
@@ -75,7 +75,6 @@ def write_config(folder: Path, config: ModelConfig, base: Mapping[str, Any] | No
 
 
 def write_processor(folder: Path, image_format: ImageFormat, tokenizer: TextTokenizer) -> None:
-    with atomic_file(folder / TOKENIZER) as temporary:
-        temporary.write_text(tokenizer.backend.to_str(), encoding="utf-8")
+    write_text(folder / TOKENIZER, tokenizer.backend.to_str())
     formats = {"image": dataclasses.asdict(image_format), "text": dataclasses.asdict(tokenizer.format)}
     write_json(folder / SETTINGS, {"format_version": FORMAT_VERSION, **formats})

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from uniperceiver.files import atomic_file
+from uniperceiver.files import write_text
 from uniperceiver.loading.folder import Reference
 from uniperceiver.model import BASE, ModelConfig, TaskCard
 
@@ -120,8 +120,7 @@ def write_task_card(
 
 def _write(folder: Path, front: Mapping[str, Any], sections: Sequence[str]) -> None:
     heading = f"---\n{yaml.safe_dump(front, sort_keys=False, allow_unicode=True)}---"
-    with atomic_file(folder / NAME) as temporary:
-        temporary.write_text("\n\n".join([heading, *sections]) + "\n", encoding="utf-8", errors="backslashreplace")
+    write_text(folder / NAME, "\n\n".join([heading, *sections]) + "\n")
 
 
 def _front_matter(

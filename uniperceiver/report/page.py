@@ -6,7 +6,7 @@ from pathlib import Path
 from markupsafe import Markup
 
 from uniperceiver.errors import InputError
-from uniperceiver.files import atomic_file
+from uniperceiver.files import write_text
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -78,5 +78,4 @@ def write_page(path: Path, title: str, body: Iterable[str]) -> None:
         tag("style", Markup(_STYLE)),
     ]
     page = tag("html", [tag("head", head), tag("body", [tag("h1", title), *body])], {"lang": "en"})
-    with atomic_file(path) as temporary:
-        temporary.write_text(f"<!DOCTYPE html>\n{page}\n", encoding="utf-8", errors="backslashreplace")
+    write_text(path, f"<!DOCTYPE html>\n{page}\n")

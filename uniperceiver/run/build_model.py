@@ -164,21 +164,17 @@ def _inherited_tensors(
     keys, weights = config.MODEL, config.MODEL.WEIGHTS
     if weights is None:
         _check_towers(start, described)
-        tensors = start.weights
-    elif is_original_file(weights):
-        tensors = read_original_weights(
+        return start.weights
+    if is_original_file(weights):
+        return read_original_weights(
             Path(weights).expanduser(), described, add_visual_type=keys.ADD_VISUAL_TYPE, allow_new=training
         )
-    else:
-        adds_experts = bool(described.experts.stages)
-        if changes := [
-            line for line in changed_keys(start.config, described) if not adds_experts or "MOE." not in line
-        ]:
-            logger.warning("The config changes the model in %s: %s.", weights, "; ".join(changes))
-        tensors = adapt_weights(
-            start.weights, start.config, described, weights, partial=keys.PARTIAL_WEIGHTS, seed=config.SEED
-        )
-    return tensors
+    adds_experts = bool(described.experts.stages)
+    if changes := [line for line in changed_keys(start.config, described) if not adds_experts or "MOE." not in line]:
+        logger.warning("The config changes the model in %s: %s.", weights, "; ".join(changes))
+    return adapt_weights(
+        start.weights, start.config, described, weights, partial=keys.PARTIAL_WEIGHTS, seed=config.SEED
+    )
 
 
 def _check_towers(start: Pretrained, described: ModelConfig) -> None:

@@ -25,17 +25,9 @@ logger = logging.getLogger(__name__)
 
 
 def build_parallelism(config: Config) -> Parallelism:
-    keys = config.PARALLEL
-    return Parallelism(
-        keys.EXPERT,
-        keys.SHARD,
-        keys.PIPELINE,
-        tuple(keys.TENSOR),
-        keys.OVERLAP,
-        keys.VIRTUAL_STAGES,
-        tuple(keys.STAGE_LAYERS),
-        keys.OVERLAP_GRADIENTS,
-    )
+    keys: dict[str, Any] = {field.name: config.PARALLEL[field.name.upper()] for field in fields(Parallelism)}
+    keys |= {name: tuple(keys[name]) for name in ("tensor", "stage_layers")}
+    return Parallelism(**keys)
 
 
 def build_mesh(config: Config, model: ModelConfig, device: torch.device) -> Mesh:

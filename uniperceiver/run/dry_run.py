@@ -147,10 +147,8 @@ def _without_data(kind: type[Task], config: Config) -> type[Task]:
 def _records(keys: Config, need: Need, prompted: int | None) -> list[Record]:
     count = {"label": prompted or CLASSES, "question": keys.MAX_ANSWERS}.get(need, 2)
     labels = keys.LABELS or [f"class {index}" for index in range(count)]
-    text, suffix = (
-        " ".join("a" * max((keys.MAX_LENGTH or TaskCard.max_length) - 2, 1)),
-        ".mp4" if keys.VIDEO.FRAMES else ".jpg",
-    )
+    text = " ".join("a" * max((keys.MAX_LENGTH or TaskCard.max_length) - 2, 1))
+    suffix = ".mp4" if keys.VIDEO.FRAMES else ".jpg"
 
     def record(split: str, index: int, label: str) -> Record:
         has_file = need not in ("text", "labelled_text")

@@ -14,7 +14,7 @@ from pathlib import Path
 from uniperceiver.config.load import RESOLVED_HEADING, Config, dump_config, is_resolved, load_config, with_keys
 from uniperceiver.errors import InputError
 from uniperceiver.fields.confidence import KNOWN_VALUES
-from uniperceiver.files import atomic_file, checksum, recover_folder, write_json
+from uniperceiver.files import checksum, recover_folder, write_json, write_text
 from uniperceiver.loading import storage
 from uniperceiver.run.given_data import DataFiles
 from uniperceiver.run.setup import SETUP
@@ -44,7 +44,7 @@ def config_as_begun(folder: Path) -> Config | None:
 
 def _is_of_an_earlier_release(folder: Path) -> bool:
     """Those kept no list of what they wrote, so all that has one of their names is taken to be theirs."""
-    return is_resolved(folder / "config.yaml") and not _has_list(folder)
+    return is_resolved(folder / "config.yaml") and _written(folder) is None
 
 
 def score_files(config: Config, within: str = "") -> list[str]:
@@ -125,24 +125,19 @@ def write_config(config: Config, folder: Path) -> None:
         kept = next(each for n in count(1) if not (each := folder / f"config.original{n}.yaml").exists())
         shutil.copyfile(path, kept)
         logger.warning("%s gives way to the resolved config. Yours is now %s.", path, kept)
-    with atomic_file(path) as temporary:
-        temporary.write_text(f"{RESOLVED_HEADING}\n{dump_config(config)}", encoding="utf-8")
+    write_text(path, f"{RESOLVED_HEADING}\n{dump_config(config)}")
 
 
-def _read(folder: Path) -> dict[str, str | None] | None:
+def _written(folder: Path) -> dict[str, str | None] | None:
     """Each pattern, with a checksum if it names a file that users may edit."""
     with suppress(FileNotFoundError, ValueError):
         return dict(json.loads((folder / _LIST).read_bytes()))
     return None
 
 
-def _has_list(folder: Path) -> bool:
-    return _read(folder) is not None
-
-
 def _check_ours(folder: Path, patterns: Iterable[str]) -> None:
     """Refuse to write where someone else has."""
-    written = _read(folder) or {}
+    written = _written(folder) or {}
     for pattern in patterns:
         if pattern not in written and (found := next(folder.glob(pattern), None)):
             raise InputError(
@@ -153,20 +148,20 @@ def _check_ours(folder: Path, patterns: Iterable[str]) -> None:
 @contextmanager
 def _claiming(folder: Path, patterns: Iterable[str]) -> Iterator[None]:
     """List the patterns before they are written, in case of a kill, and afterwards only those that were."""
-    write_json(folder / _LIST, dict.fromkeys(patterns) | (_read(folder) or {}))
+    write_json(folder / _LIST, dict.fromkeys(patterns) | (_written(folder) or {}))
     try:
         yield
     finally:
         with suppress(OSError):  # A full disk has been reported already.
             write_json(
-                folder / _LIST, {each: crc for each, crc in (_read(folder) or {}).items() if any(folder.glob(each))}
+                folder / _LIST, {each: crc for each, crc in (_written(folder) or {}).items() if any(folder.glob(each))}
             )
 
 
 def is_edited(folder: Path, name: str) -> bool:
     """Whether a file is there, and is not as `remember` last saw it."""
-    return (folder / name).exists() and (_read(folder) or {}).get(name) != checksum(folder / name)
+    return (folder / name).exists() and (_written(folder) or {}).get(name) != checksum(folder / name)
 
 
 def remember(folder: Path, name: str) -> None:
-    write_json(folder / _LIST, (_read(folder) or {}) | {name: checksum(folder / name)})
+    write_json(folder / _LIST, (_written(folder) or {}) | {name: checksum(folder / name)})

@@ -27,7 +27,6 @@ def apply_label_set(
     keys = config.TASKS[name]
     path = data_path(config, keys.LABEL_SET)
     data = data_path(config, keys.DATA or keys.TEST_DATA or keys.VAL_DATA or config.DATA)
-    assert path is not None and data is not None
     if keys.LABELS:
         raise InputError(f"TASKS.{name} has both LABELS and a LABEL_SET. Set one of them to null.")
     if tokenizer is None or tokenizer.backend.token_to_id("<|spe|>") is None:

@@ -185,9 +185,10 @@ def _reader(
     def read(data: str | None, media: str | None, split: str | None) -> list[Record]:
         if data is None:
             raise _no_data(name)
-        path, names = _locate(config, data), data_path(config, keys.LABEL_NAMES)
+        path = _locate(config, data)
+        folder, names = (None if each is None else data_path(config, each) for each in (media, keys.LABEL_NAMES))
         try:
-            return kind.read(Source(path, data_path(config, media), split, dict(keys.COLUMNS), names, keys.ENCODING))
+            return kind.read(Source(path, folder, split, dict(keys.COLUMNS), names, keys.ENCODING))
         except InputError as error:
             # A pattern of shards never exists itself, and a fault within a shard is no matter of paths.
             is_lost = not path.exists() and "does not exist" in str(error)
@@ -215,9 +216,7 @@ def _locate(config: Config, data: str) -> Path:
         if data == "builtin:warped":
             write_warped_digits(folder / "warped")
         return folder / BUILTIN[data]
-    path = data_path(config, data)
-    assert path is not None
-    return path
+    return data_path(config, data)
 
 
 def _is_readable(record: Record) -> bool:

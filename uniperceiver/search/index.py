@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from uniperceiver.errors import InputError
-from uniperceiver.files import NewerFormatError, checksum, read_json, restore
+from uniperceiver.files import NewerFormatError, check_version, checksum, read_json, restore
 from uniperceiver.inputs.media_files import is_video
-from uniperceiver.loading.folder import CONFIG, SETTINGS, TOKENIZER, Reference
+from uniperceiver.loading.folder import CONFIG, SETTINGS, TOKENIZER, Reference, relative
 from uniperceiver.model import ModelConfig
 from uniperceiver.segments import Route
 from uniperceiver.tensor_files import read_tensors, write_tensors
@@ -49,10 +49,7 @@ class Place:
     @classmethod
     def of(cls, folder: Path, index_file: Path) -> "Place":
         full = str(folder.resolve())
-        try:
-            return cls(full, os.path.relpath(full, index_file.resolve().parent))
-        except ValueError:  # On another drive.
-            return cls(full, full)
+        return cls(full, relative(Path(full), index_file.resolve().parent) or full)
 
     def candidates(self, index_file: Path) -> list[Path]:
         places = (Path(self.path), index_file.resolve().parent / self.relative_path)
@@ -120,11 +117,7 @@ class Index:
     def read(cls, file: Path) -> "Index":
         try:
             tensors, metadata = read_tensors(file)
-            if (version := int(metadata["format_version"])) > FORMAT_VERSION:
-                raise NewerFormatError(
-                    f"{file} has format version {version}; this release reads up to {FORMAT_VERSION}. "
-                    "Upgrade uniperceiver."
-                )
+            check_version(file, version := int(metadata["format_version"]), FORMAT_VERSION)
             origin = restore(Origin, json.loads(metadata["origin"]), "origin")
             names = [os.fsdecode(name) for name in tensors["names"].numpy().tobytes().split(b"\0")[:-1]]
             if version == 1:  # It holds only a TIFF's first page, so the next update must not recognise that file.

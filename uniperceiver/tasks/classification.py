@@ -48,20 +48,10 @@ class Classification(LabelledTask):
         if self.mixed_rows == 1:
             return batch
         assert isinstance(image.data, Tensor) and batch.targets is not None
-        pairs = []
+        odds, pairs = (options.mixup, options.cutmix, options.mix_probability, options.mix_switch), []
         for key, pixels, labels in zip(keys, image.data.split(2), batch.labels.split(2), strict=True):
             with seeded(*key):
-                pairs.append(
-                    mix_pairs(
-                        pixels,
-                        labels,
-                        len(batch.targets),
-                        mixup=options.mixup,
-                        cutmix=options.cutmix,
-                        probability=options.mix_probability,
-                        switch=options.mix_switch,
-                    )
-                )
+                pairs.append(mix_pairs(pixels, labels, len(batch.targets), *odds))
         mixed, shares = map(torch.cat, zip(*pairs, strict=True))
         return replace(batch, inputs=(replace(image, data=mixed),), labels=shares)
 
@@ -93,9 +83,6 @@ class ChatClassification(Replying, Classification):
 
     def references(self, record: Record) -> Sequence[str]:
         return self.worded([str(record.label)])
-
-    def encode_labels(self, model: UniPerceiver, labels: Sequence[str]) -> EncodedLabels:
-        return EncodedLabels(labels)
 
     def predict(self, model: UniPerceiver, visuals: Sequence[Visual], labels: EncodedLabels) -> Tensor:
         asked = [Conversation.about(None, self.card.prompt)] * len(visuals)

@@ -80,6 +80,8 @@ class LabelledTask(Task):
 
     def encode_labels(self, model: UniPerceiver, labels: Sequence[str]) -> EncodedLabels:
         """Encode labels once, to compare many inputs with them."""
+        if self.replies_in_words:
+            return EncodedLabels(labels)
         targets = self.targets(labels).to(model.device)
         return EncodedLabels(labels, self.encode_texts(model, targets), targets.classes)
 

@@ -123,9 +123,6 @@ class ChatVQA(Replying, VQA):
     def taught_replies(self, record: Record) -> Sequence[str]:
         return [random.choice(record.answers)]
 
-    def encode_labels(self, model: UniPerceiver, labels: Sequence[str]) -> EncodedLabels:
-        return EncodedLabels(labels)
-
     def answer(
         self,
         model: UniPerceiver,

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,24 +44,20 @@ class Loaded(NamedTuple):
         return self._replace(batches={name: pinned(batch) for name, batch in self.batches.items()})
 
 
+@dataclass
 class _Steps(Dataset):
     """Every rank makes the texts and labels of the whole batch, and reads only the files of its own rows.
 
     So whatever a task draws at random, such as masks and candidates, does not depend on the number of ranks.
     """
 
-    def __init__(
-        self,
-        tasks: Mapping[str, TaskData],
-        cache: Mapping[str, VisualLoader],
-        seed: int,
-        group: comm.Group,
-        decoded: DecodedImages,
-        packs: bool,
-    ) -> None:
-        self.tasks, self.seed, self.decoded, self.packs = tasks, seed, decoded, packs
-        self.rank, self.ranks = comm.rank(group), comm.size(group)
-        self.visuals = {name: cache.get(name, data.task.visuals) for name, data in tasks.items()}
+    tasks: Mapping[str, TaskData]
+    visuals: Mapping[str, VisualLoader]
+    seed: int
+    rank: int
+    ranks: int
+    decoded: DecodedImages
+    packs: bool
 
     def __getitem__(self, plan: Plan) -> Loaded | InputError:
         try:
@@ -77,10 +73,8 @@ class _Steps(Dataset):
         return loaded
 
     def _add(self, loaded: Loaded, data: TaskData) -> None:
-        records, key = (
-            [data.train[index] for index in loaded.plan.samples[data.name]],
-            (self.seed, data.name, loaded.plan.step),
-        )
+        records = [data.train[index] for index in loaded.plan.samples[data.name]]
+        key = self.seed, data.name, loaded.plan.step
         views: dict[int, Visual | None] = {}
         while slots := [slot for slot in range(len(records)) if (data.name, slot) not in loaded.unreadable]:
             shares = share_out(len(slots), self.ranks)
@@ -143,14 +137,9 @@ def load_steps(
     """`group` is the ranks that share out each batch, and `device` is where the batches are going."""
     device = device or torch.device("cpu")
     decoded = DecodedImages(_DECODED_BYTES // max(workers, 1))
-    steps = _Steps(
-        {data.name: data for data in tasks},
-        cache or {},
-        seed,
-        group,
-        decoded,
-        packs=workers > 0 and device.type != "cpu",
-    )
+    by_name, packs = {data.name: data for data in tasks}, workers > 0 and device.type != "cpu"
+    visuals = {name: (cache or {}).get(name, data.task.visuals) for name, data in by_name.items()}
+    steps = _Steps(by_name, visuals, seed, comm.rank(group), comm.size(group), decoded, packs)
     loader = DataLoader(
         steps,
         batch_size=None,

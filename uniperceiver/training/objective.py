@@ -121,10 +121,8 @@ class Objective:
             self.loads.setdefault(layer, []).append(load.detach())
             first, share = load.first, self.shares[index]
             if self.is_joint:
-                first, share = (
-                    self.first_choices[layer] if self.first_choices else comm.all_reduce(first, self.mesh.data),
-                    1,
-                )
+                first = self.first_choices[layer] if self.first_choices else comm.all_reduce(first, self.mesh.data)
+                share = 1
             with full_precision(self.mesh.device):
                 losses = config.balance_loss * load.balance_loss(first) + config.z_loss * load.z_loss(first)
             total = total + share * losses / self.routed

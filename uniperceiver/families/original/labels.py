@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from uniperceiver.errors import InputError
+from uniperceiver.errors import InputError, reason_of
 from uniperceiver.families.original.unpickling import load_tensor_pickle
 from uniperceiver.inputs.tokenizer import TextTokenizer
 
@@ -43,7 +43,7 @@ def _read_ids(content: bytes, path: Path, vocabulary: int) -> list[list[int]]:
     try:
         stored = load_tensor_pickle(content)
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        reason = (str(error).splitlines() or [type(error).__name__])[0]
+        reason = reason_of(error)
         raise InputError(f"The label set {path} cannot be read: {reason.rstrip('.')}. {_ADVICE}") from error
     entries = stored.get("data") if isinstance(stored, dict) else None
     if not isinstance(entries, list | tuple):
