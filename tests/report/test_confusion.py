@@ -2,8 +2,7 @@ import json
 import re
 from collections import Counter
 
-from uniperceiver.report.confusion import confusion_section
-from uniperceiver.report.history import read_history
+from uniperceiver.report.history import confusion_section, read_history
 from uniperceiver.report.inspection import write_report
 
 

@@ -1,13 +1,13 @@
-"""`uniperceiver export`."""
+"""`uniperceiver export` and `fold`."""
 
 import argparse
 
-from uniperceiver.cli.common import add_model_argument, add_out_folder_argument
+from uniperceiver.cli.common import add_model_argument, add_out_folder_argument, add_plugin_argument, load_task_types
 from uniperceiver.cli.output import emit
 from uniperceiver.errors import InputError
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     add_out_folder_argument(parser)
     parser.add_argument(
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def run(options: argparse.Namespace) -> int:
+def export(options: argparse.Namespace) -> int:
     if options.format == "onnx" and options.trained_task is not None:
         raise InputError("--as goes with --format transformers or peft. For ONNX, `fold --tasks` keeps some tasks.")
     if options.format != "onnx" and options.int8:
@@ -41,9 +41,9 @@ def _one_task(options: argparse.Namespace) -> int:
 
 
 def _as_onnx(options: argparse.Namespace) -> int:
-    from uniperceiver.export import export
+    from uniperceiver.export import writing
 
-    result = export(options.model, options.out, int8=options.int8)
+    result = writing.export(options.model, options.out, int8=options.int8)
     before, after = result.bytes_before / 1e6, result.bytes_after / 1e6
     if options.int8:
         agreement = f"have a cosine of {result.cosine:.3f} with the source's. Score it with `uniperceiver eval`"
@@ -53,6 +53,34 @@ def _as_onnx(options: argparse.Namespace) -> int:
         f"Wrote {options.out} for {', '.join(result.tasks) or 'zero-shot use'}.",
         f"{len(result.graphs)} graphs, {after:.1f} MB; the source has {before:.1f} MB.",
         f"On random inputs, its features {agreement}.",
+    ]
+    emit(options.json, {"out": str(options.out), **result._asdict()}, "\n".join(lines))
+    return 0
+
+
+def add_fold_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
+    add_out_folder_argument(parser)
+    parser.add_argument("--tasks", nargs="+", default=[], metavar="TASK", help="names or kinds; by default all")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_plugin_argument(parser)
+
+
+def fold(options: argparse.Namespace) -> int:
+    from uniperceiver.inference import folding
+
+    result = folding.fold(options.model, options.out, options.tasks, task_types=load_task_types(options.plugin))
+    before, after = result.bytes_before / 1e6, result.bytes_after / 1e6
+    if not result.routes:
+        what = "The model has no gated experts, so its weights are as they were."
+    elif after < before:
+        what = f"{result.routes} routes: {before:.1f} MB became {after:.1f} MB, saving {1 - after / before:.0%}."
+    else:
+        what = f"{result.routes} routes: {before:.1f} MB grew to {after:.1f} MB. Fewer --tasks would save space."
+    lines = [
+        f"Wrote {options.out} for {', '.join(result.tasks)}.",
+        what,
+        f"On random inputs, its features are within {result.difference:.0e} of the source's.",
     ]
     emit(options.json, {"out": str(options.out), **result._asdict()}, "\n".join(lines))
     return 0

@@ -9,21 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from uniperceiver import __version__
-from uniperceiver.cli import (
-    app,
-    chat,
-    check_data,
-    convert,
-    evaluate,
-    export,
-    fold,
-    inspection,
-    interference,
-    predict,
-    score,
-    search,
-    train,
-)
+from uniperceiver.cli import app, chat, check_data, convert, evaluate, export, inspection, predict, search, train
 from uniperceiver.cli.output import logging_to_stderr
 from uniperceiver.errors import InputError
 
@@ -37,16 +23,26 @@ _COMMANDS = (
     ("chat", "Talk with a chat model about pictures and documents.", chat.add_arguments, chat.run),
     ("classify-text", "Choose among labels for sentences.", predict.add_classify_text_arguments, predict.classify_text),
     ("fill", "Suggest words for each [MASK] in a text.", predict.add_fill_arguments, predict.fill),
-    ("eval", "Score a model on labelled data.", evaluate.add_arguments, evaluate.run),
-    ("score", "Score captions in COCO's files.", score.add_arguments, score.run),
+    ("eval", "Score a model on labelled data.", evaluate.add_evaluate_arguments, evaluate.evaluate),
+    ("score", "Score captions in COCO's files.", evaluate.add_score_arguments, evaluate.score),
     ("check-data", "Find problems in data before a long run.", check_data.add_arguments, check_data.run),
     ("convert", "Turn a checkpoint of the original into a model folder.", convert.add_arguments, convert.run),
-    ("fold", "Keep only the dense weights that some tasks use.", fold.add_arguments, fold.run),
-    ("export", "Write a model as ONNX, or a task for transformers or PEFT.", export.add_arguments, export.run),
+    ("fold", "Keep only the dense weights that some tasks use.", export.add_fold_arguments, export.fold),
+    (
+        "export",
+        "Write a model as ONNX, or a task for transformers or PEFT.",
+        export.add_export_arguments,
+        export.export,
+    ),
     ("index", "Embed a folder of photos and clips for search.", search.add_index_arguments, search.index),
     ("search", "Find indexed files by text or by example.", search.add_search_arguments, search.search),
-    ("inspect", "Write an HTML report on a run or a model.", inspection.add_arguments, inspection.run),
-    ("interference", "Measure where tasks conflict, by layer.", interference.add_arguments, interference.run),
+    ("inspect", "Write an HTML report on a run or a model.", inspection.add_inspect_arguments, inspection.inspect),
+    (
+        "interference",
+        "Measure where tasks conflict, by layer.",
+        inspection.add_interference_arguments,
+        inspection.interference,
+    ),
     ("app", "Try a model in the browser.", app.add_arguments, app.run),
 )
 

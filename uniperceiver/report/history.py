@@ -1,7 +1,8 @@
-"""What a run folder records, and the curves drawn from it."""
+"""What a run folder records, and the curves and confusions drawn from it."""
 
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,9 +14,14 @@ from uniperceiver.errors import InputError
 from uniperceiver.loading import storage
 from uniperceiver.loading.model_card import config_to_share, format_score
 from uniperceiver.metrics.report import headline
-from uniperceiver.report.charts import Points, line_chart
-from uniperceiver.report.confusion import Confusion, read_confusion
+from uniperceiver.report.charts import Points, cell, heat_map, line_chart
 from uniperceiver.report.page import Markup, row, table, tag
+
+MOST_CLASSES = 20
+_OTHERS = "(others)"
+
+Confusion = Counter[tuple[str, str]]
+"""How often each true class was predicted as each class."""
 
 RUN_CONFIG = "config.yaml"
 _OWN_AXIS = ("CIDEr", "perplexity")
@@ -24,6 +30,39 @@ _TOTAL_LOSS = (
     "The total loss is that of a single step: the sum over the tasks drawn for it, each times its LOSS_WEIGHT. It "
     "jumps when steps draw different tasks. Judge progress by each task's own curve, which is a mean over steps."
 )
+
+
+def _read_confusion(predictions: Path) -> Confusion:
+    """Empty unless the file is there and has the reference beside each predicted label."""
+    try:
+        return Counter((str(each["reference"]), str(each["label"])) for each in json.loads(predictions.read_bytes()))
+    except (OSError, ValueError, KeyError, TypeError):
+        return Counter()
+
+
+def confusion_section(confusions: Mapping[str, Confusion]) -> Iterator[Markup]:
+    if maps := [_matrix(task, counts) for task, counts in confusions.items() if counts]:
+        yield tag("h2", "Confusion of classes")
+        legend = "A row is a true class, with its recall, and a column a predicted one. Blue is right and red is wrong."
+        yield tag("p", f"{legend} The numbers count samples; the colours show their share of the row.")
+        yield row(maps)
+
+
+def _matrix(task: str, counts: Confusion) -> Markup:
+    totals, errors = Counter[str](), Counter[str]()
+    for (truth, guess), count in counts.items():
+        totals[truth] += count
+        errors.update(dict.fromkeys((truth, guess), count * (truth != guess)))
+    shown = sorted(name for name, _ in errors.most_common(MOST_CLASSES))
+    others, rows = [_OTHERS] * (len(errors) > len(shown)), []
+    for truth in (name for name in shown if totals[name]):
+        line = {guess: counts[truth, guess] for guess in shown}
+        line |= dict.fromkeys(others, totals[truth] - sum(line.values()))
+        shares = {guess: (n if guess == truth else -n) / totals[truth] for guess, n in line.items()}
+        cells = [cell(shares[guess], f"{truth} as {guess}: {n:,}", str(n or "")) for guess, n in line.items()]
+        rows.append((f"{shares[truth]:.0%} {truth}", cells))
+    title = f"{task}: the {len(shown)} most confused of {len(errors)} classes" if others else task
+    return heat_map(title, shown + others, rows)
 
 
 class History(NamedTuple):
@@ -66,7 +105,7 @@ def read_history(run: Path) -> History:
     except (yaml.YAMLError, UnicodeError) as error:
         raise InputError(f"{run / RUN_CONFIG} is damaged: {error}") from error
     classifiers = [task for task in scores if "balanced_accuracy" in scores[task]]
-    confusions = {task: read_confusion(run / "predictions" / f"{task}.json") for task in classifiers}
+    confusions = {task: _read_confusion(run / "predictions" / f"{task}.json") for task in classifiers}
     return History(series, scores, config, confusions)
 
 

@@ -14,9 +14,8 @@ from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.metrics.report import chance_warnings
 from uniperceiver.model import ModelConfig
 from uniperceiver.model.separation import collapse_warning
-from uniperceiver.report.confusion import confusion_section
 from uniperceiver.report.experts import counting, expert_section, expert_usage, load_section, separation_section
-from uniperceiver.report.history import History, curve_section, score_section
+from uniperceiver.report.history import History, confusion_section, curve_section, score_section
 from uniperceiver.report.page import Markup, note, table, tag, write_page
 from uniperceiver.report.samples import Sample, predict_samples, sample_section
 from uniperceiver.tasks import TASK_TYPES, Task, TaskData, task_class
