@@ -149,3 +149,25 @@ def test_receipts(shared):
     records = read_records(Source(shared / "data/receipts"))
     assert {each.split for each in records} == {"train", "val", "test"}
     assert all(each.file.is_file() and "total" in each.fields for each in records)
+
+
+def test_fields_that_look_like_splits_remarks_or_nothing_are_kept(tmp_path):
+    (tmp_path / "a.csv").write_text("no,image,Stage,Split bill\n# 1042,a.png,Approval,yes\n7,b.png,Paid,no\n")
+    records = read_records(Source(tmp_path / "a.csv"), "fields")
+    assert records[0].fields == {"no": "# 1042", "Stage": "Approval", "Split bill": "yes"} and len(records) == 2
+    (tmp_path / "a.jsonl").write_text('{"image": "a.png", "fields": {"n": 1}}\n{"image": "b.png", "fields": {}}\n')
+    assert [each.fields for each in read_records(Source(tmp_path / "a.jsonl"), "fields")] == [{"n": 1}, {}]
+
+
+def test_a_workbook_keeps_the_decimals_of_money_and_percentages(tmp_path):
+    book = pytest.importorskip("openpyxl").Workbook()
+    book.active.append(["image", "dollars", "euros", "tax"])
+    book.active.append(["a.png", 8.7, 8.7, 0.07])
+    for cell, form in zip(book.active[2][1:], ['"$"#,##0.00', "#,##0.00\\ [$€-407]", "0%"], strict=True):
+        cell.number_format = form
+    book.save(tmp_path / "a.xlsx")
+    assert read_records(Source(tmp_path / "a.xlsx"), "fields")[0].fields == {
+        "dollars": "8.70",
+        "euros": "8.70",
+        "tax": "7%",
+    }

@@ -126,6 +126,27 @@ def test_cells_take_the_types_of_a_given_schema():
     assert conform({"b": "TRUE", "s": "007", "n": "1.50"}, schema, schema) == {"n": 1.5, "s": "007", "b": True}
 
 
+def test_unions_whole_floats_and_optional_keys_as_pydantic_and_pandas_write_them():
+    card, cash = ({"properties": {key: {"type": ["integer", "null"]}}} for key in ("last4", "change"))
+    schema = read_schema({"properties": {"paid": {"anyOf": [card, cash]}, "note": {"type": ["string", "null"]}}})
+    assert json.dumps(conform({"paid": {"change": 3.0}}, schema, schema)) == '{"paid": {"change": 3}, "note": null}'
+    assert len(inferred(*[{"cgst_amount": 1}, {"igst_amount": 2}] * 5)["properties"]) == 2
+
+
+@pytest.mark.parametrize("rule", [{"properties": ["x"]}, {"type": "array", "items": {}, "maxItems": "3"}])
+def test_a_malformed_schema_is_an_input_error(predictor, rule):
+    with pytest.raises(InputError, match=list(rule)[-1]):
+        predictor.extract(PICTURES[0], {"properties": {"a": rule}})
+
+
+def test_a_document_that_is_too_long_stops_no_other(predictor, tmp_path):
+    page, path = Image.new("RGB", (9, 9)), tmp_path / "long.tiff"
+    page.save(path, save_all=True, append_images=[page] * 99)
+    with pytest.raises(InputError, match="long.tiff: A prompt has") as error:
+        predictor.extract([PICTURES[1], path], {"properties": {"a": SIMPLE[4]}})
+    assert error.value.results[0].finish_reason == "stop"
+
+
 def test_every_prefix_of_a_text_gives_only_whole_values():
     whole = {"a": 'x ": [\\"é', "b": [12, {"c/d": None}, []], "e": {}, "f": -1.5e-3}
     text = json.dumps(whole, ensure_ascii=False).encode()

@@ -133,12 +133,23 @@ def test_classify_encodes_its_labels_once(outside, data, monkeypatch):
     assert len(calls) == 1
 
 
+def test_sparse_fields_have_room_for_their_nulls_and_are_not_scored_in_sample(outside, tmp_path, monkeypatch):
+    rows = [{"image": f"{at}.png", "fields": {f"field_number_{at}": True}} for at in range(12)]
+    fitted_on, fit = [], fields.fit_known
+    monkeypatch.setattr(fields, "fit_known", lambda *given: fitted_on.append(len(given[0])) or fit(*given))
+    run("fields", outside["idefics3"], write_rows(tmp_path / "data", rows), tmp_path / "run", "SOLVER.MAX_ITER 1")
+    scored = json.loads((tmp_path / "run/predictions/fields.json").read_text())
+    assert all(row["finish_reason"] == "stop" and len(row["fields"]) == 12 for row in scored)
+    assert fitted_on == [len(scored) - 1] * len(scored) + [len(scored)]
+
+
 def test_fields_from_data_to_rows(outside, tmp_path, capsys, monkeypatch):
     options = {
         "shop": {"enum": ["a secret", "b", None]},
         "n": {"type": ["integer", "null"], "maximum": 9, "minimum": 0},
     }
     rows = [{"image": f"{at}.png", "fields": {"n": at % 3, "shop": "a secret"}} for at in range(24)]
+    rows = [row | {"split": "test" if at < 4 else "train"} for at, row in enumerate(rows)]
     data, schema = write_rows(tmp_path / "data", rows), tmp_path / "schema.json"
     schema.write_text(json.dumps({"type": "object", "properties": options, "required": ["shop", "n"]}))
     known = (confidence.KnownField("shop", ("in training only",), 0.0),)
@@ -171,6 +182,20 @@ def test_fields_from_data_to_rows(outside, tmp_path, capsys, monkeypatch):
     run_each(tmp_path / "run", write_rows(tmp_path / "chats", map(chat, range(12))), tmp_path, {"later": ""})
     assert Predictor.from_pretrained(tmp_path / "later").fields_task(None, None).known.fields == known
 
-    misfit = write_rows(tmp_path / "data", [*rows, {"image": "0.png", "fields": {"n": 12}}])
+    # Scoring again keeps the calibration, and going on with other fields keeps the schema.
+    paths = f"DATA {data} MODEL.WEIGHTS {outside['idefics3']} OUTPUT_DIR {tmp_path / 'run'} {SHORT} {keys}"
+    assert train(load_config("adapt/fields", paths.split()), eval_only=True)["fields"] == pytest.approx(scores, abs=0.1)
+    more = write_rows(tmp_path / "more", [{"image": f"{at}.png", "fields": {"z": True}} for at in range(4, 12)])
+    run(
+        "fields",
+        tmp_path / "run",
+        more,
+        tmp_path / "on",
+        "NAME fields SOLVER.MAX_ITER 1 TASKS.fields.DECODE.MAX_TOKENS 9",
+    )
+    continued = Predictor.from_pretrained(tmp_path / "on").fields_task(None, None).schema["properties"]
+    assert continued == options | {"z": {"type": ["boolean", "null"]}}
+
+    misfit = write_rows(tmp_path / "data", [*rows, {"image": "5.png", "fields": {"n": 12}, "split": "train"}])
     with pytest.raises(InputError, match=r'25 does not fit the schema, at the end of: \{"shop": null, "n": 12'):
         run("fields", outside["idefics3"], misfit, tmp_path / "misfit", keys + " TASKS.fields.VAL_FRACTION 0")

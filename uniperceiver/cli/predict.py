@@ -17,6 +17,8 @@ from uniperceiver.fields.values import leaves
 from uniperceiver.inputs.media_files import find_media
 from uniperceiver.progress import ProgressBar
 
+_REQUEST = ("trained_task", "prompt", "question", "answers", "labels", "template", "texts", "schema")
+
 logger = logging.getLogger(__name__)
 
 
@@ -130,14 +132,20 @@ def _for_files(
     from uniperceiver.cli.rows import RowFile
     from uniperceiver.inputs.pages import pages_of
 
-    out, failed = None if options.out is None else RowFile(options.out, key, names), 0
+    request = {name: value for name, value in vars(options).items() if name in _REQUEST}
+    request["model"] = os.path.realpath(options.model) if os.path.exists(options.model) else options.model
+    out = None if options.out is None else RowFile(options.out, key, request, names)
+    failed = out.earlier_errors if out else 0
     files = islice(
         find_media(options.files), int(os.environ.get("RANK", 0)), None, int(os.environ.get("WORLD_SIZE", 1))
     )
     pages = (page for file in files for page in ([file] if key == "fields" else pages_of(file)))
     waiting = (page for page in pages if not (out and out.has(_place(page))))
     if out:
-        logger.info("%s has %d rows already. Going on with the files that it lacks.", options.out, len(out))
+        logger.info(
+            "%s has %d rows already, %d of them errors. Going on with the files that it lacks.",
+            *(options.out, len(out), failed),
+        )
     with ProgressBar("Files") as bar:
         while chunk := list(islice(waiting, options.batch_size)):
             try:

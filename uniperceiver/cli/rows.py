@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -20,30 +21,43 @@ _OPENINGS = b'{"file": ', "\ufefffile,page,".encode()
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?[\d.,]+")
 
+logger = logging.getLogger(__name__)
+
 
 class RowFile:
     """JSON Lines or CSV. Several processes may add to it at once.
 
     Args:
         key: what holds the result in a row.
+        request: all that decides the results. A file that answers another is refused.
         names: for a result with several values, those that get a column each. By default the first result's.
     """
 
-    def __init__(self, path: Path, key: str, names: list[str] | None = None) -> None:
+    def __init__(self, path: Path, key: str, request: object, names: list[str] | None = None) -> None:
         if path.suffix.lower() not in (".jsonl", ".csv"):
             raise InputError(f"--out {path} must end in .jsonl or .csv.")
         self.path, self.key, self.names, self.is_csv = path, key, names, path.suffix.lower() == ".csv"
         path.parent.mkdir(parents=True, exist_ok=True)
         self._lock, self._waiting = FileLock(path.with_name(f".{path.name}.lock")), list[dict[str, Any]]()
         with self._lock:
-            self._done = {_digest(row["file"], row.get("page")) for row in self._stored()}
+            rows = ((self._digest(row), bool(row.get("error"))) for row in self._stored())
+            self._done, note = dict(rows), path.with_name(f".{path.name}.request")
+            """For each file and page that has a row, whether that is an error."""
+            digest = blake2b(ascii(request).encode(), digest_size=12).hexdigest()
+            if self._done and note.exists() and note.read_text() != digest:
+                raise InputError(f"{path} holds the results of another model, question or option. Name another file.")
+            note.write_text(digest)
+
+    @property
+    def earlier_errors(self) -> int:
+        return sum(self._done.values())
 
     def __len__(self) -> int:
         return len(self._done)
 
     def has(self, row: Mapping[str, Any]) -> bool:
         """Whether an earlier call wrote a row for this file and page."""
-        return _digest(_cell(row["file"]) if self.is_csv else row["file"], row.get("page")) in self._done
+        return self._digest({**row, "file": _cell(row["file"])} if self.is_csv else row) in self._done
 
     def add(self, row: dict[str, Any]) -> None:
         if self.is_csv and self.names is None and isinstance(row.get(self.key), dict):
@@ -91,35 +105,43 @@ class RowFile:
         """Its rows. Half a row at its end, left by a process that was killed, is removed."""
         if not self.path.exists():
             return
-        whole, is_cut = 0, False
-        with self.path.open("rb") as file:
+        with self.path.open("r+b") as file:
+            opening, whole = file.read(13), 0
+            file.seek(0)
             lines = (line.decode("utf-8-sig", "replace") for line in iter(file.readline, b""))
+            rows = csv.DictReader(lines, strict=True) if self.is_csv else map(json.loads, filter(str.strip, lines))
             try:
-                for row in csv.DictReader(lines, strict=True) if self.is_csv else map(json.loads, lines):
+                for row in rows:
                     is_ours = isinstance(row, dict) and "file" in row and row.keys() & {self.key, "error"}
                     if not is_ours or (self.is_csv and "page" not in row):
                         raise self._foreign()
-                    file.seek(-1, os.SEEK_CUR)
-                    if is_cut := file.read(1) != b"\n":
-                        break
+                    if self.is_csv and row["error"] is None and not file.peek(1):
+                        break  # The last row lacks its last columns.
                     whole = file.tell()
                     yield row
             except InputError:
                 raise
-            except (ValueError, csv.Error) as error:
-                is_last = not file.read(1)
+            except (ValueError, csv.Error):
+                pass  # What follows the whole rows is judged below.
+            if self.is_csv and not whole and opening.startswith(_OPENINGS):
                 file.seek(0)
-                if not (is_cut := is_last and file.read(13).startswith(_OPENINGS)):
-                    raise self._foreign() from error
-        if is_cut:
-            os.truncate(self.path, whole)
+                whole = len(file.readline())  # The header.
+            file.seek(whole)
+            rest, ending = file.read(), b"\r\n" if self.is_csv else b"\n"
+            if rest.strip() and (ending in rest or rest.endswith(b"\n") or not opening.startswith(_OPENINGS)):
+                raise InputError(f"{self.path} cannot be read from {rest[:40]!r} on. Mend it, or name another file.")
+            if rest.strip():
+                logger.warning("Removing half a row from the end of %s.", self.path)
+                file.truncate(whole)
+            elif whole and file.seek(-1, os.SEEK_END) and file.read(1) != b"\n":
+                file.write(b"\n")
+
+    def _digest(self, row: Mapping[str, Any]) -> bytes:
+        name = os.path.abspath(str(row["file"]).removeprefix("'" * self.is_csv))
+        return blake2b(f"{name}\0{row.get('page') or ''}".encode(errors="backslashreplace"), digest_size=12).digest()
 
     def _foreign(self) -> InputError:
         return InputError(f"{self.path} holds something other than this command's results. Name another file.")
-
-
-def _digest(file: object, page: object) -> bytes:
-    return blake2b(f"{file}\0{page or ''}".encode(errors="backslashreplace"), digest_size=12).digest()
 
 
 def _cell(value: Any) -> str:

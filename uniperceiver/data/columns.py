@@ -20,7 +20,7 @@ from uniperceiver.data.rows import (
     is_media_name,
     plain,
 )
-from uniperceiver.data.split_names import SPLITS, split_name
+from uniperceiver.data.split_names import SPLITS, split_name, splits_in
 from uniperceiver.errors import InputError, suggest
 
 # Plain forms, the most telling first.
@@ -121,7 +121,7 @@ class Columns:
             row.alias = "_".join([row.name, *(str(second).removesuffix(".0").zfill(6) for second in found["times"])])
         if self.keys:
             row.fields = dict(zip(self.keys, (cell or None for cell in found["fields"]), strict=True))
-        elif fields := first.get("fields"):
+        elif (fields := first.get("fields")) not in (None, ""):
             row.fields = json_value(f"{origin}, fields", fields) if isinstance(fields, str) else fields
             if not isinstance(row.fields, dict):
                 raise InputError(f'{origin}: expected the fields as an object, such as {{"total": "4.20"}}.')
@@ -219,7 +219,7 @@ def _holds_splits(key: str, cells: list[Any]) -> bool:
     words = [cell for cell in cells if isinstance(cell, str) and cell]
     if key in ("dataset", "usage"):
         return bool(words) and all(split_name(word) in SPLITS for word in words)
-    return "split" in key or any(re.search("(?i)train|val|dev|test", word) for word in words)
+    return key == "split" or any(map(splits_in, words))
 
 
 def unknown_columns(where: str, names: Sequence[str], mapping: Mapping[str, str], need: Need | None) -> UnknownColumns:

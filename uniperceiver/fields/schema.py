@@ -1,6 +1,7 @@
 """JSON Schemas: reading one, inferring one from labelled objects, and putting an object into its form."""
 
 import json
+import logging
 import math
 import os
 import re
@@ -20,6 +21,8 @@ Labelled = Sequence[tuple[str, Any]]
 _TYPES = {bool: "boolean", int: "number", float: "number", str: "string", list: "array", dict: "object"}
 _MOST_KEYS, _MOST_DEPTH = 300, 16
 
+logger = logging.getLogger(__name__)
+
 
 def read_schema(source: str | os.PathLike[str] | Mapping[str, Any]) -> Schema:
     try:
@@ -31,7 +34,31 @@ def read_schema(source: str | os.PathLike[str] | Mapping[str, Any]) -> Schema:
             f"The schema {source} must describe an object with its properties, as this one does: "
             '{"type": "object", "properties": {"total": {"type": "string"}}, "required": ["total"]}'
         )
+    _require_nullable(schema, schema)
     return schema
+
+
+def _require_nullable(schema: Any, root: Schema) -> None:
+    """A key that may be null is always written, so that its absence too gets a confidence and a score."""
+    if not isinstance(schema, dict):
+        return
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if isinstance(properties, dict) and isinstance(required, list):
+        nullable = [key for key, each in properties.items() if key not in required and _allows(each, root, "null")]
+        schema["required"] = [*required, *nullable]
+    for key in ("properties", "$defs", "definitions", "anyOf", "oneOf", "items"):
+        inner = [schema.get(key)] if key == "items" else schema.get(key)
+        for each in inner.values() if isinstance(inner, dict) else inner if isinstance(inner, list) else ():
+            _require_nullable(each, root)
+
+
+def extended(schema: Schema, by: Schema) -> Schema:
+    """With the fields of another schema that it lacks."""
+    if not (new := {key: each for key, each in properties_of(by).items() if key not in properties_of(schema)}):
+        return schema
+    own = _branch(schema, schema, "object")
+    rest = {key: value for key, value in schema.items() if key not in ("$ref", "anyOf", "oneOf")}
+    return rest | own | {"properties": own["properties"] | new, "required": [*own.get("required", ()), *new]}
 
 
 def infer_schema(values: Labelled, pointer: str = "") -> Schema:
@@ -69,12 +96,19 @@ def _keys(objects: Labelled, pointer: str) -> list[str]:
     for a, b in combinations(places, 2):
         if places[a].keys().isdisjoint(places[b]) and _look_alike(a, b):
             spellings = (f"{key!r} in {next(iter(places[key].values()))} ({len(places[key])} in all)" for key in (a, b))
-            raise InputError(f"A key is spelt {' and '.join(spellings)}. Use one spelling, or set the task's SCHEMA.")
+            message, counts = f"A key is spelt {' and '.join(spellings)}.", sorted(len(places[key]) for key in (a, b))
+            if _plain(a) == _plain(b) or counts[0] <= max(counts[1] // 10, 2):
+                raise InputError(f"{message} Use one spelling, or set the task's SCHEMA.")
+            logger.warning("%s Both are common, so they are taken for two fields.", message)
     return list(places)
 
 
+def _plain(key: str) -> str:
+    return re.sub(r"[\s_.-]", "", key.casefold())
+
+
 def _look_alike(a: str, b: str) -> bool:
-    a, b = (re.sub(r"[\s_.-]", "", each.casefold()) for each in (a, b))
+    a, b = _plain(a), _plain(b)
     return re.findall(r"\d+", a) == re.findall(r"\d+", b) and SequenceMatcher(None, a, b).ratio() >= 0.9
 
 
@@ -88,7 +122,11 @@ def conform(value: Any, schema: Any, root: Schema) -> Any:
             value = json.loads(value.lower() if value.lower() in ("true", "false") else value)
     if value is None or value == "":
         return None if _allows(schema, root, "null") else value
-    own = _branch(schema, root, _TYPES[type(value)])
+    if isinstance(value, float) and value.is_integer() and not _allows(schema, root, "number"):
+        return int(value)
+    branches = [each for each in _branches(schema, root) if _has_type(each, _TYPES[type(value)])] or [{}]
+    given = set(value) if isinstance(value, dict) else set()
+    own = max(branches, key=lambda each: len(given & set(each.get("properties", ()))))
     if isinstance(value, list):
         return [conform(item, own.get("items"), root) for item in value]
     if not isinstance(value, dict):
@@ -114,7 +152,9 @@ def _branches(schema: Any, root: Schema, depth: int = 0) -> Iterator[Schema]:
 
 
 def _has_type(schema: Schema, kind: str) -> bool:
-    kinds = schema.get("type", kind)
+    if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
+        return kind in {_TYPES.get(type(value), "null") for value in values}
+    kinds = schema.get("type", "object" if "properties" in schema else kind)
     return kind in (kinds if isinstance(kinds, list) else [kinds])
 
 

@@ -24,14 +24,7 @@ class Grammar:
 
     def __init__(self, schema: dict[str, Any], prefix: str, backend: Tokenizer, end: int, size: int) -> None:
         self.tokenizer = _vocabulary(backend, end, size)
-        body = json.dumps(_closed(schema) | {"x-guidance": _LAYOUT})
-        source = LLMatcher.grammar_from_lark(
-            f"start: {json.dumps(prefix) if prefix else ''} value\nvalue: %json {body}"
-        )
-        _, problems = LLMatcher.validate_grammar_with_warnings(source, self.tokenizer)
-        if problems:
-            raise InputError(f"The schema cannot be enforced: {problems[0].splitlines()[0]}")
-        self._start = LLMatcher(self.tokenizer, source, log_level=0)
+        self._start = LLMatcher(self.tokenizer, compile_schema(schema, prefix), log_level=0)
 
     def follower(self) -> "Follower":
         return Follower(self._start.deep_copy())
@@ -67,6 +60,15 @@ class Follower:
     def _catch_up(self, tokens: Sequence[int]) -> None:
         self._matcher.consume_tokens(list(tokens[self._read :]))
         self._read = len(tokens)
+
+
+def compile_schema(schema: dict[str, Any], prefix: str = "") -> str:
+    """The source of its grammar. A schema that is malformed, or cannot be enforced whole, is an InputError."""
+    body = json.dumps(_closed(schema) | {"x-guidance": _LAYOUT})
+    source = LLMatcher.grammar_from_lark(f"start: {json.dumps(prefix) if prefix else ''} value\nvalue: %json {body}")
+    if problems := LLMatcher.validate_grammar_with_warnings(source)[1]:
+        raise InputError(f"The schema cannot be enforced: {problems[0].splitlines()[0]}")
+    return source
 
 
 @functools.lru_cache(maxsize=2)

@@ -8,6 +8,7 @@ from typing import Any
 
 from uniperceiver.errors import InputError
 from uniperceiver.fields.schema import Schema, most_values, prompt_for
+from uniperceiver.generation.grammar import compile_schema
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.tiles import check_resolution
 from uniperceiver.model import BASE, Decoding, Media, ModelConfig, TaskCard
@@ -61,6 +62,7 @@ def with_schema(config: ModelConfig, card: TaskCard, schema: Schema | None) -> T
         )
     if schema is None or (card.schema and schema == json.loads(card.schema)):
         return card
+    compile_schema(schema)
     # An untaught model may never close a text, and would then take minutes to reach its last position.
     room = max(_TOKENS_PER_VALUE * most_values(schema, schema), 2 * _TOKENS_PER_VALUE)
     decoding = Decoding(max_tokens=int(min(room, config.text.max_length)))
@@ -70,6 +72,7 @@ def with_schema(config: ModelConfig, card: TaskCard, schema: Schema | None) -> T
         prompt=prompt_for(schema),
         calibration=Calibration(),
         trained_on=(),
+        has_known_values=False,
         decoding=decoding,
     )
 

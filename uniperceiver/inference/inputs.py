@@ -12,13 +12,15 @@ from torch import Tensor
 
 from uniperceiver.data import Record, Source
 from uniperceiver.errors import InputError, UnreadableInputs
+from uniperceiver.inputs.conversation import Conversation
 from uniperceiver.inputs.images import ImageInput
 from uniperceiver.inputs.media_files import in_memory, is_file, is_video
 from uniperceiver.inputs.pages import Page
 from uniperceiver.model import Media
+from uniperceiver.segments import Tiles
 from uniperceiver.tasks import Task
-from uniperceiver.tasks.replies import warn_of_cut
-from uniperceiver.tasks.visuals import Visual, VisualLoader
+from uniperceiver.tasks.replies import Replying, warn_of_cut
+from uniperceiver.tasks.visuals import Visual, middle_view
 
 Inputs = ImageInput | Iterable[ImageInput]
 Result = TypeVar("Result")
@@ -58,11 +60,16 @@ class MediaInputs:
             self.places.setdefault(_media(source), []).append(place)
         self._results: dict[int, Any] = {}
 
-    def read(self, media: Media, loader: VisualLoader, batch_size: int) -> Iterator[tuple[list[int], list[Visual]]]:
-        """Decode and preprocess a batch at a time. Yields the places of the readable inputs, and their views."""
+    def read(
+        self, media: Media, task: Task, batch_size: int, questions: Sequence[str] = ()
+    ) -> Iterator[tuple[list[int], list[Visual]]]:
+        """Decode and preprocess a batch at a time. Yields the places of the usable inputs, and their views."""
         for some in in_batches(self.places[media], batch_size):
-            views = {}
-            for place, read in zip(some, loader.views_of_all([self.sources[place] for place in some]), strict=True):
+            views, sources = {}, [self.sources[place] for place in some]
+            for place, source, read in zip(some, sources, task.visuals.views_of_all(sources), strict=True):
+                if isinstance(task, Replying) and isinstance(read, Tiles):
+                    asked = Conversation.about(source, questions[place] if questions else "")
+                    read = _if_it_fits(task, read, asked.with_instruction(task.card.prompt))
                 if isinstance(read, InputError):
                     self._results[place] = read
                 else:
@@ -80,6 +87,15 @@ class MediaInputs:
         if any(isinstance(result, InputError) for result in ordered):
             raise UnreadableInputs(ordered)
         return ordered
+
+
+def _if_it_fits(task: Replying, tiles: Tiles, asked: Conversation) -> Tiles | InputError:
+    try:
+        task.prefix(middle_view(tiles), [asked])
+    except InputError as error:
+        (source,) = asked.pictures
+        return InputError(f"{source}: {error}") if isinstance(source, str | os.PathLike | Page) else error
+    return tiles
 
 
 def _media(source: ImageInput) -> Media:

@@ -17,7 +17,7 @@ from uniperceiver.data.split_names import split_name
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.export import ExportedModel
 from uniperceiver.export.folder import is_exported
-from uniperceiver.fields.confidence import Extraction, read_known
+from uniperceiver.fields.confidence import KNOWN_VALUES, Extraction, read_known
 from uniperceiver.fields.schema import infer_schema, read_schema
 from uniperceiver.inference.abilities import (
     caveat,
@@ -138,7 +138,7 @@ class Predictor:
             for media in files.places:
                 card = with_prompt(self.model.config, self._card("caption", media, task), prompt)
                 captioner = self._task(Caption, card, options)
-                for places, pixels in files.read(media, captioner.visuals, self.batch_size):
+                for places, pixels in files.read(media, captioner, self.batch_size):
                     asked = [Conversation.about(files.sources[place], card.prompt) for place in places]
                     files.keep(places, captioner.generate(self.model, pixels, asked, generator))
         return files.results()
@@ -213,7 +213,7 @@ class Predictor:
                 card = self._card("classification", media, task, labels)
                 classifier = self._task(Classification, replace(card, template=template or card.template))
                 encoded = self._labels(classifier, labels)
-                for places, pixels in files.read(media, classifier.visuals, self.batch_size):
+                for places, pixels in files.read(media, classifier, self.batch_size):
                     files.keep(places, _scores(encoded.names, classifier.predict(self.model, pixels, encoded)))
         return files.results()
 
@@ -224,7 +224,7 @@ class Predictor:
             for media in files.places:
                 matcher = self._task(Retrieval, self._card("retrieval", media, task))
                 features = self._kept((matcher.card, *names), partial(matcher.embed_texts, self.model, names))
-                for places, pixels in files.read(media, matcher.visuals, self.batch_size):
+                for places, pixels in files.read(media, matcher, self.batch_size):
                     files.keep(places, _scores(names, matcher.embed_visuals(self.model, pixels) @ features.T))
         return files.results()
 
@@ -259,7 +259,7 @@ class Predictor:
             for media in files.places:
                 answerer = self._task(VQA, self._card("vqa", media, task, answers), options)
                 encoded = self._labels(answerer, answers) if answers is not None or answerer.card.labels else None
-                for places, pixels in files.read(media, answerer.visuals, self.batch_size):
+                for places, pixels in files.read(media, answerer, self.batch_size, questions):
                     asked = [Conversation.about(files.sources[place], questions[place]) for place in places]
                     files.keep(places, answerer.answer(self.model, pixels, asked, encoded, generator))
         return files.results()
@@ -277,7 +277,7 @@ class Predictor:
         files, reader = MediaInputs(inputs), self.fields_task(schema, task, max_tokens, resolution)
         with evaluating(self.model):
             for media in files.places:
-                for places, pixels in files.read(media, reader.visuals, self.batch_size):
+                for places, pixels in files.read(media, reader, self.batch_size):
                     files.keep(places, map(reader.extraction, reader.read_documents(self.model, pixels)))
         return files.results()
 
@@ -296,6 +296,12 @@ class Predictor:
         card = with_schema(config, card, None if schema is None else read_schema(schema))
         reader = self._task(Fields, card, {"max_tokens": max_tokens, "resolution": resolution})
         reader.known = read_known(self.folder and self.folder.parent, [card]).get(card.name)
+        if card.has_known_values and reader.known is None and KNOWN_VALUES not in self._announced:
+            self._announced.add(KNOWN_VALUES)
+            logger.warning(
+                "%s was scored with the %s of its run, which is not beside this model's folder. Near misses of "
+                "recurring values now stay as they are read.", card.name, KNOWN_VALUES,
+            )  # fmt: skip
         return reader
 
     def embed(
@@ -320,7 +326,7 @@ class Predictor:
                 return matcher.embed_texts(self.model, queries).cpu()
             for kind in files.places:
                 matcher = self._task(Retrieval, self._card("retrieval", kind, task))
-                for places, pixels in files.read(kind, matcher.visuals, self.batch_size):
+                for places, pixels in files.read(kind, matcher, self.batch_size):
                     files.keep(places, matcher.embed_visuals(self.model, pixels).cpu())
         return torch.stack(files.results()) if files.sources else torch.zeros(0, self.model.config.features)
 

@@ -116,6 +116,8 @@ class TaskCard:
     schema: str = ""
     """The JSON Schema of its fields."""
     calibration: Calibration = Calibration()
+    has_known_values: bool = False
+    """Whether its run kept values from training, to replace near misses with."""
 
     @property
     def route_name(self) -> str:

@@ -17,6 +17,7 @@ from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.errors import InputError
 from uniperceiver.families.family import Pretrained
 from uniperceiver.fields.confidence import read_known
+from uniperceiver.fields.schema import Schema, conform
 from uniperceiver.inputs.augment import Augment
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.images import load_image
@@ -235,7 +236,8 @@ def _find_labels(
 
 def _with_room_for(card: TaskCard, records: Sequence[Record], tokenizer: TextTokenizer, start: ModelConfig) -> TaskCard:
     """The card, able to write the longest of these replies. A chat model may go well beyond what it was taught."""
-    texts = (text for each in records for text in (*each.captions, *each.answers, *_as_json(each)))
+    schema = json.loads(card.schema or "{}")
+    texts = (text for each in records for text in (*each.captions, *each.answers, *_as_json(each, schema)))
     lengths = (len(tokenizer.encode(text)) + 1 for text in heapq.nlargest(_MEASURED, texts, key=_size))
     longest = min(max(lengths, default=0), card.max_length)
     needed = max(2 * longest, _LEAST_CHAT_TOKENS) if start.chat else longest
@@ -243,8 +245,8 @@ def _with_room_for(card: TaskCard, records: Sequence[Record], tokenizer: TextTok
     return replace(card, decoding=replace(card.decoding, max_tokens=most, taught_tokens=longest))
 
 
-def _as_json(record: Record) -> list[str]:
-    return [] if record.fields is None else [json.dumps(record.fields, ensure_ascii=False)]
+def _as_json(record: Record, schema: Schema) -> list[str]:
+    return [] if not schema else [json.dumps(conform(record.fields, schema, schema), ensure_ascii=False)]
 
 
 def _size(text: str) -> int:

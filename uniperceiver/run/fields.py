@@ -9,7 +9,8 @@ from pathlib import Path
 from uniperceiver.config.load import Config
 from uniperceiver.errors import InputError
 from uniperceiver.fields.confidence import KNOWN_VALUES, read_known, write_known
-from uniperceiver.fields.schema import infer_schema, prompt_for, read_schema
+from uniperceiver.fields.schema import extended, infer_schema, prompt_for, read_schema
+from uniperceiver.generation.grammar import compile_schema
 from uniperceiver.model import ModelConfig, TaskCard, evaluating
 from uniperceiver.parallel import on_first
 from uniperceiver.run.splits import Splits
@@ -25,12 +26,18 @@ def with_schema(card: TaskCard, config: Config, splits: Splits, start: ModelConf
     keys, stored = config.TASKS[card.name], next((each for each in start.tasks if each.name == card.name), None)
     if not start.chat:
         raise InputError(f"TASKS.{card.name} needs a chat model, such as SmolVLM, as MODEL.WEIGHTS.")
+    before = json.loads(stored.schema) if stored and stored.schema else None
     if keys.SCHEMA is not None:
         schema = read_schema(Path(config.DATA_ROOT).expanduser() / Path(keys.SCHEMA).expanduser())
-    elif stored and stored.schema and not splits.train:
-        return replace(card, schema=stored.schema, calibration=stored.calibration)
+    elif before and not splits.train:
+        schema = before
     else:
         schema = infer_schema([(each.origin, each.fields) for each in (*splits.train, *splits.val) or splits.test])
+        schema = extended(before, schema) if before else schema  # A task that goes on keeps the fields that it has.
+    compile_schema(schema)
+    if stored and schema == before:
+        own = card if splits.train else stored
+        return replace(card, schema=stored.schema, calibration=own.calibration, has_known_values=own.has_known_values)
     return replace(card, schema=json.dumps(schema), prompt=prompt_for(schema) if keys.PROMPT is None else keys.PROMPT)
 
 
@@ -51,7 +58,7 @@ def calibrate(trainer: Trainer, start: Path | None) -> None:
         task = data.task.for_evaluation(mesh.data, trainer.cache)
         with evaluating(model), autocast(mesh.device, trainer.solver.dtype):
             trainer.sharded.call(task.calibrate, model, data.train, data.val)
-        data.task.card, data.task.known = task.card, task.known
+        data.task.card, data.task.known, data.task.cross_fitted = task.card, task.known, task.cross_fitted
         model.config = replace(
             model.config, tasks=tuple(task.card if x.name == name else x for x in model.config.tasks)
         )

@@ -24,6 +24,7 @@ from uniperceiver.tasks.replies import Replying, warn_of_cut
 from uniperceiver.tasks.visuals import Visual
 
 _BLANK = "a blank page"
+_FOLDS = 5
 _DOCUMENTS_PER_BLANK, _MOST_BLANKS = 30, 30
 
 
@@ -31,6 +32,8 @@ class Fields(Replying):
     need = "fields"
     main_metric = "accuracy"
     known: KnownValues | None = None
+    cross_fitted: dict[Record, Extraction] = {}
+    """The documents that it was just calibrated on, each judged by a fit to the others, so that they can be scored."""
 
     @cached_property
     def schema(self) -> Schema:
@@ -92,16 +95,29 @@ class Fields(Replying):
     def calibrate(self, model: UniPerceiver, taught: Sequence[Record], held_out: Sequence[Record]) -> None:
         """Learn from documents that the model has not been trained on how to judge its values, and which to replace."""
         readings, truths = self._read_all(model, held_out), [self.truth(each) for each in held_out]
-        self.card = replace(self.card, calibration=fit_calibration(readings, truths))
-        fields = fit_known(readings, truths, map(self.truth, taught))
-        calibration = fit_calibration(readings, truths, fields)
-        self.known = KnownValues(self.card.name, self.card.trained_on, fields, calibration) if fields else None
+        labels = [self.truth(each) for each in taught]
+
+        def fit(rows: Sequence[int]) -> KnownValues:
+            own = [readings[row] for row in rows], [truths[row] for row in rows]
+            fields = fit_known(*own, labels)
+            return KnownValues(self.card.name, self.card.trained_on, fields, fit_calibration(*own, fields))
+
+        rows, self.cross_fitted = range(len(held_out)), {}
+        for fold in range(min(_FOLDS, len(rows))):
+            known = fit([row for row in rows if row % _FOLDS != fold])
+            for row in rows[fold::_FOLDS]:
+                self.cross_fitted[held_out[row]] = extraction(readings[row], known.calibration, known.fields)
+        known = fit(rows)
+        self.known = known if known.fields else None
+        self.card = replace(self.card, calibration=fit_calibration(readings, truths), has_known_values=bool(self.known))
 
     def evaluate(self, model: UniPerceiver, records: Sequence[Record]) -> Evaluation:
-        found = [self.extraction(each) for each in self._read_all(model, records)]
+        new = [each for each in records if each not in self.cross_fitted]
+        results = {**self.cross_fitted, **dict(zip(new, map(self.extraction, self._read_all(model, new)), strict=True))}
+        found = [results[each] for each in records]
         warn_of_cut(found)
         judged = [judge(each, self.truth(record)) for each, record in zip(found, records, strict=True)]
-        results = [
+        rows = [
             {
                 "file": str(record.file),
                 **each._asdict(),
@@ -110,4 +126,4 @@ class Fields(Replying):
             for record, each, own in zip(records, found, judged, strict=True)
         ]
         text = summary([str(record.key) for record in records], judged)
-        return Evaluation({**field_scores(judged), "n": len(records)}, results, text)
+        return Evaluation({**field_scores(judged), "n": len(records)}, rows, text)

@@ -22,7 +22,7 @@ from uniperceiver.model import captions
 from uniperceiver.segments import Batch, Route, Segment, Tiles
 from uniperceiver.tasks.base import Task
 from uniperceiver.tasks.candidates import vocabulary_routes, word_batch
-from uniperceiver.tasks.visuals import Visual, middle_view, over_views, view_batches
+from uniperceiver.tasks.visuals import TooManyTiles, Visual, middle_view, over_views, view_batches
 
 _MARKUP = 64
 """More tokens than a template puts around a message or a tile."""
@@ -190,6 +190,8 @@ class Replying(Task):
             return
         reply = min(max((len(self.tokenizer.encode(text)) + 1 for text in texts), default=0), room)
         pictures = self.visuals.views_of_all(record.files) if self.config.chat else []
+        for error in (each for each in pictures if isinstance(each, TooManyTiles)):
+            raise InputError(f"{record.origin}: {error}")
         readable = [each for each in pictures if not isinstance(each, InputError)]
         tiles = self.visuals.join(readable) if len(readable) == len(pictures) else None
         prompt = len(self.tokens(tiles, [asked])[0].ids) if isinstance(tiles, Tiles) else 0

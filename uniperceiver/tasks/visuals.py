@@ -28,6 +28,10 @@ AnyVisual = TypeVar("AnyVisual", Tensor, EncodedImage, States, Tiles, Visual)
 _MOST_THREADS = 8
 
 
+class TooManyTiles(InputError):
+    """A sound file, for which the model has no room."""
+
+
 class VisualLoader:
     """Reads files as one task wants them, as views [n, T, 3, S, S]. Each page of a file is a view."""
 
@@ -114,7 +118,7 @@ class TileLoader(VisualLoader):
             pages.append(load(page))
             if sum(each.values.shape[1] for each in pages) > self.most:
                 name = page if isinstance(page, str | os.PathLike | Page) else "The picture"
-                raise InputError(
+                raise TooManyTiles(
                     f"{name} brings the tiles to over {self.most}, which is all that this model has room for. Use a "
                     "lower resolution, or fewer pages."
                 )

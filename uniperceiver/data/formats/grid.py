@@ -109,7 +109,10 @@ def _is_remark(cells: list[str], columns: Columns) -> bool:
     if columns.kind not in MEDIA_KINDS:
         return cells[0].startswith("#") and len(cells) < columns.width
     if cells[0].startswith("#"):
-        return cells[0].startswith("# ") or (len(cells) < columns.width and not is_media_name(cells[0]))
+        names_a_file = len(cells) >= columns.width and any(map(is_media_name, cells[1:]))  # Such as "# 1042,a.jpg".
+        return not names_a_file and (
+            cells[0].startswith("# ") or len(cells) < columns.width and not is_media_name(cells[0])
+        )
     is_total = cells[0].rstrip(":").casefold() in ("total", "grand total") and not any(map(is_media_name, cells))
     return is_total or not any(cell.strip("-=:") for cell in cells)
 

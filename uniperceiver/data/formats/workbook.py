@@ -1,6 +1,7 @@
 """Excel workbooks. Sheets that are named after splits are those splits; otherwise the first with known columns."""
 
 import logging
+import math
 import re
 from dataclasses import replace
 from datetime import datetime
@@ -55,10 +56,15 @@ def _sheets(source: Source) -> dict[str, grid.Grid]:
 
 
 def _text(cell: Any) -> str:
-    """What the cell shows, unless that is rounded: 7 for 7.0, 007 under the format 000, and 8.70 under 0.00."""
+    """What the cell shows, unless that is rounded, and without a currency: 7 for 7.0, 007, 8.70 or 20%.
+
+    A date is written as 2024-03-31, since its usual format stands for whichever the reader's country has.
+    """
     value = int(cell.value) if isinstance(cell.value, float) and cell.value.is_integer() else cell.value
-    if type(value) in (int, float) and (zeros := re.fullmatch(r"(?:#,##)?(0+(?:\.(0+))?)", cell.number_format)):
-        shown = f"{value:0{len(zeros[1])}.{len(zeros[2] or '')}f}"
-        value = shown if float(shown) == value else value
+    form = re.sub(r'"[^"]*"|\[[^]]*]|[_*\\].|[ $€£¥]', "", cell.number_format).partition(";")[0]
+    if type(value) in (int, float) and (zeros := re.fullmatch(r"(?:#,##)?(0+(?:\.(0+))?)(%?)", form)):
+        scale = 100 if zeros[3] else 1
+        shown = f"{value * scale:0{len(zeros[1])}.{len(zeros[2] or '')}f}"
+        value = shown + zeros[3] if math.isclose(float(shown), value * scale, rel_tol=1e-14) else value
     text = str(value).removesuffix(" 00:00:00" if isinstance(value, datetime) else "")
     return "" if value is None else text.replace("_x000D_", "").replace("\r\n", "\n").strip()
