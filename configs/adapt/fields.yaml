@@ -6,6 +6,8 @@ MODEL:
 
 MOE:
   RANK: 16
+  # A document has three times the tokens of its fields, and those then need no backward pass.
+  SEGMENTS: text
 
 TASKS:
   fields:
@@ -18,3 +20,7 @@ TASKS:
 SOLVER:
   EPOCHS: 4
   BEST_BY: score
+
+EVAL:
+  # The first validation shows the starting model, whose replies are long and slow.
+  BEFORE: false

@@ -5,15 +5,19 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from ranks import on_ranks
 from torch.testing import assert_close
 
-from uniperceiver import InputError, Predictor
+from uniperceiver import InputError, Predictor, UniPerceiver, export_task, fold
 from uniperceiver.cli import main
 from uniperceiver.config import load_config, train
 from uniperceiver.fields import confidence
+from uniperceiver.model.captions import image_route
+from uniperceiver.segments import Segment
 from uniperceiver.tasks import fields
+from uniperceiver.training.picture_cache import PictureCache
 
 SIZES = [(20, 60), (10, 10), (50, 22), (40, 40)]
 SHORT = "SOLVER.PATIENCE 0 SOLVER.MAX_ITER 3 SOLVER.EVAL_PERIOD 3 SOLVER.PRECISION fp32 SOLVER.LOG_PERIOD 1"
@@ -86,6 +90,41 @@ def test_layouts_change_nothing(chats, tmp_path):
     on_ranks(2, run_each, start, rows, tmp_path, layouts)
     for name in layouts:
         assert_same(tmp_path / name, plain)
+
+
+def test_experts_on_the_text_alone(chats, tmp_path, monkeypatch):
+    """The picture's keys are the base model's: kept or not, under any layout, and after folding."""
+    start, rows, plain = chats
+    run_each(start, rows, tmp_path, {"text": "MOE.SEGMENTS text"})
+    questions, kept, read = (
+        [each for each in map(chat, range(12)) if len(each["messages"]) == 2],
+        [],
+        PictureCache._keys_values,
+    )
+    monkeypatch.setattr(PictureCache, "_keys_values", lambda *given: kept.append(read(*given)) or kept[-1])
+    layouts = {"kept": "MOE.SEGMENTS text", "anew": "MOE.SEGMENTS text DATALOADER.CACHE_IMAGES false"}
+    run_each(start, write_rows(tmp_path / "questions", questions), tmp_path, layouts)
+    assert_same(tmp_path / "kept", tmp_path / "anew")
+    assert len(set(map(id, kept))) <= len(questions) < len(kept)
+    on_ranks(2, run_each, start, rows, tmp_path, {"split": "MOE.SEGMENTS text PARALLEL.PIPELINE 2 SOLVER.ACCUMULATE 2"})
+    assert_same(tmp_path / "split", tmp_path / "text")
+    fold(tmp_path / "text", tmp_path / "folded")
+    photo, replies = rows.with_name("0.png"), []
+    for model, task in ((tmp_path / "text", "vqa"), (tmp_path / "folded", "vqa"), (tmp_path / "text", "base")):
+        replies.append(Predictor.from_pretrained(model).answer(photo, "why", max_tokens=3, task=task)[0].logprobs)
+    assert replies[0] == pytest.approx(replies[1], abs=1e-4) and replies[0] != pytest.approx(replies[2], abs=1e-4)
+
+    def picture_states(folder, task):
+        model = UniPerceiver.from_pretrained(folder)
+        return model.encode([Segment(torch.ones(1, 3, 24, 24), image_route(task))])
+
+    assert picture_states(tmp_path / "text", "vqa").equal(picture_states(tmp_path / "text", "base"))
+    assert not picture_states(plain, "vqa").allclose(picture_states(plain, "base"))
+
+    with pytest.raises(InputError, match="adapt/answers MODEL.WEIGHTS .* NAME vqa MOE.SEGMENTS all"):
+        export_task(tmp_path / "text", tmp_path / "plain")
+    run_each(tmp_path / "text", rows, tmp_path, {"all": "NAME vqa MOE.SEGMENTS all"})
+    assert export_task(tmp_path / "all", tmp_path / "plain").task == "vqa"
 
 
 def test_experts_in_the_image_tower_take_cached_tiles(chats, tmp_path):

@@ -1,6 +1,7 @@
 """One task of an adapted model, written so that it can be served with no code of ours."""
 
 import os
+import shlex
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -58,6 +59,14 @@ def export_task(
             "make such models; `export` without --format writes any model as ONNX."
         )
     card, base = _choose(taught, task), Repository(source.name)
+    if card.route_name in config.experts.text_only:
+        recipe = {"caption": "captions", "vqa": "answers", "classification": "classes", "retrieval": "search"}
+        keys = shlex.join(["MODEL.WEIGHTS", str(model), "NAME", card.name, "MOE.SEGMENTS", "all", "SOLVER.EPOCHS", "1"])
+        raise InputError(
+            f"The task {card.name} reads pictures with the base weights and text with its own, and a plain model has "
+            "one set. Continue it on all tokens, and export that: uniperceiver train --config-file "
+            f"adapt/{recipe.get(card.kind, card.kind)} {keys} OUTPUT_DIR runs/all_tokens DATA YOUR_DATA"
+        )
     loaded, processor = UniPerceiver.from_pretrained(folder), UniPerceiverProcessor.from_pretrained(folder)
     with evaluating(loaded):
         ours = _merged_updates(loaded, folder, first)

@@ -13,7 +13,7 @@ KeysValues = tuple[Tensor, Tensor]
 Rotation = tuple[Tensor, Tensor]
 """Cosines and signed sines, each [B, 1, L, d]."""
 
-_SHORT = 256
+_SHORT, _LONG = 256, 1024
 _SCORES_AT_ONCE = 1 << 20
 _BEAMS_AT_ONCE = 64
 _CPU = torch.cpu.get_capabilities()
@@ -40,7 +40,9 @@ def _suits_products(queries: Tensor, keys: Tensor) -> bool:
     """
     if not (queries.is_cpu and queries.dtype == torch.bfloat16):
         return False
-    return keys.shape[2] <= _SHORT if queries.requires_grad else _BF16_WITHOUT_AMX and queries.shape[2] > _SHORT // 2
+    if queries.requires_grad:  # The scores are kept for the backward pass, which bounds their length.
+        return keys.shape[2] <= (_LONG if _BF16_WITHOUT_AMX else _SHORT)
+    return _BF16_WITHOUT_AMX and queries.shape[2] > _SHORT // 2
 
 
 def _attend_by_products(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:

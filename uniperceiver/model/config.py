@@ -176,6 +176,8 @@ class ExpertConfig:
     stages: tuple[tuple[str, ...], ...] = ()
     """The tasks that were taught to a starting model, run by run. Each run adds gates and `num_experts` experts, and
     a task of no run uses the base weights alone. With no stages, one set of experts serves all tasks."""
+    text_only: tuple[str, ...] = ()
+    """The tasks that leave the segment of their pictures to the base weights."""
 
     @property
     def by_token(self) -> bool:
@@ -198,9 +200,13 @@ class ExpertConfig:
         """The stages whose gates decide for a task."""
         return [stage for stage, tasks in enumerate(self.stages) if task in tasks] if self.stages else [0]
 
+    def apply_to(self, route: Route) -> bool:
+        """False for a route that uses the base weights alone."""
+        return bool(self.stages_of(route.task)) and not (route.modality == "image" and route.task in self.text_only)
+
     def route_key(self, route: Route) -> str:
         """Equal for the routes that get the same weights."""
-        if not self.stages_of(route.task):
+        if not self.apply_to(route):
             return BASE
         if self.router == "task":
             return f"{route.task}:{'target' if route.attributes.is_target else 'input'}"

@@ -141,7 +141,7 @@ class Embedder(nn.Module):
         config = self.config
         if segment.modality == "text" and config.text.causal and segment.attend == "full":
             segment = replace(segment, attend="causal")
-        if segment.modality == "image" and config.image.connector:
+        if segment.modality == "image" and config.image.connector and segment.attend == "full":
             segment = self._tile_by_tile(segment)
         if not isinstance(data := segment.data, Tensor):
             return [segment]

@@ -58,7 +58,7 @@ class Gates(nn.ModuleDict):
         config, experts = self.config, self.config.experts
         choices = {route: self._folded(route) if experts.folded else [Choices()] * config.depth for route in routes}
         asked = {
-            (layer, name): [r for r in choices if experts.stages_of(r.task) and config.expert_tower(r, layer)]
+            (layer, name): [r for r in choices if experts.apply_to(r) and config.expert_tower(r, layer)]
             for layer in map(int, self)
             for name in self.names
         }

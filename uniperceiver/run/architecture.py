@@ -149,7 +149,9 @@ def _describe_experts(
         raise InputError("MOE.RANK needs a MOE.ROUTER: attribute, modality or task.")
     was_trained_whole = start.experts.rank and not start.experts.stages
     if experts.rank and adapts and not was_trained_whole:  # `build_model` then freezes all that `start` came with.
-        return _with_stage(experts, start, trained) if training else start.experts
+        return _with_segments(config, _with_stage(experts, start, trained), model) if training else start.experts
+    if config.MOE.SEGMENTS == "text":
+        raise InputError("MOE.SEGMENTS text needs low-rank experts on a chat model: set MOE.RANK and MODEL.WEIGHTS.")
     if was_trained_whole and training and config.MOE.RANK:
         raise InputError(
             f"The low-rank experts of {config.MODEL.WEIGHTS} were trained from scratch and serve all its tasks, so no "
@@ -220,6 +222,16 @@ def _with_stage(experts: ExpertConfig, start: ModelConfig, trained: Sequence[Tas
         if card.name in names:
             logger.info("Continuing the task %s of the starting model.", card.name)
     return replace(experts, tasks=(), stages=(*start.experts.stages, names))
+
+
+def _with_segments(config: Config, experts: ExpertConfig, model: ModelConfig) -> ExpertConfig:
+    if config.MOE.SEGMENTS is None:
+        return experts
+    names, is_text = experts.stages[-1], config.MOE.SEGMENTS == "text"
+    if is_text and not (model.chat and "text" in experts.towers and "image" not in config.MOE.TOWERS):
+        raise InputError("MOE.SEGMENTS text needs a chat model, with experts in its text tower. Or set it to all.")
+    others = tuple(name for name in experts.text_only if name not in names)
+    return replace(experts, text_only=others + names * is_text)
 
 
 def _known_tasks(start: ModelConfig, cards: Sequence[TaskCard], trained: Sequence[TaskCard]) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -48,6 +49,7 @@ from uniperceiver.tasks import TASK_TYPES, Cache, Caption, MaskedWords, Task, Ta
 from uniperceiver.training.image_cache import cache_images, can_cache_images
 from uniperceiver.training.loader import default_workers
 from uniperceiver.training.parameters import check_trainable
+from uniperceiver.training.picture_cache import PictureCache
 from uniperceiver.training.precision import compute_dtype
 from uniperceiver.training.saving import ModelSaver
 from uniperceiver.training.text_cache import TextCache, can_cache_texts
@@ -217,7 +219,8 @@ def _open_cache(config: Config, sharded: ShardedModel, tasks: Sequence[TaskData]
     place = Path(os.environ.get("UNIPERCEIVER_CACHE") or folder / "cache").expanduser()
     dtype = compute_dtype(config.SOLVER.PRECISION, mesh.device)
     images = cache_images(model, tasks, place, dtype, mesh.data) if can_cache_images(model) else {}
-    return Cache(images, TextCache(model, place, dtype)) if can_cache_texts(model) else Cache(images)
+    cache = Cache(images, pictures=PictureCache(model, dtype))
+    return replace(cache, texts=TextCache(model, place, dtype)) if can_cache_texts(model) else cache
 
 
 def _identity(sharded: ShardedModel, weights: StartingWeights, tasks: Sequence[TaskData]) -> str:

@@ -29,8 +29,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def _unchanged(texts: Segment) -> Segment:
-    return texts
+def _unchanged(segment: Segment) -> Segment:
+    return segment
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,12 @@ class Cache:
     """By task name, a loader that gives what a frozen tower made of each file, in place of its pixels."""
     texts: Callable[[Segment], Segment] = _unchanged
     """Gives target texts with what the frozen layers made of them, in place of their tokens."""
+    pictures: Callable[[Segment], Segment] = _unchanged
+    """Likewise gives the segment that holds a conversation's pictures."""
 
-    def for_targets(self, batch: Batch) -> Batch:
-        return batch if batch.targets is None else replace(batch, targets=self.texts(batch.targets))
+    def apply(self, batch: Batch) -> Batch:
+        targets = None if batch.targets is None else self.texts(batch.targets)
+        return replace(batch, inputs=(self.pictures(batch.inputs[0]), *batch.inputs[1:]), targets=targets)
 
 
 @dataclass(frozen=True)

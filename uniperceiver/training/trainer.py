@@ -159,7 +159,7 @@ class Trainer:
 
     def take_step(self, loaded: Loaded) -> None:
         self.step = step = loaded.plan.step
-        batches = {name: self.cache.for_targets(batch) for name, batch in loaded.batches.items()}
+        batches = {name: self.cache.apply(batch) for name, batch in loaded.batches.items()}
         with allowing_tf32(self.config.tf32):
             result = train_step(
                 self.sharded, self.solver, self.tasks, batches, step, seed=self.seed, pipeline=self.pipeline

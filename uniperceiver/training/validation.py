@@ -43,7 +43,7 @@ def _mean_loss(model: UniPerceiver, task: Task, data: TaskData) -> float:
     for start in range(0, len(records), data.batch_size):
         some = records[start : start + data.batch_size]
         views = [view for each in some if (view := task.visuals.for_training(each, (each.origin,))) is not None]
-        batch = task.cache.for_targets(task.batch(some, concatenate(views) if views else None)).to(model.device)
+        batch = task.cache.apply(task.batch(some, concatenate(views) if views else None)).to(model.device)
         total += task.loss(model, model(batch.inputs, batch.targets), batch).item() * batch.predictions
         predictions += batch.predictions
     return total / max(predictions, 1)
