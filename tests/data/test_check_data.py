@@ -124,7 +124,7 @@ def test_a_dominant_class_is_a_warning(photos, check):
 
 
 def test_eval_reads_a_table_as_check_data_does(trained, data, tmp_path, capsys):
-    (tmp_path / "d.csv").write_bytes("Φωτό;Χρώμα\nred/0.png;red\nblue/0.png;blue".encode("cp737"))
+    (tmp_path / "d.csv").write_bytes("Φωτό;Χρώμα\nred/7.png;red\nblue/7.png;blue".encode("cp737"))
     flags = ["--media", str(data / "classes"), "--encoding", "cp737", "--columns", "file=Φωτό", "label=Χρώμα", "--json"]
     assert main(["check-data", str(tmp_path / "d.csv"), *flags]) == 0
     assert main(["eval", str(trained), "--task", "classification", "--data", str(tmp_path / "d.csv"), *flags]) == 0

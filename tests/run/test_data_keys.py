@@ -35,7 +35,7 @@ def test_a_tasks_encoding(data, tmp_path):
 
 @pytest.mark.parametrize(
     ("words", "overrides", "expected"),
-    [(5, "", 24), (50, "", 32), (50, "MAX_LENGTH 100", 51), (50, "MAX_LENGTH 100,DECODE.MAX_TOKENS 9", 9)],
+    [(5, "", 24), (50, "", 51), (50, "MAX_LENGTH 32", 32), (50, "MAX_LENGTH 100,DECODE.MAX_TOKENS 9", 9)],
 )
 def test_captions_may_be_as_long_as_those_of_training(data, tmp_path, words, overrides, expected):
     path = jsonl(tmp_path / "d.jsonl", data, [{"caption": "red"}, {"caption": " ".join(["red"] * words)}])
@@ -52,10 +52,12 @@ def test_a_language_that_the_starting_tokenizer_spells_in_bytes(data, trained, t
             data,
             tmp_path,
             ["caption"],
-            f"MODEL.WEIGHTS {trained}/model TASKS.caption.DATA {path} TASKS.caption.VAL_FRACTION 0",
+            f"MODEL.WEIGHTS {trained}/model TASKS.caption.DATA {path} TASKS.caption.VAL_FRACTION 0 "
+            "TASKS.caption.MAX_LENGTH 32",
         )
     )
-    assert "spells it in bytes: 3.1 tokens to a character. About 25% of its texts are cut short" in caplog.text
+    assert "spells it in bytes: 3.1 tokens to a character" in caplog.text
+    assert "cuts about 25% of its texts at 31 tokens" in caplog.text
 
 
 def test_too_few_captions_to_learn_the_language_from(data, tmp_path, caplog):

@@ -41,7 +41,11 @@ def test_what_a_run_leaves(trained):
     assert [line["step"] for line in lines] == [50, 100, 150]
     assert {"loss", "grad_norm", "local_parameters", "lr", "loss/caption"} <= set(lines[0])
     assert load_config(trained / "config.yaml").SOLVER.MAX_ITER == 150
-    assert set(json.loads((trained / "predictions/caption.json").read_text())[0]) == {"image_id", "caption"}
+    assert set(json.loads((trained / "predictions/caption.json").read_text())[0]) == {
+        "image_id",
+        "caption",
+        "finish_reason",
+    }
     assert (trained / "predictions/caption.png").exists() and list((trained / "tensorboard").iterdir())
     assert {path.suffix for name in ("model", "checkpoints") for path in (trained / name).rglob("*.*")} == {
         ".json",
