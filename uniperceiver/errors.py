@@ -15,6 +15,7 @@ EXTRAS = {
     "xlsx": ["openpyxl>=3.1"],
     "pdf": ["pypdfium2>=5"],
     "app": ["gradio>=6.24"],
+    "gguf": ["gguf>=0.19"],
 }
 
 

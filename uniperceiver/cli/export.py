@@ -12,28 +12,31 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     add_out_folder_argument(parser)
     parser.add_argument(
         "--format",
-        choices=["onnx", "transformers", "peft"],
+        choices=["onnx", "transformers", "peft", "gguf"],
         default="onnx",
-        help="the whole model as ONNX (the default), or one task as a plain checkpoint or as a LoRA adapter",
+        help="the whole model as ONNX (the default), or one task as a plain checkpoint, a LoRA adapter or GGUF",
     )
-    parser.add_argument("--as", dest="trained_task", metavar="NAME", help="for transformers and peft: the task")
-    parser.add_argument("--int8", action="store_true", help="for onnx: smaller and faster, with slightly other results")
+    parser.add_argument("--as", dest="trained_task", metavar="NAME", help="for all but onnx: the task")
+    parser.add_argument("--int8", action="store_true", help="for onnx and gguf (q8_0): smaller and faster")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def export(options: argparse.Namespace) -> int:
     if options.format == "onnx" and options.trained_task is not None:
-        raise InputError("--as goes with --format transformers or peft. For ONNX, `fold --tasks` keeps some tasks.")
-    if options.format != "onnx" and options.int8:
-        raise InputError(f"--int8 applies to ONNX only, not to --format {options.format}.")
+        raise InputError(
+            "--as goes with --format transformers, peft or gguf. For ONNX, `fold --tasks` keeps some tasks."
+        )
     return _as_onnx(options) if options.format == "onnx" else _one_task(options)
 
 
 def _one_task(options: argparse.Namespace) -> int:
     from uniperceiver.inference.exporting import export_task
 
-    result = export_task(options.model, options.out, task=options.trained_task, format=options.format)
-    kind = f"a LoRA adapter of rank {result.rank} to" if options.format == "peft" else "a checkpoint like"
+    result = export_task(
+        options.model, options.out, task=options.trained_task, format=options.format, int8=options.int8
+    )
+    kinds = {"peft": f"a LoRA adapter of rank {result.rank} to", "gguf": "GGUF files of a model like"}
+    kind = kinds.get(options.format, "a checkpoint like")
     lines = [f"Wrote the task {result.task} into {options.out}, as {kind} {result.starting_model}."]
     lines += [f"It was trained with the prompt: {result.prompt}"] if result.prompt else []
     emit(options.json, {"out": str(options.out), **result._asdict()}, "\n".join(lines))

@@ -30,7 +30,7 @@ _COMMANDS = (
     ("fold", "Keep only the dense weights that some tasks use.", export.add_fold_arguments, export.fold),
     (
         "export",
-        "Write a model as ONNX, or a task for transformers or PEFT.",
+        "Write a model as ONNX, or a task for transformers, PEFT or llama.cpp.",
         export.add_export_arguments,
         export.export,
     ),

@@ -54,13 +54,13 @@ def _image_tower(repository: Repository, whole: Any) -> ImageTower:
 
     def read() -> Weights:
         weights = repository.checkpoint(IMAGE.prefix).take(IMAGE, theirs.num_hidden_layers)
-        places = _position_ids(theirs.image_size // config.patch, config.size // config.patch)
+        places = position_ids(theirs.image_size // config.patch, config.size // config.patch)
         return weights | {"embeddings.spatial": weights["embeddings.spatial"][places]}
 
     return ImageTower(*sizes(name, theirs), read, config, format)
 
 
-def _position_ids(side: int, grid: int) -> Tensor:
+def position_ids(side: int, grid: int) -> Tensor:
     """The row of a `side` x `side` table that each patch takes. Rounding makes it differ from a plain count."""
     places = torch.bucketize(
         torch.arange(grid) * (1 / torch.tensor(grid)), torch.arange(1 / side, 1, 1 / side), right=True

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from uniperceiver.errors import InputError, suggest
+from uniperceiver.errors import InputError, import_extra, suggest
 from uniperceiver.export.outgoing import write_peft, write_transformers
 from uniperceiver.families.repository import Repository
 from uniperceiver.families.table import whole_model
@@ -21,13 +21,14 @@ from uniperceiver.loading.locating import find_folder
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.model_card import write_task_card
 from uniperceiver.loading.processor import UniPerceiverProcessor
-from uniperceiver.model import TaskCard, evaluating
+from uniperceiver.model import ModelConfig, TaskCard, evaluating
 from uniperceiver.moe import Decision, FusedExperts
 from uniperceiver.segments import Route
 from uniperceiver.tasks import TASK_TYPES, task_class
 from uniperceiver.tensor_files import read_tensors
 
-_FORMATS = ("transformers", "peft")
+_FORMATS = ("transformers", "peft", "gguf")
+_RECIPES = {"caption": "captions", "vqa": "answers", "classification": "classes", "retrieval": "search"}
 
 
 class ExportedTask(NamedTuple):
@@ -45,11 +46,17 @@ def export_task(
     out: str | os.PathLike[str],
     *,
     task: str | None = None,
-    format: Literal["transformers", "peft"] = "transformers",
+    format: Literal["transformers", "peft", "gguf"] = "transformers",
+    int8: bool = False,
 ) -> ExportedTask:
-    """Write a task as a checkpoint of the starting model's own class, or as a LoRA adapter to that model."""
+    """Write a task as a checkpoint of the starting model's own class, as a LoRA adapter to it, or as GGUF files.
+
+    Those are in f16, or with `int8` in q8_0.
+    """
     if format not in _FORMATS:
         raise InputError(f"Unknown format {format!r}. {suggest(format, _FORMATS)}")
+    if int8 and format != "gguf":
+        raise InputError(f"--int8 applies to ONNX and GGUF, not to --format {format}.")
     out, folder = vacant_folder(out), find_folder(model)
     config, source = read_config(folder), Reference.of(first := storage.lineage(folder)[-1])
     taught = [card for card in config.tasks if config.experts.stages and config.experts.stages_of(card.route_name)]
@@ -59,14 +66,7 @@ def export_task(
             "make such models; `export` without --format writes any model as ONNX."
         )
     card, base = _choose(taught, task), Repository(source.name)
-    if card.route_name in config.experts.text_only:
-        recipe = {"caption": "captions", "vqa": "answers", "classification": "classes", "retrieval": "search"}
-        keys = shlex.join(["MODEL.WEIGHTS", str(model), "NAME", card.name, "MOE.SEGMENTS", "all", "SOLVER.EPOCHS", "1"])
-        raise InputError(
-            f"The task {card.name} reads pictures with the base weights and text with its own, and a plain model has "
-            "one set. Continue it on all tokens, and export that: uniperceiver train --config-file "
-            f"adapt/{recipe.get(card.kind, card.kind)} {keys} OUTPUT_DIR runs/all_tokens DATA YOUR_DATA"
-        )
+    _check_training(model, config, card, format)
     loaded, processor = UniPerceiver.from_pretrained(folder), UniPerceiverProcessor.from_pretrained(folder)
     with evaluating(loaded):
         ours = _merged_updates(loaded, folder, first)
@@ -74,14 +74,20 @@ def export_task(
     layers = source_layers(config, family := whole_model(base))
     updates = {theirs: (a, b[rows]) for name, (a, b) in ours.items() for theirs, rows in layers[name].items()}
     with atomic_folder(out) as temporary:
-        if format == "peft":
+        if format == "gguf":
+            import_extra("gguf", "gguf", "Writing GGUF")
+            from uniperceiver.export.llama_cpp import write_gguf
+
+            write_gguf(temporary, base, updates, card, processor, int8=int8)
+        elif format == "peft":
             write_peft(temporary, base, updates, source.seen_from(out), family.model_class)
             described = {"base": asdict(source.seen_from(out)), "task": asdict(replace(card, route="", temperature=""))}
             write_json(temporary / TASK_FILE, described)
         else:
             write_transformers(temporary, base, updates)
-        notes = family.export_inputs(temporary, card, processor.image_format, processor.tokenizer)
-        write_task_card(temporary, card, source, format, notes, chat=config.chat is not None)
+        if format != "gguf":
+            notes = family.export_inputs(temporary, card, processor.image_format, processor.tokenizer)
+            write_task_card(temporary, card, source, format, notes, chat=config.chat is not None)
     return ExportedTask(card.name, source.id, len(updates), max(len(a) for a, _ in updates.values()), card.prompt)
 
 
@@ -90,6 +96,26 @@ def _choose(taught: list[TaskCard], name: str | None) -> TaskCard:
     if len(chosen) != 1:
         raise InputError(f"Name the task to export with --as. {suggest(name or '', (card.name for card in taught))}")
     return chosen[0]
+
+
+def _check_training(model: str | os.PathLike[str], config: ModelConfig, card: TaskCard, format: str) -> None:
+    """Refuse a task that would run otherwise than it was trained, with the one command that mends all of that."""
+    reasons, keys, side = [], ["MODEL.WEIGHTS", str(model), "NAME", card.name], config.image.size
+    if format == "gguf" and not (config.chat and config.generates(card.kind) and card.media == "image"):
+        raise InputError(f"GGUF holds a chat model's replies about pictures, and the task {card.name} gives none.")
+    if card.route_name in config.experts.text_only:
+        reasons.append("reads pictures with the base weights and text with its own, and a plain model has one set")
+        keys += ["MOE.SEGMENTS", "all"]
+    if format == "gguf" and not (card.enlarge and card.resolution > side):
+        seen = "keeps small pictures small" if card.resolution > side else "sees one view of a picture"
+        reasons.append(f"{seen}, and llama.cpp brings every picture to one size and cuts it into tiles")
+        keys += [f"TASKS.{card.kind}.RESOLUTION", str(max(card.resolution, 2 * side))]
+    if reasons:
+        raise InputError(
+            f"The task {card.name} {'. It also '.join(reasons)}. Continue it as follows, and export that: uniperceiver "
+            f"train --config-file adapt/{_RECIPES.get(card.kind, card.kind)} {shlex.join(keys)} SOLVER.EPOCHS 1 "
+            "OUTPUT_DIR runs/continued DATA YOUR_DATA"
+        )
 
 
 def _merged_updates(model: UniPerceiver, folder: Path, base: Path) -> Updates:
