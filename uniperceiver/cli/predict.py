@@ -18,6 +18,8 @@ from uniperceiver.inputs.media_files import find_media
 from uniperceiver.progress import ProgressBar
 
 _REQUEST = ("trained_task", "prompt", "question", "answers", "labels", "template", "texts", "schema")
+_DOUBTS = {"familiar": "unlike the training pictures", "fits": "no label fits"}
+_REMARKS = ("finish_reason", *_DOUBTS)
 
 logger = logging.getLogger(__name__)
 
@@ -175,12 +177,12 @@ def _place(page: Any) -> dict[str, Any]:
 def _outcome(key: str, result: Any) -> dict[str, Any]:
     if isinstance(result, InputError):
         return {"error": str(result)}
-    if key == "fields":
-        return result._asdict()
-    return {key: result} | ({"finish_reason": result.finish_reason} if hasattr(result, "finish_reason") else {})
+    row = {"fields": result.fields, "confidence": result.confidence} if key == "fields" else {key: result}
+    return row | {name: value for name in _REMARKS if (value := getattr(result, name, None)) is not None}
 
 
 def _as_text(name: str, key: str, result: Any, options: argparse.Namespace) -> str:
+    name += "".join(f" ({doubt})" for flag, doubt in _DOUBTS.items() if getattr(result, flag, None) is False)
     if key == "scores":
         return ranked(name, result, None if getattr(options, "labels", None) or hasattr(options, "texts") else 5)
     if key != "fields":

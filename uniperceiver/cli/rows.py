@@ -16,7 +16,8 @@ from filelock import FileLock
 from uniperceiver.errors import InputError
 from uniperceiver.files import strict_json
 
-_OWN_COLUMNS = ("file", "page", "finish_reason", "error")
+_REMARKS = ("task", "familiar", "fits")
+_OWN_COLUMNS = ("file", "page", "finish_reason", *_REMARKS, "error")
 _OPENINGS = b'{"file": ', "\ufefffile,page,".encode()
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?[\d.,]+")
@@ -63,7 +64,7 @@ class RowFile:
         if self.is_csv and self.names is None and isinstance(row.get(self.key), dict):
             self.names = list(row[self.key])
         self._waiting.append(row)
-        if not self.is_csv or self.names is not None or self.key != "scores":  # Or the columns are not yet known.
+        if not self.is_csv or "error" not in row:  # An error does not show the columns.
             self.flush()
 
     def flush(self) -> None:
@@ -78,6 +79,8 @@ class RowFile:
         header = ["file", "page", *map(_cell, own), *["finish_reason"] * (self.key != "scores"), "error"]
         with self.path.open(encoding="utf-8-sig", newline="") as file:
             stored = next(csv.reader(file), None)
+        if stored is None:  # Errors alone do not show which remarks later rows will have.
+            header[-1:-1] = [name for name in _REMARKS if name in rows[-1] or "error" in rows[-1]] if rows else []
         cells = [{_cell(name): _cell(value) for name, value in self._flat(row).items()} for row in rows]
         if not {*header, *(name for each in cells for name in each)} <= set(stored or header):
             raise InputError(f"{self.path} has other columns than these results. Name another file, or use .jsonl.")

@@ -42,6 +42,8 @@ class Extraction(NamedTuple):
     """By JSON Pointer, the probability that the value is right."""
     finish_reason: str | None
     """`length` where a limit cut the reply. `fields` then has only the values that were whole."""
+    familiar: bool | None = None
+    """Whether the document is like those that the task was taught on, if it remembers them."""
 
 
 @dataclass(frozen=True)

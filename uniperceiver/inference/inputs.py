@@ -12,13 +12,16 @@ from torch import Tensor
 
 from uniperceiver.data import Record, Source
 from uniperceiver.errors import InputError, UnreadableInputs
+from uniperceiver.inference.results import with_familiar
 from uniperceiver.inputs.conversation import Conversation
 from uniperceiver.inputs.images import ImageInput
 from uniperceiver.inputs.media_files import in_memory, is_file, is_video
 from uniperceiver.inputs.pages import Page
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import Media
 from uniperceiver.segments import Tiles
 from uniperceiver.tasks import Task
+from uniperceiver.tasks.familiarity import is_familiar, known_pictures, through_tower
 from uniperceiver.tasks.replies import Replying, warn_of_cut
 from uniperceiver.tasks.visuals import Visual, middle_view
 
@@ -52,13 +55,15 @@ def in_batches(items: Sequence[Result], size: int) -> list[Sequence[Result]]:
 class MediaInputs:
     """Images and clips on their way through a prediction. A file that cannot be read stops no other."""
 
-    def __init__(self, inputs: Inputs) -> None:
-        self.sources = listed(inputs)
+    def __init__(self, inputs: Inputs, model: UniPerceiver | None = None) -> None:
+        """With a `model`, each result says whether its picture is `familiar` to the task."""
+        self.sources, self._model = listed(inputs), model
         self.places: dict[Media, list[int]] = {}
         """Where the images, and the clips, are among the inputs. Each may go to another task."""
         for place, source in enumerate(self.sources):
             self.places.setdefault(_media(source), []).append(place)
         self._results: dict[int, Any] = {}
+        self._familiar: dict[int, bool | None] = {}
 
     def read(
         self, media: Media, task: Task, batch_size: int, questions: Sequence[str] = ()
@@ -74,11 +79,15 @@ class MediaInputs:
                     self._results[place] = read
                 else:
                     views[place] = read
+            if self._model is not None and known_pictures(self._model, task.card):
+                views = dict(zip(views, through_tower(self._model, list(views.values())), strict=True))
+                self._familiar |= {place: is_familiar(self._model, task.card, each) for place, each in views.items()}
             if views:
                 yield list(views), list(views.values())
 
     def keep(self, places: Sequence[int], results: Iterable[Any]) -> None:
-        self._results.update(zip(places, results, strict=True))
+        for place, result in zip(places, results, strict=True):
+            self._results[place] = with_familiar(result, self._familiar.get(place))
 
     def results(self) -> list[Any]:
         """In the order of the inputs."""

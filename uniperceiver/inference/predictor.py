@@ -38,6 +38,7 @@ from uniperceiver.inference.inputs import (
     listed_texts,
     records_to_score,
 )
+from uniperceiver.inference.results import LabelScores, with_familiar
 from uniperceiver.inputs.conversation import Conversation
 from uniperceiver.loading.locating import at_revision, find_folder
 from uniperceiver.loading.model import UniPerceiver
@@ -63,6 +64,7 @@ from uniperceiver.tasks import (
     task_class,
 )
 from uniperceiver.tasks.base import media_of
+from uniperceiver.tasks.familiarity import is_familiar
 from uniperceiver.tasks.labelled import EncodedLabels, LabelledTask
 from uniperceiver.tasks.replies import GeneratedText, warn_of_cut
 from uniperceiver.tasks.visuals import TileLoader
@@ -133,7 +135,7 @@ class Predictor:
         task: str | None = None,
     ) -> list[GeneratedText]:
         """Options that are left out take the model's stored values. `temperature`, `top_k` or `top_p` samples."""
-        options, files = dict(locals()), MediaInputs(inputs)
+        options, files = dict(locals()), MediaInputs(inputs, self.model)
         with evaluating(self.model):
             for media in files.places:
                 card = with_prompt(self.model.config, self._card("caption", media, task), prompt)
@@ -188,13 +190,15 @@ class Predictor:
             }
             seen.clear()
             seen.update(own)
-        pieces = task.stream(self.model, loader.join([own[key] for key in keys]), asked, generator)
+            shown = loader.join([own[key] for key in keys])
+            familiar = is_familiar(self.model, task.card, shown)
+        pieces = task.stream(self.model, shown, asked, generator)
         while True:
             with evaluating(self.model):  # Not around the `yield`, or the caller too would run without gradients.
                 piece = next(pieces, None)
             if piece is None:
                 return
-            yield piece
+            yield with_familiar(piece, familiar)
 
     def classify(
         self,
@@ -203,11 +207,11 @@ class Predictor:
         *,
         template: str | None = None,
         task: str | None = None,
-    ) -> list[dict[str, float]]:
+    ) -> list[LabelScores]:
         """The probability of each label: any texts, or by default the trained classes. `template` holds a `{}`."""
         if template is not None and "{}" not in template:
             raise InputError(f"The template {template!r} needs a {{}} where the label goes.")
-        files = MediaInputs(inputs)
+        files = MediaInputs(inputs, self.model)
         with evaluating(self.model):
             for media in files.places:
                 card = self._card("classification", media, task, labels)
@@ -217,9 +221,9 @@ class Predictor:
                     files.keep(places, _scores(encoded.names, classifier.predict(self.model, pixels, encoded)))
         return files.results()
 
-    def match(self, inputs: Inputs, texts: Sequence[str], *, task: str | None = None) -> list[dict[str, float]]:
+    def match(self, inputs: Inputs, texts: Sequence[str], *, task: str | None = None) -> list[LabelScores]:
         """The cosine of each input with each text."""
-        files, names = MediaInputs(inputs), distinct(texts, "texts")
+        files, names = MediaInputs(inputs, self.model), distinct(texts, "texts")
         with evaluating(self.model):
             for media in files.places:
                 matcher = self._task(Retrieval, self._card("retrieval", media, task))
@@ -251,7 +255,7 @@ class Predictor:
         Without them, a chat model writes its own answer, with the options of `caption`. Another model chooses among
         those that it was trained on.
         """
-        options, files = dict(locals()), MediaInputs(inputs)
+        options, files = dict(locals()), MediaInputs(inputs, self.model)
         questions = [question] * len(files.sources) if isinstance(question, str) else list(question)
         if len(questions) != len(files.sources):
             raise InputError(f"There are {len(questions)} questions for {len(files.sources)} inputs.")
@@ -274,7 +278,7 @@ class Predictor:
         task: str | None = None,
     ) -> list[Extraction]:
         """The `fields` of each document, and the `confidence` of each value. `schema` is a JSON Schema, or its file."""
-        files, reader = MediaInputs(inputs), self.fields_task(schema, task, max_tokens, resolution)
+        files, reader = MediaInputs(inputs, self.model), self.fields_task(schema, task, max_tokens, resolution)
         with evaluating(self.model):
             for media in files.places:
                 for places, pixels in files.read(media, reader, self.batch_size):
@@ -435,5 +439,5 @@ class Predictor:
         return known[key]
 
 
-def _scores(names: Sequence[str], rows: Tensor) -> list[dict[str, float]]:
-    return [dict(zip(names, row, strict=True)) for row in rows.tolist()]
+def _scores(names: Sequence[str], rows: Tensor) -> list[LabelScores]:
+    return [LabelScores(zip(names, row, strict=True)) for row in rows.tolist()]

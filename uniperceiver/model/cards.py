@@ -1,7 +1,7 @@
 """What a model remembers of each task, so that its folder alone is enough to predict."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from uniperceiver.errors import InputError
@@ -80,6 +80,18 @@ class Calibration:
 
 
 @dataclass(frozen=True)
+class Familiarity:
+    """What the pictures of one run were like, in the states of the frozen image tower."""
+
+    layer: int | None
+    """The one that those states enter. None for the tower's pooled output."""
+    radius: float
+    """A familiar picture lies this near to one of the `means`."""
+    means: str = field(repr=False)
+    """Those of groups of pictures, [groups, D], as little-endian float16 in base64."""
+
+
+@dataclass(frozen=True)
 class TaskCard:
     name: str
     kind: str
@@ -118,6 +130,8 @@ class TaskCard:
     calibration: Calibration = Calibration()
     has_known_values: bool = False
     """Whether its run kept values from training, to replace near misses with."""
+    familiarity: tuple[Familiarity, ...] = ()
+    """One for each run that taught it."""
 
     @property
     def route_name(self) -> str:

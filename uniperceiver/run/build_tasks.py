@@ -72,6 +72,7 @@ def build_tasks(
         card = build_card(name, keys, media, labels, start.config, start.image_format.crop, positions)
         card = with_schema(card, config, splits[name], start.config) if keys.TYPE == "fields" else card
         card = _with_resolution(card, keys, start, splits[name], begun.config if begun else start.config)
+        card = replace(card, familiarity=earlier.familiarity) if earlier else card
         cards.append(replace(card, trained_on=_trained_on(name, splits[name], earlier)))
         if keys.LABEL_SET:
             cards[-1], splits[name] = apply_label_set(config, cards[-1], splits[name], start.tokenizer)

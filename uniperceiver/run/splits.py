@@ -115,7 +115,7 @@ def _choose_scored(name: str, splits: Splits, fraction: float, earlier: Digests)
         firsts = list({contents(record): record for record in reversed(pool)}.values())
         usual = hold_out(firsts, fraction)
         picks = picks or contents.without(trained, usual) or hold_out(contents.without(trained, firsts), fraction)
-        shown = contents.of(filter(_is_readable, picks or usual))
+        shown = contents.of(filter(is_readable, picks or usual))
         val = [record for record in pool if shown.issuperset(contents(record))]
         logger.info("%s has no validation split, so %d of its records are held out as one.", name, len(val))
         splits = replace(splits, val=val, test=splits.test or val)
@@ -219,7 +219,7 @@ def _locate(config: Config, data: str) -> Path:
     return data_path(config, data)
 
 
-def _is_readable(record: Record) -> bool:
+def is_readable(record: Record) -> bool:
     """An unreadable file is left to training, which skips and counts it. In evaluation it would end the run."""
     try:
         for file in record.files:

@@ -28,6 +28,7 @@ from uniperceiver.run.architecture import changed_keys
 from uniperceiver.run.build_model import StartingWeights, base_folder, build_model, load_start, load_weights
 from uniperceiver.run.build_solver import build_mesh, build_parallelism, build_solver_config, with_tower_rates
 from uniperceiver.run.build_tasks import build_tasks
+from uniperceiver.run.familiarity import remember_pictures
 from uniperceiver.run.fields import calibrate
 from uniperceiver.run.folder import (
     config_as_begun,
@@ -162,6 +163,7 @@ def _finish(config: Config, trainer: Trainer, before: Scores, start: Path | None
             with evaluating(model):  # It is stored with the model, for a quick first prediction.
                 trainer.sharded.call(model.vocabularies.get, data.task.card.route_name)
     calibrate(trainer, start)
+    remember_pictures(trainer)
     trainer.saver.save(folder / "model")
     report_best(trainer)
     scores = trainer.evaluator.write_scores(tasks, folder, trainer.model_step)

@@ -23,7 +23,7 @@ from uniperceiver.tasks.base import Evaluation
 from uniperceiver.tasks.replies import Replying, warn_of_cut
 from uniperceiver.tasks.visuals import Visual
 
-_BLANK = "a blank page"
+BLANK = "a blank page"
 _FOLDS = 5
 _DOCUMENTS_PER_BLANK, _MOST_BLANKS = 30, 30
 
@@ -60,7 +60,7 @@ class Fields(Replying):
             if (text := self._misfit(record)) is not None:
                 raise InputError(f"{record.origin} does not fit the schema, at the end of: {text[-120:].strip()}")
         count = min(3 + len(records) // _DOCUMENTS_PER_BLANK, _MOST_BLANKS, len(records) // 4)
-        blanks = [Record(_BLANK, member(__file__, f"blank{at}.png", blank_page(at)), fields={}) for at in range(count)]
+        blanks = [Record(BLANK, member(__file__, f"blank{at}.png", blank_page(at)), fields={}) for at in range(count)]
         return [*records, *(each for each in blanks if self._misfit(each) is None)]
 
     def _misfit(self, record: Record) -> str | None:
@@ -120,7 +120,7 @@ class Fields(Replying):
         rows = [
             {
                 "file": str(record.file),
-                **each._asdict(),
+                **{key: value for key, value in each._asdict().items() if key != "familiar"},
                 "wrong": {x.pointer: {"read": x.found, "label": x.expected} for x in own if not x.is_right},
             }
             for record, each, own in zip(records, found, judged, strict=True)
