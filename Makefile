@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --editable ".[demo,coco,onnx,parquet,xlsx,pdf,app,gguf,dev]"
+	$(BIN)/python -m pip install --editable ".[demo,coco,onnx,parquet,xlsx,pdf,app,gguf,serve,dev]"
 	touch $@
 
 # --resume lets a second `make demo` finish an interrupted run, or show a finished one again.

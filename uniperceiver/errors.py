@@ -16,6 +16,7 @@ EXTRAS = {
     "pdf": ["pypdfium2>=5"],
     "app": ["gradio>=6.24"],
     "gguf": ["gguf>=0.19"],
+    "serve": ["fastapi>=0.169", "prometheus-client", "uvicorn>=0.58"],
 }
 
 

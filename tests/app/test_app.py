@@ -37,7 +37,8 @@ class App:
         self.predictor = self.searcher.predictor
 
     def start(self):
-        from uniperceiver.app.server import build_server, listen
+        from uniperceiver.app.server import build_server
+        from uniperceiver.listening import listen
 
         self.stack = ExitStack()
         listener = self.stack.enter_context(listen("127.0.0.1", self.port))

@@ -3,13 +3,14 @@
 Left alone, Gradio serves files from its caches, fetches addresses on a client's behalf, and answers to any host name.
 """
 
-import ipaddress
 import json
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from uniperceiver.listening import why_foreign
 
 _MEGABYTE = 1 << 20
 _FORM_BYTES = 4096
@@ -20,13 +21,6 @@ _STREAMS = ("/gradio_api/queue/data", "/gradio_api/upload_progress")
 _PREFIXES = ("/assets/", "/static/", "/svelte/", "/gradio_api/heartbeat/")
 # The browser may load nothing from anywhere else. Gradio's own scripts need the two exceptions.
 _POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-ancestors 'none'"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class Guard:
@@ -62,13 +56,8 @@ class Guard:
 
     def _refusal(self, request: Request) -> tuple[int, str] | None:
         path, headers = request.scope["path"], request.headers
-        host = headers.get("host", "")
-        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-        # Otherwise a web site could point its own name at this machine, and read the results.
-        if self.local and not is_loopback(name):
-            return 403, "Open the app as localhost or 127.0.0.1."
-        if "origin" in headers and headers["origin"].partition("://")[2] != host:
-            return 403, "Other sites may not use the app."
+        if reason := why_foreign(headers, local=self.local):
+            return 403, reason
         if request.method in ("GET", "HEAD") and (path in _PAGES + _STREAMS or path.startswith(_PREFIXES)):
             return None
         if request.method != "POST" or path not in (_UPLOAD, _CALL):

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,23 +12,14 @@ import gradio as gr
 import uvicorn
 from fastapi import FastAPI
 
-from uniperceiver.app.guard import Guard, is_loopback
+from uniperceiver.app.guard import Guard
 from uniperceiver.app.markup import STYLE
 from uniperceiver.app.page import build_page
-from uniperceiver.errors import InputError
 from uniperceiver.inference.predictor import Predictor
+from uniperceiver.listening import is_loopback
 from uniperceiver.search import Searcher
 
 logger = logging.getLogger(__name__)
-
-
-def listen(host: str, port: int) -> socket.socket:
-    """Take the port. This is apart from `build_server`, so that a busy one is reported before a model is loaded."""
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError) as error:
-        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise InputError(f"Cannot listen on {host}:{port} ({reason}). Choose another --port or --host.") from error
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from uniperceiver.cli.common import add_device_argument, add_dtype_argument, add_model_argument
 from uniperceiver.errors import InputError, import_extra
+from uniperceiver.listening import address_of, listen
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +24,7 @@ def run(options: argparse.Namespace) -> int:
     if options.max_upload < 1:
         raise InputError(f"--max-upload is {options.max_upload}, but must be at least 1.")
     import_extra("gradio", "app", "The app")
-    from uniperceiver.app.server import build_server, listen
+    from uniperceiver.app.server import build_server
     from uniperceiver.inference.predictor import Predictor
     from uniperceiver.search import Searcher
 
@@ -34,11 +35,10 @@ def run(options: argparse.Namespace) -> int:
         else:
             searcher = Searcher.open(options.index, model=options.model, device=options.device, dtype=options.dtype)
             predictor = searcher.predictor
-        host, port = listener.getsockname()[:2]
+        host = listener.getsockname()[0]
         built = build_server(host, predictor, searcher, name=options.model, max_upload_mb=options.max_upload)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ending as Ctrl-C does deletes what was uploaded.
         with suppress(KeyboardInterrupt), built as server:
-            address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-            logging.getLogger(__name__).info("Open http://%s in a browser. Ctrl-C stops the app.", address)
+            logging.getLogger(__name__).info("Open %s in a browser. Ctrl-C stops the app.", address_of(listener))
             server.run([listener])
     return 0
