@@ -22,14 +22,14 @@ CAPTION = "A brown dog runs through the tall grass with a stick ."
 
 def vlm(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders:
     """From a file to 20 tokens of text."""
-    model, processor = _adapted()
+    model, processor = adapted()
     return _against_transformers(Predictor(model.to(device, dtype), processor), device, dtype, scratch)
 
 
 def vlm_int8(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders:
     from uniperceiver.export import export
 
-    for part in _adapted():
+    for part in adapted():
         part.save_pretrained(scratch / "adapted")
     export(scratch / "adapted", scratch / "int8", int8=True)
     return _against_transformers(Predictor.from_pretrained(scratch / "int8"), device, dtype, scratch)
@@ -37,7 +37,7 @@ def vlm_int8(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contend
 
 def adapt(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders:
     """A training step on 8 photos with one caption each, at an active rank of 8. Both are given the image features."""
-    model, processor = _adapted()
+    model, processor = adapted()
     for name, role in model.roles.items():
         model.get_parameter(name).requires_grad_(role.expert is not None or role.place == "gates")
     task, features = Caption(model.config.tasks[0], model.config, processor), torch.randn(8, 64, model.config.width)
@@ -63,7 +63,7 @@ def adapt(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders
     return {"ours": lambda: step(batch), "peer": peer_step}
 
 
-def _adapted() -> tuple[UniPerceiver, UniPerceiverProcessor]:
+def adapted() -> tuple[UniPerceiver, UniPerceiverProcessor]:
     """With the experts of `adapt/captions`, moved off zero as training would."""
     start = UniPerceiver.from_pretrained(NAME)
     layers, stages = tuple(range(start.config.depth)), (("caption",),)

@@ -13,6 +13,7 @@ from typing import Any
 import chat
 import int8
 import models
+import serving
 import token_layers
 import torch
 from timing import Contenders, hardware, medians
@@ -31,9 +32,12 @@ BENCHMARKS: dict[str, tuple[Callable[[torch.device, torch.dtype, Path], Contende
     "vlm": (chat.vlm, 7),
     "vlm_int8": (chat.vlm_int8, 7),
     "adapt": (chat.adapt, 5),
+    "serve": (serving.contenders, 1),
 }
 """What makes the contenders, `ours` and `peer` among them, and how often each is timed."""
 CPU_ONLY = ("int8", "vlm_int8")
+BY_NAME_ONLY = ("serve",)
+"""`all` leaves out those that need another program."""
 
 
 def measure(name: str, device: torch.device, dtype: str, repeats: int | None) -> dict[str, Any]:
@@ -57,6 +61,7 @@ def main() -> None:
     device, names = pick_device(options.device), options.names
     if "all" in names:
         names = [name for name in BENCHMARKS if name not in CPU_ONLY or (device.type, options.dtype) == ("cpu", "fp32")]
+        names = [name for name in names if name not in BY_NAME_ONLY]
     if not options.json:
         print(", ".join(f"{key} {value}" for key, value in hardware(device).items() if value), options.dtype, sep=", ")
         print(f"{'':14}{'ours, ms':>10}{'peer, ms':>10}{'ratio':>7}")

@@ -82,7 +82,7 @@ class Completion:
                 yield Piece(text[shown:], self._logprobs(progress, listed, count))
                 shown, listed = len(text), count
             progress = await self._next()
-        extras: dict[str, Any] = {}
+        extras = verdicts(progress)
         if isinstance(self.task, Fields):
             found = self.task.extraction(self.task._reading(self._reply))
             extras["confidence"] = found.confidence
@@ -102,6 +102,11 @@ class Completion:
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         text = self.task.tokenizer.backend.decode([token], skip_special_tokens=False)
         return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
+
+
+def verdicts(result: object) -> dict[str, Any]:
+    """Those of `familiar` and `fits` that the task can give."""
+    return {name: value for name in ("familiar", "fits") if (value := getattr(result, name, None)) is not None}
 
 
 def cut_at_stop(tokenizer: TextTokenizer, tokens: Sequence[int], stops: Sequence[str]) -> tuple[str, int, bool]:

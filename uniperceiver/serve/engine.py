@@ -17,6 +17,7 @@ from uniperceiver.generation.rules import Rule, Written
 from uniperceiver.inputs.conversation import Conversation
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import evaluating
+from uniperceiver.tasks.familiarity import is_familiar, known_pictures, through_tower
 from uniperceiver.tasks.replies import Replying
 from uniperceiver.tasks.visuals import Visual
 
@@ -30,6 +31,7 @@ class Progress:
     tokens: tuple[int, ...] = ()
     logprobs: tuple[float, ...] = ()
     finish_reason: FinishReason | None = None
+    familiar: bool | None = None
 
 
 @dataclass(eq=False)
@@ -43,6 +45,7 @@ class Job:
     """Set when nobody waits for the reply any longer."""
     report: Callable[[Progress | Exception], None]
     """Called in the engine's thread, on admission and after each step."""
+    familiar: bool | None = None
 
 
 class Engine:
@@ -102,6 +105,8 @@ class Engine:
         assert job.visual is not None
         card, visual, job.visual = job.task.card, job.visual, None
         try:
+            (visual,) = through_tower(self.model, [visual]) if known_pictures(self.model, card) else [visual]
+            job.familiar = is_familiar(self.model, card, visual)
             key = card.route_name, card.decoding.beams
             decoder = self._decoders.get(key) or self.model.decoder(card)
             decoder.add(job.task._read(self.model, visual, [job.conversation]), [job.reply])
@@ -129,7 +134,8 @@ class Engine:
         job = self.running.pop(reply) if reply.finish_reason else self.running[reply]
         is_final = reply.finish_reason or reply.decoding.beams == 1
         if not job.ended.is_set():
-            job.report(Progress(reply.tokens, reply.logprobs, reply.finish_reason) if is_final else Progress())
+            progress = Progress(reply.tokens, reply.logprobs, reply.finish_reason, job.familiar)
+            job.report(progress if is_final else Progress())
 
 
 def _contained(

@@ -14,7 +14,7 @@ from uniperceiver.inputs.conversation import Conversation, Message, Picture
 from uniperceiver.model import BASE, TaskCard
 from uniperceiver.model.cards import Calibration
 from uniperceiver.segments import Tiles
-from uniperceiver.serve.completion import Completion, Piece
+from uniperceiver.serve.completion import Completion, Piece, verdicts
 from uniperceiver.serve.limits import DATA_ADDRESS, Limits, Refusal
 from uniperceiver.serve.protocol import ChatRequest, ClassifyRequest, EmbeddingRequest, ImagePart, TextPart
 from uniperceiver.tasks import TASK_TYPES, Fields, task_class
@@ -99,7 +99,7 @@ class Service:
             raise InputError(f"Send {request.model} a picture {'alone' if text else 'and a question'}.")
         if text:
             (answer,) = self.predictor.answer(picture, text, task=request.model)
-            return Piece(answer, finish_reason="stop")
+            return Piece(answer, finish_reason="stop", extras=verdicts(answer))
         (scores,) = self.predictor.classify(picture, task=request.model)
         row = _label_row(scores)
         return Piece(row.pop("label"), finish_reason="stop", extras=row)
@@ -213,4 +213,4 @@ def _only_picture(asked: Conversation) -> bytes:
 
 
 def _label_row(scores: dict[str, float]) -> dict[str, Any]:
-    return {"label": max(scores, key=scores.__getitem__), "scores": scores}
+    return {"label": max(scores, key=scores.__getitem__), "scores": scores} | verdicts(scores)
