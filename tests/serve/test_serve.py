@@ -28,6 +28,7 @@ for module in ("fastapi", "prometheus_client", "openai"):
     pytest.importorskip(module, reason="needs the serve and dev extras")
 import httpx  # noqa: E402
 import openai  # noqa: E402
+import pydantic  # noqa: E402
 from serving import about, client_for, data_address, serving, wait_until  # noqa: E402
 
 TASKS = ("caption", "vqa", "fields")
@@ -78,9 +79,11 @@ def ask(client, stream, **request):
     """The text, the finish reason and the usage, and the last object that has a choice."""
     if not stream:
         whole = client.chat.completions.create(**request)
+        type(whole).model_validate(whole.to_dict())  # The client itself checks no types.
         return whole.choices[0].message.content, whole.choices[0].finish_reason, whole.usage, whole
     *chunks, counts = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
     assert not counts.choices and [each.choices[0].finish_reason for each in chunks[:-1]] == [None] * len(chunks[1:])
+    type(counts).model_validate(chunks[-1].to_dict())
     text = "".join(each.choices[0].delta.content for each in chunks)
     return text, chunks[-1].choices[0].finish_reason, counts.usage, chunks[-1]
 
@@ -147,6 +150,9 @@ def test_the_base_model_captions_chats_and_extracts(client, predictor, taught):
     text, _, _, whole = ask(client, False, model="base", messages=about(first), response_format=wanted)
     (own,) = predictor.extract(first, SCHEMA, task="base")
     assert json.loads(text) == own.fields and whole.confidence == pytest.approx(own.confidence, abs=1e-4)
+    tidy = pydantic.create_model("Room", tidy=bool)
+    with client.chat.completions.stream(model="base", messages=about(first), response_format=tidy) as stream:
+        assert isinstance(stream.get_final_completion().choices[0].message.parsed, tidy)
     asked = {"model": "base", "messages": about(first, "JSON"), "max_tokens": 4}
     assert ask(client, False, **asked, response_format={"type": "json_object"})[0].startswith("{")
 
@@ -172,6 +178,10 @@ def test_logprobs_seeds_and_stops(client, predictor, taught):
     own = predictor.answer(file, "what", temperature=1.5, top_p=0.9, generator=torch.manual_seed(7), **options)[0]
     assert ask(client, False, **sampled)[0] == ask(client, True, **sampled)[0] == own
     assert own != ask(client, False, **sampled | {"seed": 8})[0]
+    assert ask(client, False, **asked, top_p=1)[0] == predictor.answer(file, "what", **options)[0]
+    fields = {"model": "fields", "messages": about(file), "temperature": 2}
+    first, again, other = (ask(client, False, **fields, seed=seed)[0] for seed in (1, 1, 2))
+    assert first == again != other
     stop = re.search("[ -~]+", own[4:])[0]
     (cut, reason, usage, _), streamed = (ask(client, x, **sampled, stop=["never", stop]) for x in (False, True))
     assert (cut, reason, usage) == streamed[:3] and (cut, reason) == (own.partition(stop)[0], "stop")
@@ -216,6 +226,7 @@ def bad_requests(file):
         ({"messages": about(encoded("TIFF", (8, 8), 4))}, 413, "3 pictures or pages"),
         ({"messages": about(file, "why " * 600)}, 413, "600 tokens"),
         ({"messages": about(file, "a" * 250_001)}, 413, "250,001 characters"),
+        ({"extra_body": {"a": [[]] * 130_000}}, 413, "commas and brackets"),
         ({"messages": about(encoded("TIFF", (8, 8), 3)), "extra_body": {"resolution": 192}}, 413, "600 tokens"),
     ]
 

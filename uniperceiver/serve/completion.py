@@ -42,12 +42,8 @@ class Completion:
     def __init__(
         self, request: ChatRequest, task: Replying, conversation: Conversation, visual: Visual, prompt_tokens: int
     ) -> None:
-        self.task, self.prompt_tokens, self._stops, self._wants_logprobs = (
-            task,
-            prompt_tokens,
-            request.stop,
-            request.logprobs,
-        )
+        self.task, self.prompt_tokens = task, prompt_tokens
+        self._stops, self._wants_logprobs = request.stop, request.logprobs
         self._conversation, self._visual = conversation, [visual]
         self._reply = task.new_reply(None if request.seed is None else torch.Generator().manual_seed(request.seed))
         self._likeliest: dict[int, list[tuple[int, float]]] = {}

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from uniperceiver.errors import InputError
 from uniperceiver.listening import why_foreign
-from uniperceiver.serve.limits import Limits, Refusal
+from uniperceiver.serve.limits import MAX_CHARACTERS, Limits, Refusal
 from uniperceiver.serve.metrics import Metrics
 
 _PATIENCE = 60
@@ -87,7 +87,11 @@ class Guard:
         self._accepted += request.method == "POST"
         try:
             async with asyncio.timeout(_PATIENCE):
-                body.put_nowait({"type": "http.request", "body": await request.body()})
+                content = await request.body()
+            # Parsed, a list or an object takes twenty times its bytes.
+            if sum(map(content.count, b",[{")) > MAX_CHARACTERS:
+                raise Refusal(413, f"The body has over {MAX_CHARACTERS:,} commas and brackets.")
+            body.put_nowait({"type": "http.request", "body": content})
             handler = asyncio.ensure_future(self.app(request.scope, body.get, send))
             hang_up = asyncio.ensure_future(request.receive())
             hang_up.add_done_callback(lambda _: handler.cancel())

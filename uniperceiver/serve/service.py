@@ -32,12 +32,8 @@ class Service:
     def __init__(
         self, predictor: Predictor, limits: Limits, only: str | None = None, resolution: int | None = None
     ) -> None:
-        self.predictor, self.config, self.limits, self.resolution = (
-            predictor,
-            predictor.model.config,
-            limits,
-            resolution,
-        )
+        self.predictor, self.config = predictor, predictor.model.config
+        self.limits, self.resolution = limits, resolution
         self.names = list(dict.fromkeys(card.name for card in self.config.tasks))
         self.names = self.names if only is None else [self.checked(only)]
         if resolution is not None:
@@ -152,7 +148,9 @@ class Service:
             raise Refusal(400, "Give max_completion_tokens or max_tokens, not both.", param="max_tokens")
         most = request.max_completion_tokens or request.max_tokens or task.card.decoding.max_tokens
         options = request.model_dump(include={"temperature", "top_k", "top_p", "repetition_penalty"})
-        if request.temperature == 0:
+        # Many clients spell out a top_p of 1, and do not mean that a greedy task should sample.
+        is_neutral = request.temperature is None and request.top_p in (None, 1) and not request.top_k
+        if request.temperature == 0 or (is_neutral and not task.card.decoding.sample):
             options = {"repetition_penalty": request.repetition_penalty}
             task.card = replace(task.card, decoding=replace(task.card.decoding, **_GREEDY))
         options["max_tokens"] = min(most, self.limits.tokens, self.config.text.max_length)

@@ -68,7 +68,7 @@ class Fields(Replying):
 
     def new_reply(self, generator: Any = None) -> Reply:
         follower = self.grammar.follower()
-        return Reply(self.card.decoding, self.config.text.end_id, [follower], forced=follower.forced)
+        return Reply(self.card.decoding, self.config.text.end_id, [follower], generator, follower.forced)
 
     def read_documents(self, model: UniPerceiver, visuals: Sequence[Visual]) -> list[Reading]:
         asked = [Conversation.about(None, self.card.prompt)] * len(visuals)
