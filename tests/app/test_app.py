@@ -1,6 +1,6 @@
 """The app through HTTP and in a headless browser. The tests share one server, which runs in this process."""
 
-import base64
+import copy
 import http.client
 import json
 import os
@@ -12,7 +12,8 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,6 +22,8 @@ import pytest
 
 from uniperceiver import Predictor
 from uniperceiver.cli import main
+from uniperceiver.fields.confidence import Extraction
+from uniperceiver.printing import printable
 from uniperceiver.search import Searcher, update_index
 
 pytest.importorskip("gradio", reason="needs the app extra")
@@ -84,7 +87,7 @@ def page(browser, app):
     title = page.title()
     page.close()
     assert title == "uniperceiver"  # MARKUP would change it.
-    assert [url for url in requests if not url.startswith((f"http://{app.address}/", "data:", "blob:"))] == []
+    assert [url for url in requests if not url.startswith(("http://127.0.0.1:", "data:", "blob:"))] == []
 
 
 def expect(locator):
@@ -98,18 +101,33 @@ def shows(page, selector, text):
     expect(page.locator(selector)).to_contain_text(text)
 
 
-def drop(page, file, *, shown=True):
-    """As from a file manager, onto whatever the zone holds."""
-    zone = page.locator("#upload button:has(input[type=file])")
-    script = """([name, content]) => {
-        const transfer = new DataTransfer();
-        transfer.items.add(new File([Uint8Array.from(atob(content), each => each.charCodeAt(0))], name));
-        return transfer;
-    }"""
-    transfer = page.evaluate_handle(script, [file.name, base64.b64encode(file.read_bytes()).decode()])
-    zone.dispatch_event("drop", {"dataTransfer": transfer})
+def drop(page, *files, onto="#upload", shown=True):
+    """As from a file manager. The browser itself handles it, so it would open a file that the page did not take."""
+    box, browser = page.locator(onto).bounding_box(), page.context.new_cdp_session(page)
+    data = {"items": [], "files": list(map(str, files)), "dragOperationsMask": 1}
+    for kind in ("dragEnter", "dragOver", "drop"):
+        place = {"x": box["x"] + box["width"] / 2, "y": box["y"] + 30}
+        browser.send("Input.dispatchDragEvent", {"type": kind, "data": data, **place})
     if shown:
-        shows(page, "#preview figcaption", file.name)
+        shows(page, "#preview figcaption", files[0].name)
+
+
+def choose_task(page, name):
+    page.get_by_label("Trained task").locator("visible=true").click()
+    page.get_by_role("option", name=name).click()
+
+
+@contextmanager
+def serving(app, page, predictor, searcher=None):
+    """Another model, on a port of its own."""
+    other = copy.copy(app)
+    other.port, other.predictor, other.searcher = 0, predictor, searcher
+    other.start()
+    try:
+        page.goto(f"http://{other.address}")
+        yield
+    finally:
+        other.stop()
 
 
 def press(page, tab, button):
@@ -160,14 +178,15 @@ def test_every_label_is_scored_and_kept_whole(page, app, data):
     expect(page.locator("#scores .up-score:visible")).to_have_count(22)
 
 
-def test_a_trained_task_can_be_chosen(page, app, data, monkeypatch):
+def test_a_trained_task_can_be_chosen_and_takes_its_reply_along(page, app, data, monkeypatch):
     monkeypatch.setattr(app.predictor, "classify", lambda file, labels, task: [{f"as {task}": 1.0}])
     drop(page, data / "classes/red/7.png")
     page.get_by_role("tab", name="Classify").click()
-    page.get_by_label("Trained task").locator("visible=true").click()
-    page.get_by_role("option", name="video_classification").click()
+    choose_task(page, "video_classification")
     press(page, "Classify", "Score the labels")
     shows(page, "#scores", "as video_classification")
+    choose_task(page, "The default")
+    expect(page.locator("#scores .up-score")).to_have_count(0)
     page.get_by_role("tab", name="Ask").click()
     expect(page.get_by_label("Trained task").locator("visible=true")).to_have_count(0)  # There is only one.
 
@@ -210,7 +229,7 @@ def test_a_slow_model_shows_progress_and_never_the_caption_of_an_earlier_file(pa
     assert "about 2.png" in (seen := page.evaluate("window.seen")) and "about 1.png" not in seen
 
 
-def test_mistakes_are_explained(page, tmp_path):
+def test_mistakes_are_explained(page, data, tmp_path):
     press(page, "Caption", "Write a caption")
     shows(page, "#caption", "Drop in a photo or a clip first.")
     (tmp_path / f"{MARKUP}.jpg").write_text("not a picture")
@@ -219,8 +238,66 @@ def test_mistakes_are_explained(page, tmp_path):
     assert "uniperceiver-uploads" not in page.locator("#preview").inner_text()
     (tmp_path / f"{MARKUP}.png").write_bytes(bytes(3 << 20))
     page.locator("#upload input[type=file]").set_input_files(tmp_path / f"{MARKUP}.png")
-    shows(page, "body", "The file is over 1 MB")
+    shows(page, "#upload", f"{MARKUP}.png is over 1 MB")
     assert page.locator("img[src=x]").count() == 0
+    drop(page, data / "classes/red/1.png")
+    page.get_by_role("tab", name="Classify").click()
+    page.get_by_label("Labels").fill("dog, cat, boat")
+    press(page, "Classify", "Score the labels")
+    shows(page, "#scores", "each on a line of its own")
+
+
+def test_every_drop_is_taken(page, data):
+    red, blue, green = (data / f"classes/{name}.png" for name in ("red/1", "blue/2", "green/3"))
+    drop(page, data / "classes", shown=False)
+    shows(page, "#upload", "classes is a folder")
+    drop(page, red)
+    drop(page, blue, onto="#preview")
+    assert len(page.context.pages) == 1
+    drop(page, red, green)
+    page.get_by_role("button", name="3.png").click()
+    shows(page, "#preview figcaption", "3.png")
+    held = []
+    page.route("**/upload", lambda route: held.append(route), times=1)
+    with page.expect_request("**/upload"):
+        drop(page, red, shown=False)
+    drop(page, blue)  # While the other is still on its way.
+    with page.expect_response("**/upload"):
+        held[0].continue_()
+    press(page, "Caption", "Write a caption")
+    shows(page, "#caption", "blue")
+
+
+def test_a_double_click_runs_the_model_once_and_ordinary_characters_stay(page, app, data, tmp_path, monkeypatch):
+    calls, reply = [], "one\u3000two\n\U0001f468\u200d\U0001f469\u200d\U0001f467"
+    monkeypatch.setattr(app.predictor, "caption", lambda file, **_: calls.append(file) or [reply])
+    drop(page, file := Path(shutil.copy(data / "classes/red/1.png", tmp_path / "at 9.41\u202fAM.png")), shown=False)
+    expect(page.locator("#preview img")).to_have_attribute("alt", file.name)
+    page.get_by_role("button", name="Write a caption").dblclick()
+    shows(page, "#caption", "two")
+    assert page.locator("#caption .up-text").inner_text() == reply
+    press(page, "Ask", "Answer")  # It waits behind any second caption.
+    shows(page, "#answer", "Type a question")
+    assert len(calls) == 1
+
+
+def test_a_contrastive_model_opens_on_a_tab_that_it_can_serve(page, app, outside):
+    with serving(app, page, Predictor.from_pretrained(outside["siglip"])):
+        expect(page.get_by_role("tab", selected=True)).to_have_text("Classify")
+        expect(page.get_by_role("tab", disabled=True)).to_have_text(["Caption", "Ask", "Chat", "Fields", "Search"])
+        page.get_by_text("Why some tabs are off").click()
+        expect(page.get_by_text("Chat, Fields: This model has no chat template")).to_be_visible()
+
+
+def test_search_counts_moved_files_and_gives_the_full_path(page, app, tmp_path, monkeypatch):
+    monkeypatch.setattr(app.searcher, "folder", Path("photos"))
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(app.folder / "photos/blue", "photos/blue")
+    page.get_by_role("tab", name="Search").click()
+    page.get_by_label("What to look for").fill("a wall")
+    press(page, "Search", "Find by text")
+    shows(page, "#hits", f"In {tmp_path / 'photos'}")
+    shows(page, "#hits", "no longer in the folder: 17.")
 
 
 def test_an_open_page_outlives_a_restart_and_its_upload_expires(page, app, data, monkeypatch):
@@ -257,29 +334,45 @@ def test_an_open_page_outlives_a_restart_and_its_upload_expires(page, app, data,
         app.start()
 
 
-def test_a_chat_model_gets_a_prompt_box(page, app, data, outside, monkeypatch):
-    from uniperceiver.app.markup import text
-
+def test_a_chat_model_takes_prompts_talks_and_reads_fields(page, app, data, outside):
     expect(page.get_by_label("Prompt")).to_have_count(0)
     file, predictor = data / "classes/red/1.png", Predictor.from_pretrained(outside["idefics3"])
-    predictor.caption = partial(predictor.caption, max_tokens=4)
-    app.stop()
-    with monkeypatch.context() as patch:
-        patch.setattr(app, "predictor", predictor)
-        app.start()
-    try:
-        page.reload()
+    config = predictor.model.config
+    predictor.model.config = replace(config, tasks=(*config.tasks, replace(config.tasks[0], name="mine")))
+    predictor.caption, asked, chat = partial(predictor.caption, max_tokens=4), [], predictor.chat
+    predictor.chat = lambda messages, task: asked.append(messages) or chat(messages, max_tokens=3)
+    predictor.extract = lambda file, schema, task: [
+        Extraction(dict.fromkeys(schema["properties"], MARKUP), {"/date": 0.5, "/total": 0.99}, "stop", False)
+    ]
+    with serving(app, page, predictor):
         drop(page, file)
-        expected = [predictor.caption(file, prompt=prompt)[0] for prompt in (None, "why?")]
+        choose_task(page, "base: the model as it came, untaught")
+        expected = [predictor.caption(file, prompt=prompt, task="base")[0] for prompt in (None, "why?")]
         assert expected[0] != expected[1]
         press(page, "Caption", "Write a caption")
-        shows(page, "#caption", text(expected[0]).unescape())
+        shows(page, "#caption", printable(expected[0]))
         page.get_by_label("Prompt").fill("why?")
         page.get_by_label("Prompt").press("Enter")
-        shows(page, "#caption", text(expected[1]).unescape())
-    finally:
-        app.stop()
-        app.start()
+        shows(page, "#caption", printable(expected[1]))
+
+        page.get_by_role("tab", name="Chat").click()
+        for count, text in enumerate(["what is it?", MARKUP], 1):
+            page.get_by_label("Message").fill(text)
+            page.get_by_role("button", name="Send").dblclick()
+            expect(page.locator("#dialogue .up-text")).to_have_count(2 * count)
+            expect(page.get_by_label("Message")).to_have_value("")
+        first, second = asked
+        assert [part["type"] for part in first[0]["content"]] == ["image", "text"] and second[0] == first[0]
+        assert [each["content"][0]["text"] for each in second[1:]] == [chat(first, max_tokens=3), MARKUP]
+        press(page, "Chat", "Start anew")
+        expect(page.locator("#dialogue .up-text")).to_have_count(0)
+
+        press(page, "Fields", "Read the fields")
+        shows(page, "#fields", "type their names")
+        page.get_by_label("Fields, one on each line").fill("date\ntotal")
+        press(page, "Fields", "Read the fields")
+        expect(page.locator("#fields .up-doubtful")).to_have_text(f"date{MARKUP}50%")
+        shows(page, "#fields", "unlike those that the task was taught on")
 
 
 def test_it_is_private(app):
@@ -297,7 +390,7 @@ def test_no_file_is_served_or_taken_unless_uploaded(app, data):
         """Ask for its preview, which is the last of the page's calls."""
         dependencies = json.loads(request(app, "/config")[1])["dependencies"]
         index = max(each["id"] for each in dependencies if each["backend_fn"])
-        body = json.dumps({"data": [file], "fn_index": index, "session_hash": "a"})
+        body = json.dumps({"data": [file, ""], "fn_index": index, "session_hash": "a"})
         status, text = request(app, "/gradio_api/queue/join", body, {"Content-Type": "application/json"})
         return request(app, "/gradio_api/queue/data?session_hash=a")[1] if status == 200 else text
 

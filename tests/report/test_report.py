@@ -147,8 +147,6 @@ def test_an_adapted_chat_model_shows_its_written_answers_and_its_experts(outside
         "1",
         "SOLVER.WARMUP_ITERS",
         "0",
-        "SOLVER.PATIENCE",
-        "0",
         "TASKS.vqa.DECODE.MAX_TOKENS",
         "3",
     ]
@@ -157,6 +155,11 @@ def test_an_adapted_chat_model_shows_its_written_answers_and_its_experts(outside
     (answer,) = Predictor.from_pretrained(tmp_path / "run").answer(data / "classes/red/7.png", "what colour is it?")
     assert page.texts["b"][-1] == answer and {"vqa: image", "vqa: text"} <= set(page.texts["th"])
     assert any("of rank" in cell for cell in page.texts["td"])
+    before, after = (json.loads((tmp_path / f"run/{x}eval.json").read_text())["vqa"] for x in ("before/", ""))
+    cells = page.texts["td"]
+    assert cells[cells.index("accuracy") :][1:3] == [f"{each['accuracy']:.1f}" for each in (before, after)]
+    assert cells[:2] == ["Started from", ".../idefics3"] and {"Before", "After"} <= set(page.texts["th"])
+    assert any(re.fullmatch(r"vqa: loss: \S+ at step 0", title) for title in page.texts["title"])
     assert inspect(tmp_path, outside["idefics3"], data / "classes/red/7.png").pictures()
 
 
@@ -217,6 +220,35 @@ def test_on_a_phone_with_one_unreadable_photo(trained, data, tmp_path, browser):
     with_cider = page.locator("figure", has_text="CIDEr").text_content()
     assert "480 at step 151" in with_cider and "BLEU" not in with_cider
     assert "LOSS_WEIGHT" in page.get_by_text("The total loss is").inner_text()
+
+
+def test_validation_loss_has_its_own_axis_and_the_first_validation_stands_for_before(tmp_path, browser):
+    lines = [{"step": 1, "start/a/accuracy": 5.0, "val/a/accuracy": 80.0, "val/a/loss": 0.18}]
+    (logs_only(tmp_path, [*lines, {"step": 2, "val/a/loss": 0.3}]) / "eval.json").write_text(
+        '{"a": {"accuracy": 79.0}}'
+    )
+    inspect(tmp_path, tmp_path)
+    page = browser.new_page()
+    page.goto((tmp_path / "out.html").as_uri())
+    assert page.locator("[aria-label='a: loss'] polyline").bounding_box()["height"] > 100
+    assert page.locator("figure tr").all_inner_texts() == ["\tBefore, in validation\tAfter", "accuracy\t5.0\t79.0"]
+
+
+def test_a_tall_scan_can_be_read_and_the_page_says_how_many_it_shows(trained, data, tmp_path, browser):
+    for number in range(3):
+        Image.new("RGB", (460, 1100), "red").save(tmp_path / f"{number}.png")
+    inspect(tmp_path, trained / "model", tmp_path, "--samples", "2")
+    page = browser.new_page()
+    page.goto((tmp_path / "out.html").as_uri())
+    assert page.get_by_text("These are 2 of 3.").count()
+    picture = page.locator(".sample img").first
+    assert picture.bounding_box()["height"] > 400 and picture.evaluate("x => x.naturalWidth") == 460
+    picture.click()
+    assert picture.bounding_box()["width"] > 700
+    inspect(tmp_path, trained, "--samples", "1")
+    page.reload()
+    predicted, reference = page.locator(".sample").first.locator("tr").all()
+    assert predicted.inner_text().startswith("Predicted\t") and reference.inner_text().startswith("Reference\t")
 
 
 def test_mistakes_are_named(trained, tmp_path, capsys):

@@ -271,6 +271,7 @@ def test_nothing_outside_the_folder_is_indexed_or_found(call, model, photos, dat
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
 def test_odd_names(call, model, photos, capsys):
     names = ["two\nlines.png", "\x1b[31m.png", "-é 猫 <b>.PNG", os.fsdecode(b"latin\xe9.png")]
+    names.append("9.41\u202fAM\u3000\U0001f469\u200d\U0001f467.png")
     for number, name in enumerate(names):
         (photos / f"red/{number}.png").rename(photos / name)
     call("index", model, photos)
@@ -278,7 +279,7 @@ def test_odd_names(call, model, photos, capsys):
     assert {line["file"] for line in call("search", photos, "wall", "--top", 27)} > {str(photos / x) for x in names}
     assert main(["search", str(photos), "wall", "--top", "27"]) == 0
     printed = capsys.readouterr().out
-    assert len(printed.splitlines()) == 27 and "\x1b" not in printed
+    assert len(printed.splitlines()) == 27 and "\x1b" not in printed and names[-1] in printed
 
 
 def test_mistakes(call, model, photos, tmp_path):

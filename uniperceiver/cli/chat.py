@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from uniperceiver.cli.common import add_predictor_arguments, load_predictor
-from uniperceiver.cli.output import emit, printable
+from uniperceiver.cli.output import emit
 from uniperceiver.cli.predict import add_decoding_arguments, decoding_options
 from uniperceiver.errors import InputError
+from uniperceiver.printing import printable
 
 if TYPE_CHECKING:
     from uniperceiver.tasks.replies import GeneratedText

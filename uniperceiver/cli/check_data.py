@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from uniperceiver.cli.common import add_source_arguments, source_of
-from uniperceiver.cli.output import printable
 from uniperceiver.inputs.conversation import Message, Picture
+from uniperceiver.printing import printable
 
 if TYPE_CHECKING:
     from uniperceiver.data import Record

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from uniperceiver.cli.common import add_device_argument, add_plugin_argument, load_task_types
-from uniperceiver.cli.output import emit, printable
+from uniperceiver.cli.output import emit
 from uniperceiver.errors import InputError
+from uniperceiver.printing import printable
 
 if TYPE_CHECKING:
     from uniperceiver.tasks import Task, TaskData

@@ -10,11 +10,7 @@ from tqdm import tqdm
 
 from uniperceiver.files import strict_json
 from uniperceiver.metrics.report import format_metrics
-
-
-def printable(text: str) -> str:
-    """File names and captions must not steer the terminal."""
-    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
+from uniperceiver.printing import printable
 
 
 def emit(as_json: bool, result: Mapping[str, Any], text: str) -> None:

@@ -20,6 +20,8 @@ from uniperceiver.files import read_versioned_json, restore, write_json
 from uniperceiver.model.cards import Calibration, TaskCard
 
 KNOWN_VALUES, FORMAT_VERSION = "known_values.json", 1
+DOUBTFUL = 0.9
+"""A page marks the values that have less confidence."""
 _SIMILARITIES = (0.95, 0.9, 0.85, 0.8, 0.7, 0.6)
 _LEAST_GAIN = 2
 """Held-out values that replacing must put right, net of those that it spoils. One may be chance."""

@@ -85,6 +85,11 @@ def infer_schema(values: Labelled, pointer: str = "") -> Schema:
     return {"type": [kind, "null"] if may_lack else kind, **schema}
 
 
+def schema_of_texts(names: Sequence[str]) -> Schema:
+    """As it would be inferred from documents that have a text under each of these names."""
+    return infer_schema([("the names", dict.fromkeys(names))])
+
+
 def _keys(objects: Labelled, pointer: str) -> list[str]:
     """In the order of the fullest object. Two that look alike and never meet are one key, misspelt."""
     places: dict[str, dict[int, str]] = {key: {} for key in max((each for _, each in objects), key=len)}

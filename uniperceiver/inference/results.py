@@ -22,3 +22,13 @@ def with_familiar(result: Any, familiar: bool | None) -> Any:
         result = GeneratedText(result) if type(result) is str else result
         vars(result)["familiar"] = familiar
     return result
+
+
+def doubts(result: object) -> list[str]:
+    """A sentence for each reason that a result gives to distrust it."""
+    reasons = {
+        "This picture is unlike those that the task was taught on.": getattr(result, "familiar", None) is False,
+        "None of the labels seems to fit this picture.": getattr(result, "fits", None) is False,
+        "The reply was cut off, as it looped or reached its limit.": getattr(result, "finish_reason", "") == "length",
+    }
+    return [sentence for sentence, holds in reasons.items() if holds]

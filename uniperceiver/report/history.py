@@ -24,7 +24,7 @@ Confusion = Counter[tuple[str, str]]
 """How often each true class was predicted as each class."""
 
 RUN_CONFIG = "config.yaml"
-_OWN_AXIS = ("CIDEr", "perplexity")
+_OWN_AXIS = ("loss", "CIDEr", "perplexity")
 """These are not percentages."""
 _TOTAL_LOSS = (
     "The total loss is that of a single step: the sum over the tasks drawn for it, each times its LOSS_WEIGHT. It "
@@ -72,6 +72,10 @@ class History(NamedTuple):
     config: str
     """The run's YAML, without local folders."""
     confusions: Mapping[str, Confusion]
+    before: Mapping[str, Mapping[str, float]]
+    """The starting model's `scores`, if it was scored."""
+    start: str | None
+    """The name of that model."""
 
     def under(self, prefix: str) -> dict[str, dict[str, Points]]:
         """The series called `prefix/task/rest`, by task and rest."""
@@ -99,14 +103,20 @@ def read_history(run: Path) -> History:
             line = {name: value for name, value in json.loads(text).items() if _is_number(value)}
             step = line.pop("step")
             for name, value in line.items():
-                series.setdefault(name, []).append((step, value))
+                if name.startswith("start/"):
+                    series.setdefault(name.replace("start", "val", 1), []).insert(0, (0, value))
+                else:
+                    series.setdefault(name, []).append((step, value))
     try:
         scores, config = _scores(run / "eval.json"), config_to_share((run / RUN_CONFIG).read_text(encoding="utf-8"))
     except (yaml.YAMLError, UnicodeError) as error:
         raise InputError(f"{run / RUN_CONFIG} is damaged: {error}") from error
     classifiers = [task for task in scores if "balanced_accuracy" in scores[task]]
     confusions = {task: _read_confusion(run / "predictions" / f"{task}.json") for task in classifiers}
-    return History(series, scores, config, confusions)
+    start = None
+    with suppress(KeyError, TypeError):
+        start = yaml.safe_load(config)["MODEL"]["WEIGHTS"]
+    return History(series, scores, config, confusions, _scores(run / "before" / "eval.json"), start)
 
 
 def _is_number(value: object) -> bool:
@@ -122,12 +132,23 @@ def _scores(path: Path) -> dict[str, dict[str, float]]:
 
 
 def score_section(history: History) -> Iterator[Markup]:
-    if history.scores:
-        yield tag("h2", "Final scores")
-        yield table(
-            (task, " · ".join(f"{name}\xa0{format_score(value)}" for name, value in headline(metrics).items()))
-            for task, metrics in history.scores.items()
-        )
+    """Where the starting model was only validated, that validation stands for it."""
+    if not history.scores:
+        return
+    yield tag("h2", "Final scores")
+    plain, compared, validations = [], [], history.under("val")
+    for task, metrics in history.scores.items():
+        first = {name: points[0][1] for name, points in validations.get(task, {}).items() if points[0][0] == 0}
+        if not (before := history.before.get(task) or first):
+            plain.append((task, " · ".join(f"{name}\xa0{format_score(x)}" for name, x in headline(metrics).items())))
+            continue
+        lines = [
+            (name, format_score(before[name]) if name in before else "", format_score(after))
+            for name, after in headline(metrics).items()
+        ]
+        heading = ["", "Before" if task in history.before else "Before, in validation", "After"]
+        compared.append(tag("figure", [tag("figcaption", task), table(lines, heading)]))
+    yield from [row(compared)] * bool(compared) + [table(plain)] * bool(plain)
 
 
 def curve_section(history: History) -> Iterator[Markup]:
@@ -148,4 +169,6 @@ def curve_section(history: History) -> Iterator[Markup]:
         charts += [line_chart(f"{task}: {name}", {"": metrics[name]}) for name in _OWN_AXIS if name in metrics]
     if series:
         yield tag("h2", "Validation scores, by step")
+        if any(points[0][0] == 0 for name, points in series.items() if name.startswith("val/")):
+            yield tag("p", "Step 0 is the model before its first step.")
         yield row(charts) if charts else tag("p", "None were taken. SOLVER.EVAL_PERIOD turns them on.")

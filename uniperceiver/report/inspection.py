@@ -38,6 +38,8 @@ def write_report(
     if model is not None:
         facts = describe_model(model.config, sum(parameter.numel() for parameter in model.parameters()))
         listed = ", ".join(f"{card.name} ({card.kind}, {card.media})" for card in model.config.tasks)
+        if history is not None and history.start:
+            facts = {"Started from": str(history.start), **facts}
         body.append(table([*facts.items(), ("Tasks", listed or "none")]))
     if history is not None:
         body += map(_warning, chance_warnings(history.scores))
@@ -71,7 +73,7 @@ def stored_tasks(
 
 def _model_sections(model: UniPerceiver, tasks: Sequence[TaskData], count: int) -> Iterator[Markup]:
     samples: dict[str, list[Sample]] = {}
-    counts, problems = {}, []
+    counts, problems, totals = {}, [], {data.name: len(data.test) for data in tasks}
     for data in (data for data in tasks if data.test and count):
         chosen = evenly_spaced(data.test, count)
         errors = [_read_error(data.task, record) for record in chosen]
@@ -86,7 +88,7 @@ def _model_sections(model: UniPerceiver, tasks: Sequence[TaskData], count: int) 
     yield from expert_section(model.config, usage)
     if experts.merges and (collapse := collapse_warning(experts, {each.route: each.shares for each in usage})):
         yield _warning(collapse)
-    yield from sample_section(samples) if samples else ()
+    yield from sample_section(samples, totals) if samples else ()
     yield from map(note, problems)
 
 

@@ -25,8 +25,17 @@ pre { background: #f5f7fa; padding: 12px; overflow-x: auto; }
 .row { display: flex; flex-wrap: wrap; gap: 18px; margin: 10px 0; }
 .legend { font-size: 12px; max-width: 370px; }
 .legend span { margin-right: 10px; display: inline-block; }
-.sample { width: 272px; font-size: 13px; display: flex; gap: 8px; }
-.sample img { width: 120px; height: 120px; object-fit: contain; object-position: top; flex: none; }
+.sample { width: 274px; font-size: 13px; }
+.sample td { padding-right: 8px; white-space: pre-wrap; }
+.sample td:first-child { color: #5f6b7a; width: 7.5em; min-width: 0; white-space: normal; }
+.sample img { width: 100%; max-height: 480px; object-fit: contain; object-position: left; cursor: zoom-in; }
+.sample input { position: absolute; opacity: 0; }
+.sample :focus-visible + div { outline: auto; }
+.sample:has(:checked) { width: 100%; display: flex; flex-wrap: wrap; gap: 18px; align-items: start; }
+.sample:has(:checked) label { width: min(760px, 100%); }
+.sample:has(:checked) table { width: 380px; position: sticky; top: 8px; font-size: 15px; }
+.sample :checked + div img { max-height: none; cursor: zoom-out; }
+.wrong { color: #be2319; }
 .heat :is(th, td) { font: 11px/1.6 system-ui; padding: 1px 5px; min-width: 1.4em; border: 1px solid #fff;
                     text-align: right; vertical-align: bottom; white-space: nowrap; }
 .upright span { writing-mode: vertical-rl; }
@@ -46,7 +55,7 @@ pre { background: #f5f7fa; padding: 12px; overflow-x: auto; }
 def tag(name: str, content: str | Iterable[str] = "", attributes: Mapping[str, object] | None = None) -> Markup:
     written = Markup().join(Markup(' {}="{}"').format(*each) for each in (attributes or {}).items())
     inside = Markup().join([content] if isinstance(content, str) else content)
-    return Markup("<{0}{1}>" if name in ("img", "meta") else "<{0}{1}>{2}</{0}>").format(name, written, inside)
+    return Markup("<{0}{1}>" if name in ("img", "input", "meta") else "<{0}{1}>{2}</{0}>").format(name, written, inside)
 
 
 def row(figures: Iterable[str]) -> Markup:

@@ -1,5 +1,6 @@
 """A few predictions of each task, and the report's section that shows them beside their pictures."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,12 +11,12 @@ from uniperceiver.fields.scores import Judged, judge
 from uniperceiver.inputs.stills import thumbnail_url
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import evaluating
-from uniperceiver.report.page import Markup, row, tag
+from uniperceiver.report.page import Markup, row, table, tag
 from uniperceiver.tasks import VQA, Caption, Classification, Fields, MaskedWords, Retrieval, Task, TextClassification
 from uniperceiver.tasks.masked_words import MASK
 from uniperceiver.tasks.vqa import question_of
 
-SIDE, MOST_WORDS = 240, 16
+SIDE, MOST_WORDS = 1100, 16
 
 
 class Sample(NamedTuple):
@@ -87,21 +88,31 @@ def _filled(model: UniPerceiver, task: MaskedWords, passage: Record) -> Sample:
     return Sample(passage, text, f"{word} ({probabilities.max():.0%})", words[middle])
 
 
-def sample_section(samples: Mapping[str, Sequence[Sample]]) -> Iterator[Markup]:
+def sample_section(samples: Mapping[str, Sequence[Sample]], totals: Mapping[str, int]) -> Iterator[Markup]:
+    """`totals` says of how many records each task's are a sample."""
     yield tag("h2", "Sample predictions")
-    yield tag("p", "Predictions are in bold, and references in grey. Retrieval chooses among the references shown.")
+    yield tag("p", "Click a picture to enlarge it. Retrieval chooses among the references shown.")
     for task, some in samples.items():
         yield from (tag("h3", task), row(map(_show, some)))
+        if len(some) < totals[task]:
+            yield tag("p", f"These are {len(some):,} of {totals[task]:,}. --samples sets how many are shown.")
 
 
 def _show(sample: Sample) -> Markup:
-    lines = [tag("div", sample.given), tag("b", sample.predicted), tag("div", sample.reference, {"class": "faint"})]
-    for each in sample.values:  # A wrong value has its label beside it.
-        label = tag("span", "" if each.is_right else f" ≠ {each.expected}", {"class": "faint"})
-        lines.append(
-            tag("div", [tag("span", f"{each.pointer[1:]} ({each.confidence:.0%}) "), tag("b", str(each.found)), label])
-        )
+    parts = {"Given": sample.given, "Predicted": sample.predicted and tag("b", sample.predicted)}
+    lines = [(name, text) for name, text in (parts | {"Reference": sample.reference}).items() if text]
+    for each in sample.values:
+        lines.append((f"{each.pointer[1:]} ({each.confidence:.0%})", tag("b", _written(each.found))))
+        lines += [] if each.is_right else [("≠ Reference", tag("span", _written(each.expected), {"class": "wrong"}))]
     picture = []
     if (file := sample.record.file) is not None:
-        picture.append(tag("img", "", {"src": thumbnail_url(file, SIDE), "alt": file.name, "title": file.name}))
-    return tag("div", [*picture, tag("div", lines)], {"class": "sample"})
+        # With no script on the page, a checkbox remembers which picture is enlarged.
+        image = tag("img", "", {"src": thumbnail_url(file, SIDE), "alt": file.name, "title": file.name})
+        picture.append(
+            tag("label", [tag("input", "", {"type": "checkbox"}), tag("div", image), tag("small", file.name)])
+        )
+    return tag("div", [*picture, table(lines)], {"class": "sample"})
+
+
+def _written(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

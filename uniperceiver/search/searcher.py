@@ -34,6 +34,11 @@ class Hit(_Match):
     """From 1, in a file that has several."""
 
 
+class Hits(list[Hit]):
+    missing = 0
+    """How many matches were passed over, since their files are no longer in the folder."""
+
+
 class Searcher:
     """An index and the model that made it, loaded once for any number of queries. Get one from `open`."""
 
@@ -77,7 +82,7 @@ class Searcher:
     def __len__(self) -> int:
         return len(self._index.names)
 
-    def by_text(self, text: str, top: int = 10) -> list[Hit]:
+    def by_text(self, text: str, top: int = 10) -> Hits:
         """The files and pages that best fit a description, best first."""
         if not text.strip():
             raise InputError("The text to search for is empty.")
@@ -87,16 +92,15 @@ class Searcher:
             )
         return self._best(self.predictor.embed(texts=text, media=None if self._task else "image", task=self._task), top)
 
-    def by_example(self, example: ImageInput, top: int = 10) -> list[Hit]:
+    def by_example(self, example: ImageInput, top: int = 10) -> Hits:
         """What is most like an image, a clip or any page of a file, best first. An indexed example finds itself too."""
         return self._best(self.predictor.embed(pages_of(example), task=self._task), top)
 
-    def _best(self, queries: Tensor, top: int) -> list[Hit]:
+    def _best(self, queries: Tensor, top: int) -> Hits:
         """By each vector's cosine with the nearest of `queries` [q, F]."""
         if top < 1:
             raise InputError(f"The number of results is {top}, but must be at least 1.")
-        hits: list[Hit] = []
-        missing, scores = 0, (queries.float() @ self._index.vectors.T).amax(dim=0)
+        hits, scores = Hits(), (queries.float() @ self._index.vectors.T).amax(dim=0)
         order = scores.argsort(descending=True, stable=True)
         for row in order[~self._others[order]].tolist():
             owner = int(self._owners[row])
@@ -106,11 +110,13 @@ class Searcher:
                 hits.append(Hit(file, scores[row].item()))
                 hits[-1].page = row - int(self._starts[owner]) + 1 if self._index.pages[owner] > 1 else None
             else:
-                missing += 1
+                hits.missing += 1
             if len(hits) == top:
                 break
-        if missing:
-            logger.warning("Matches that are no longer in the folder: %d. Run `uniperceiver index` again.", missing)
+        if hits.missing:
+            logger.warning(
+                "Matches that are no longer in the folder: %d. Run `uniperceiver index` again.", hits.missing
+            )
         return hits
 
 

@@ -39,6 +39,8 @@ class Progress:
     """True in the runs of earlier releases, which without patience end with the last model and not the best."""
     best_scores: dict[str, dict[str, float]] = field(default_factory=dict)
     last_scores: dict[str, dict[str, float]] = field(default_factory=dict)
+    start_scores: dict[str, float] = field(default_factory=dict)
+    """Those of step 0, which has no line in the log, until the first line has taken them."""
     validations_without_gain: int = 0
     skipped_steps: int = 0
     skipped_in_a_row: dict[str, int] = field(default_factory=dict)

@@ -96,7 +96,7 @@ class Trainer:
         """Take the remaining steps. The model ends in evaluation mode, with the weights that are to be kept."""
         config, progress = self.config, self.progress
         if self.step == 0 and config.validate_start:
-            self._validate()
+            progress.start_scores = {name.replace("val", "start", 1): x for name, x in self._validate().items()}
         if not self.is_done:
             self.model.train()
             self._take_steps()
@@ -199,7 +199,8 @@ class Trainer:
         values = self.tally.last | {"lr": config.learning_rate(self.step), "epoch": epoch, "local_parameters": stored}
         # Gates that start tied, as those of whole experts added to a dense model do, need time to come apart.
         gates = self.gate_log.values(warn=self.is_done or 4 * self.step >= config.max_iter)
-        values |= self.tally.summary() | gates | scores
+        values |= self.tally.summary() | gates | scores | self.progress.start_scores
+        self.progress.start_scores = {}
         if log is not None:
             log.write(self.step, values)
         losses = "  ".join(f"{name} {values[f'loss/{name}']:.3f}" for name in self.tasks if f"loss/{name}" in values)
