@@ -1,40 +1,58 @@
-"""Lets through to Gradio only the requests that the page itself makes.
+"""Lets through only the requests that a page itself makes.
 
 Left alone, Gradio serves files from its caches, fetches addresses on a client's behalf, and answers to any host name.
 """
 
 import json
+import logging
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import NamedTuple
 
+import uvicorn
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from uniperceiver.listening import why_foreign
+from uniperceiver.listening import is_loopback, why_foreign
 
-_MEGABYTE = 1 << 20
-_FORM_BYTES = 4096
-"""Room for the name and headers around an uploaded file."""
-_UPLOAD, _CALL = "/gradio_api/upload", "/gradio_api/queue/join"
-_PAGES = ("/", "/config", "/theme.css", "/favicon.ico", "/gradio_api/info", "/gradio_api/app_id")
-_STREAMS = ("/gradio_api/queue/data", "/gradio_api/upload_progress")
-_PREFIXES = ("/assets/", "/static/", "/svelte/", "/gradio_api/heartbeat/")
-# The browser may load nothing from anywhere else. Gradio's own scripts need the two exceptions.
-_POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-ancestors 'none'"
+MEGABYTE = 1 << 20
+
+logger = logging.getLogger(__name__)
+
+
+class Routes(NamedTuple):
+    get: tuple[str, ...]
+    """Patterns of paths."""
+    post: Mapping[str, int]
+    """By path, the most bytes of a body."""
+    policy: str
+    """What the browser may load, as a Content-Security-Policy."""
+    plain: tuple[str, ...] = ()
+    """The paths whose bodies may name no file."""
+
+
+def guarded_server(app: ASGIApp, routes: Routes, host: str, powers: str) -> uvicorn.Server:
+    """For a socket at `host`. `powers` says what a visitor can do."""
+    if not is_loopback(host):
+        logger.warning("There is no login: whoever can reach this port can %s.", powers)
+    guarded = Guard(app, routes, local=is_loopback(host))
+    return uvicorn.Server(uvicorn.Config(guarded, log_level="warning", ws="none", timeout_graceful_shutdown=2))
 
 
 class Guard:
     """ASGI middleware. With `local`, a request must also be addressed to this machine by a loopback name."""
 
-    def __init__(self, app: ASGIApp, max_upload_mb: int, local: bool) -> None:
-        self.app, self.max_upload_mb, self.local = app, max_upload_mb, local
+    def __init__(self, app: ASGIApp, routes: Routes, local: bool) -> None:
+        self.app, self.routes, self.local = app, routes, local
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         request = Request(scope, receive)
         refusal, taken = self._refusal(request), []
-        if refusal is None and scope["path"] == _CALL:
+        if refusal is None and scope["path"] in self.routes.plain:
             try:
                 taken.append(await request.body())
             except ClientDisconnect:
@@ -49,7 +67,8 @@ class Guard:
 
         async def send_with_policy(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).append("Content-Security-Policy", _POLICY)
+                policy = f"{self.routes.policy}; frame-ancestors 'none'"
+                MutableHeaders(scope=message).append("Content-Security-Policy", policy)
             await send(message)
 
         return await self.app(scope, replay, send_with_policy)
@@ -58,17 +77,13 @@ class Guard:
         path, headers = request.scope["path"], request.headers
         if reason := why_foreign(headers, local=self.local):
             return 403, reason
-        if request.method in ("GET", "HEAD") and (path in _PAGES + _STREAMS or path.startswith(_PREFIXES)):
+        if request.method in ("GET", "HEAD") and any(fnmatchcase(path, each) for each in self.routes.get):
             return None
-        if request.method != "POST" or path not in (_UPLOAD, _CALL):
+        if request.method != "POST" or path not in self.routes.post:
             return 404, "Not found."
         if not headers.get("content-length", "").isdecimal() or "transfer-encoding" in headers:
             return 411, "The request must state its length."
-        length = int(headers["content-length"])
-        # Gradio's own limit is not used: it allows any number of files, and its message shows their names as markup.
-        if path == _UPLOAD and length > self.max_upload_mb * _MEGABYTE + _FORM_BYTES:
-            return 413, f"The file is over {self.max_upload_mb} MB. Use a smaller one, or raise --max-upload."
-        return (413, "The text is too long.") if path == _CALL and length > _MEGABYTE else None
+        return (413, "The request is too large.") if int(headers["content-length"]) > self.routes.post[path] else None
 
 
 def _is_plain(body: bytes) -> bool:

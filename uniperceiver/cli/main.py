@@ -9,7 +9,20 @@ import sys
 from collections.abc import Sequence
 
 from uniperceiver import __version__
-from uniperceiver.cli import app, chat, check_data, convert, evaluate, export, inspection, predict, search, serve, train
+from uniperceiver.cli import (
+    app,
+    chat,
+    check_data,
+    convert,
+    evaluate,
+    export,
+    inspection,
+    predict,
+    review,
+    search,
+    serve,
+    train,
+)
 from uniperceiver.cli.output import logging_to_stderr
 from uniperceiver.errors import InputError
 
@@ -44,6 +57,7 @@ _COMMANDS = (
         inspection.interference,
     ),
     ("app", "Try a model in the browser.", app.add_arguments, app.run),
+    ("review", "Label a folder by checking a model's suggestions.", review.add_arguments, review.run),
     ("serve", "Serve a model's tasks over the OpenAI API.", serve.add_arguments, serve.run),
 )
 

@@ -190,6 +190,15 @@ def describe(schema: Any, root: Schema, *, types: bool = False, depth: int = 0) 
     return f"<{'|'.join(kinds)}>" if kinds else ""
 
 
+def blank_of(schema: Any, root: Schema, depth: int = 0) -> Any:
+    """Its form with nothing filled in: None for each value, and one entry in each list."""
+    if "properties" in (own := _branch(schema, root, "object")) and depth < _MOST_DEPTH // 2:
+        return {key: blank_of(each, root, depth + 1) for key, each in own["properties"].items()}
+    if "items" in (own := _branch(schema, root, "array")) and depth < _MOST_DEPTH // 2:
+        return [blank_of(own["items"], root, depth + 1)]
+    return None
+
+
 def most_values(schema: Any, root: Schema, depth: int = 0) -> float:
     """How many single values an object of this schema can have."""
     if depth > 4:

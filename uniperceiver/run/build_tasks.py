@@ -129,7 +129,7 @@ def _with_resolution(card: TaskCard, keys: Config, start: Pretrained, splits: Sp
         if (earlier.name, earlier.kind) == (card.name, card.kind):
             return replace(card, resolution=earlier.resolution, enlarge=earlier.enlarge)
     if start.config.chat and card.kind in ("vqa", "fields") and not is_cropped:
-        return _with_resolution_for(card, splits.train or splits.test, format, most_detail(format))
+        return with_resolution_for(card, splits.train or splits.test, format, most_detail(format))
     return card
 
 
@@ -254,7 +254,7 @@ def _size(text: str) -> int:
     return len(text.encode(errors="replace"))
 
 
-def _with_resolution_for(card: TaskCard, records: Sequence[Record], format: ImageFormat, limit: int) -> TaskCard:
+def with_resolution_for(card: TaskCard, records: Sequence[Record], format: ImageFormat, limit: int) -> TaskCard:
     """The card, with a resolution that keeps the detail of nine pictures in ten, up to the model's `limit`."""
     files = list(dict.fromkeys(file for record in evenly_spaced(records, _MEASURED) for file in record.files))
     across = sorted(min(count * format.size, limit) for count in _tiles_across(files, format))

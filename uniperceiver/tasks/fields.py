@@ -57,13 +57,13 @@ class Fields(Replying):
     def samples(self, records: Sequence[Record]) -> Sequence[Record]:
         """With a few pictures that hold nothing, if the schema lets a model say so."""
         for record in records:
-            if (text := self._misfit(record)) is not None:
+            if (text := self.misfit(record)) is not None:
                 raise InputError(f"{record.origin} does not fit the schema, at the end of: {text[-120:].strip()}")
         count = min(3 + len(records) // _DOCUMENTS_PER_BLANK, _MOST_BLANKS, len(records) // 4)
         blanks = [Record(BLANK, member(__file__, f"blank{at}.png", blank_page(at)), fields={}) for at in range(count)]
-        return [*records, *(each for each in blanks if self._misfit(each) is None)]
+        return [*records, *(each for each in blanks if self.misfit(each) is None)]
 
-    def _misfit(self, record: Record) -> str | None:
+    def misfit(self, record: Record) -> str | None:
         return self.grammar.misfit(self.reply_ids(self.references(record)[0]))
 
     def new_reply(self, generator: Any = None) -> Reply:
