@@ -144,7 +144,6 @@ function showValues({ suggestion, undone }, status) {
   form.querySelectorAll("textarea").forEach((each) => seen.observe(each));
   const first = form.querySelector(".doubtful textarea") ?? form.querySelector("textarea") ?? $("sheet");
   first.focus();
-  first.setSelectionRange?.(first.value.length, first.value.length);
 }
 
 function part(name, pointer, blank, value, marks) {
@@ -185,6 +184,7 @@ function text(name, pointer, value = null, { confidence, least }) {
     const asked = box.value, reply = await call("hint", { pointer, text: asked }).catch(() => ({}));
     if (asked === box.value) Object.assign(hint, { hidden: !reply.hint, value: reply.hint, textContent: `↓ ${reply.hint}` });
   }
+  box.onfocus = () => box.select();
   box.oninput = () => {
     shown.touched = box.seen = hint.hidden = true;
     element.classList.toggle("corrected", box.value !== first);
@@ -262,7 +262,7 @@ function showStatus(status) {
   const state = JSON.stringify(status);
   if ($("counts").state === state) return; // Or text could not be selected.
   $("counts").state = state;
-  $("counts").textContent = `${status.labelled} labelled · ${status.left} left, of which ${status.ready} are ready`;
+  $("counts").textContent = `${status.labelled} labelled · ${status.left} left · ${status.ready} ready`;
   Object.assign($("unskip"), { hidden: !status.skipped, textContent: `Bring back ${status.skipped} skipped` });
   $("train").hidden = Boolean(training);
   $("stop").hidden = $("progress").hidden = !training;
