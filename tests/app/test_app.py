@@ -281,6 +281,7 @@ def test_a_double_click_runs_the_model_once_and_ordinary_characters_stay(page, a
     assert len(calls) == 1
 
 
+@pytest.mark.slow
 def test_a_contrastive_model_opens_on_a_tab_that_it_can_serve(page, app, outside):
     with serving(app, page, Predictor.from_pretrained(outside["siglip"])):
         expect(page.get_by_role("tab", selected=True)).to_have_text("Classify")

@@ -149,6 +149,7 @@ def test_from_typed_names_through_decisions_to_a_restart(outside, folder, readin
     assert page.title() == "uniperceiver review"
 
 
+@pytest.mark.slow
 def test_two_tabs_lose_nothing_and_a_late_suggestion_spares_what_was_typed(outside, folder, reading, tab):
     for file in sorted(folder.iterdir())[2:]:
         file.unlink()

@@ -23,7 +23,7 @@ OPEN_SCORES = 20
 STYLE = """
 .up-text, .up-problem, .up-score span, #hits figcaption, #preview figcaption { overflow-wrap: anywhere; }
 .up-text { font-size: 1.4em; white-space: pre-wrap; }
-.up-note, #refusals p { color: var(--body-text-color-subdued); }
+.up-note { opacity: 0.75; }
 .up-zone { display: grid; place-content: center; gap: 6px; min-height: 120px; padding: 12px; text-align: center;
            cursor: pointer; border: 2px dashed var(--border-color-primary); border-radius: 8px; }
 .up-zone:focus-within { border-color: var(--color-accent); }

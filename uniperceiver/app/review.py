@@ -53,7 +53,7 @@ def build_server(host: str, review: Review) -> Iterator[uvicorn.Server]:
     def work() -> None:
         while not done.is_set():
             try:
-                pause = 0.0 if review.work() else 0.1
+                pause = 0.0 if review.work() else 0.25
             except (InputError, OSError) as error:  # The labels may be mended, or the disk cleared, meanwhile.
                 review.problem, pause = str(error), 2
             done.wait(pause)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections import Counter
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -11,7 +12,7 @@ from typing import Any
 from uniperceiver.errors import InputError
 from uniperceiver.fields.schema import properties_of
 from uniperceiver.fields.values import field_of, leaves, with_leaves
-from uniperceiver.files import check_version, write_text
+from uniperceiver.files import atomic_file, check_version
 from uniperceiver.review.job import KEYS, Job
 from uniperceiver.textfiles import read_text
 
@@ -49,7 +50,10 @@ class LabelFile:
             split = {"split": "train"} if any("split" in each for _, _, each in lines) else {}
             row = {"image": name, **row, **split, "format_version": FORMAT_VERSION}
             lines.append((name, json.dumps(row, ensure_ascii=False), row))
-        write_text(self.path, "".join(f"{text}\n" for _, text, _ in lines))
+        with atomic_file(self.path) as temporary:
+            temporary.write_text("".join(f"{text}\n" for _, text, _ in lines), "utf-8", "backslashreplace")
+            if self.path.exists():
+                shutil.copymode(self.path, temporary)
         self._lines, self._stamp = lines, self._stat()
 
     def check(self, job: Job, *, fields: bool) -> None:

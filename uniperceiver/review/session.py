@@ -113,7 +113,7 @@ class Review:
     def begin(self, job: Job) -> None:
         if self.suggester is not None:
             raise InputError("Another tab has begun already.")
-        is_new = job != self.stored.job
+        is_new = self.stored.job is None or job != replace(self.stored.job, labels=job.labels)
         self.labels.check(job, fields=is_new)
         first = self._suggester(self.start, job, self.task)
         # The models of another job stay on the disk, but would suggest the wrong thing.
