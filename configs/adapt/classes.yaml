@@ -17,4 +17,5 @@ TASKS:
     VAL_LIMIT: 500
 
 SOLVER:
-  EPOCHS: 5
+  # The classes are fitted to the frozen features first. With 1,000 pictures or more, experts then train for 5 epochs.
+  EPOCHS: auto

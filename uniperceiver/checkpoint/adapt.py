@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Mapping
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import ModelConfig
 from uniperceiver.model.embedder import resize_positions
-from uniperceiver.model.network import describe_mismatches, mismatches
+from uniperceiver.model.network import classifier_weight, describe_mismatches, mismatches
 
 SPATIAL, TEMPORAL = "encoder.embeddings.image.spatial", "encoder.embeddings.image.temporal"
 
@@ -47,6 +48,11 @@ def adapt_weights(
     if stored.prompted_labels() and stored.prompted_labels() != wanted.prompted_labels():
         fitted = {name: value for name, value in fitted.items() if not re.search("(label|fc|similarity)_prompt", name)}
         logger.warning("The label and FC prompts of %s belong to other classes, so they start anew.", source)
+    for card in (card for card in stored.tasks if card.fitted):  # Each class keeps its row, and a new one has zeros.
+        rows = dict(zip(card.labels, fitted.pop(name := classifier_weight(card.name)), strict=True))
+        if name in expected:
+            labels = next(each.labels for each in wanted.tasks if each.name == card.name)
+            fitted[name] = torch.stack([rows.get(label, torch.zeros(stored.features)) for label in labels])
     new = {
         name
         for name, role in model.roles.items()

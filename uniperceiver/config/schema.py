@@ -120,7 +120,7 @@ KEYS: dict[str, Key] = {
 
     "SOLVER.OPTIMIZER": Key(str, "adamw", "The optimizer.", ("adamw", "lamb")),
     "SOLVER.MAX_ITER": Key(int, 1000, "The length of the run, in steps. Giving it cancels an `EPOCHS` of a base config."),
-    "SOLVER.EPOCHS": Key(float, 0.0, "The length of the run in passes over the data, in place of `MAX_ITER`; 0 to use that.", high=10**6),
+    "SOLVER.EPOCHS": Key(float, 0.0, "The length of the run in passes over the data, in place of `MAX_ITER`; 0 to use that. `auto` is 5, but a pretrained model's classifier with under 1,000 pictures is only fitted.", ("auto",), high=10**6),
     "SOLVER.PATIENCE": Key(int, 0, "Stop after this many validations without a gain; 0 for never."),
     "SOLVER.BEST_BY": Key(str, "score", "What picks the best model in validation: the tasks' main metrics, or their loss, which is steadier on few records.", ("score", "loss")),
     "SOLVER.BASE_LR": Key(float, 1e-3, "The peak learning rate."),
@@ -168,7 +168,7 @@ KEYS: dict[str, Key] = {
 TASK_KEYS: dict[str, Key] = {
     "TYPE": Key(str, None, "`caption`, `retrieval`, `classification`, `vqa`, `fields`, `masked_words`, `text_classification`, or a plug-in's."),
     "WEIGHT": Key(float, 1.0, "How often it is drawn. At 0 it is only scored, before and after training."),
-    "BATCH_SIZE": Key(int, 32, "Samples per step, over all ranks.", low=1, high=2**20),
+    "BATCH_SIZE": Key(int, 32, "Samples per step, over all ranks. `auto` is a tenth of the samples, from 8 to 32, or to 256 if the image tower has no experts.", ("auto",), low=1, high=2**20),
     "EVAL_BATCH_SIZE": Key(int, 32, "Samples at a time in evaluation.", low=1, high=2**20),
     "LOSS_WEIGHT": Key(float, 1.0, "A factor on its loss."),
     "LABEL_SMOOTHING": Key(float, 0.0, "Uniform label smoothing.", high=1),

@@ -22,7 +22,7 @@ class Key:
     """None makes the key optional, and a list or dict makes it one."""
     doc: str
     choices: tuple[str, ...] = ()
-    """All that text may be. For a list, words that may stand in its place."""
+    """All that text may be. For a list or a number, words that may stand in its place."""
     low: float = 0
     high: float = math.inf
     many: bool = False
@@ -42,7 +42,7 @@ class Key:
             return " or ".join([*self.choices, f"a list, each entry {noun}"])
         if isinstance(self.default, dict):
             return f"a mapping from text to {noun}"
-        return " or ".join(self.choices) or noun
+        return " or ".join(self.choices if self.type is str and self.choices else [*self.choices, noun])
 
     def read(self, name: str, node: Node) -> Any:
         if node.is_null:
@@ -55,10 +55,10 @@ class Key:
             if not isinstance(node.value, dict):
                 raise self._wrong(name, node)
             return {key: self._scalar(f"{name}.{key}", item) for key, item in node.value.items()}
-        if not self.is_list:
-            return self._scalar(name, node)
         if node.value in self.choices:
             return node.value
+        if not self.is_list:
+            return self._scalar(name, node)
         return [self._scalar(name, item) for item in (node.value if isinstance(node.value, list) else [node])]
 
     def _scalar(self, name: str, node: Node) -> Any:

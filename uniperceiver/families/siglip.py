@@ -92,7 +92,11 @@ def _tokenizer(repository: Repository, length: int) -> TextTokenizer:
 
 
 def _load(repository: Repository) -> Pretrained:
-    return contrastive_model(image_tower(repository, None), text_tower(repository))
+    start = contrastive_model(image_tower(repository, None), text_tower(repository))
+    stored = repository.checkpoint(TEXT.prefix)
+    bias = stored["logit_bias"].item() if "logit_bias" in stored else None
+    cards = tuple(replace(card, logit_bias=bias) for card in start.config.tasks)
+    return replace(start, config=replace(start.config, tasks=cards))
 
 
 def _export_inputs(folder: Path, card: TaskCard, format: ImageFormat, tokenizer: TextTokenizer) -> list[str]:

@@ -14,6 +14,7 @@ from uniperceiver.families.repository import Repository
 from uniperceiver.families.table import whole_model
 from uniperceiver.families.towers import source_layers
 from uniperceiver.files import atomic_folder, vacant_folder, write_json
+from uniperceiver.inference.plain_classifier import with_classifier
 from uniperceiver.loading import storage
 from uniperceiver.loading.adapters import TASK_FILE, Updates
 from uniperceiver.loading.folder import WEIGHTS, Reference, read_config
@@ -24,7 +25,7 @@ from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.model import ModelConfig, TaskCard, evaluating
 from uniperceiver.moe import Decision, FusedExperts
 from uniperceiver.segments import Route
-from uniperceiver.tasks import TASK_TYPES, task_class
+from uniperceiver.tasks import TASK_TYPES, Classification, task_class
 from uniperceiver.tensor_files import read_tensors
 
 _FORMATS = ("transformers", "peft", "gguf")
@@ -70,7 +71,10 @@ def export_task(
     loaded, processor = UniPerceiver.from_pretrained(folder), UniPerceiverProcessor.from_pretrained(folder)
     with evaluating(loaded):
         ours = _merged_updates(loaded, folder, first)
-        ours |= _expert_updates(loaded, task_class(TASK_TYPES[card.kind], config)(card, config, processor).routes())
+        doer, remarks = task_class(TASK_TYPES[card.kind], config)(card, config, processor), []
+        ours |= _expert_updates(loaded, doer.routes())
+        if isinstance(doer, Classification) and card.fitted:
+            ours, remarks = with_classifier(ours, loaded, doer)
     layers = source_layers(config, family := whole_model(base))
     updates = {theirs: (a, b[rows]) for name, (a, b) in ours.items() for theirs, rows in layers[name].items()}
     with atomic_folder(out) as temporary:
@@ -81,13 +85,16 @@ def export_task(
             write_gguf(temporary, base, updates, card, processor, int8=int8)
         elif format == "peft":
             write_peft(temporary, base, updates, source.seen_from(out), family.model_class)
-            described = {"base": asdict(source.seen_from(out)), "task": asdict(replace(card, route="", temperature=""))}
+            described = {
+                "base": asdict(source.seen_from(out)),
+                "task": asdict(replace(card, route="", temperature="", fitted=False)),
+            }
             write_json(temporary / TASK_FILE, described)
         else:
             write_transformers(temporary, base, updates)
         if format != "gguf":
             notes = family.export_inputs(temporary, card, processor.image_format, processor.tokenizer)
-            write_task_card(temporary, card, source, format, notes, chat=config.chat is not None)
+            write_task_card(temporary, card, source, format, [*notes, *remarks], chat=config.chat is not None)
     return ExportedTask(card.name, source.id, len(updates), max(len(a) for a, _ in updates.values()), card.prompt)
 
 

@@ -218,7 +218,10 @@ class Predictor:
                 classifier = self._task(Classification, replace(card, template=template or card.template))
                 encoded = self._labels(classifier, labels)
                 for places, pixels in files.read(media, classifier, self.batch_size):
-                    files.keep(places, _scores(encoded.names, classifier.predict(self.model, pixels, encoded)))
+                    probabilities, fitting = classifier.judge(self.model, pixels, encoded)
+                    files.keep(places, rows := _scores(encoded.names, probabilities))
+                    for scores, fits in zip(rows, fitting, strict=True):
+                        scores.fits = fits
         return files.results()
 
     def match(self, inputs: Inputs, texts: Sequence[str], *, task: str | None = None) -> list[LabelScores]:

@@ -99,7 +99,7 @@ def _cards(adapter: Repository, base: ModelConfig) -> list[TaskCard]:
     """The task that we exported. Another's adapter applies to all that its base model does."""
     if stored := adapter.json(TASK_FILE):
         return [restore(TaskCard, stored.get("task"), f"{adapter.folder / TASK_FILE}: task")]
-    return [replace(card, name=card.kind) for card in base.tasks]
+    return [replace(card, name=card.kind, logit_bias=None) for card in base.tasks]
 
 
 def _read_updates(adapter: Repository, settings: Mapping[str, Any]) -> Updates:

@@ -22,7 +22,7 @@ from uniperceiver.loading.folder import SOURCE, WEIGHTS, Reference, write_config
 from uniperceiver.model import Network
 from uniperceiver.tensor_files import write_tensors
 
-CONVERSION = 2
+CONVERSION = 3
 """Raise it when a conversion changes, so that cached folders are made again."""
 
 logger = logging.getLogger(__name__)

@@ -109,6 +109,10 @@ class TaskCard:
     """The text around a class name, or around the sentences of a text classification."""
     class_prompts: bool = False
     """Whether the model's label and FC prompts belong to this task's classes."""
+    fitted: bool = False
+    """Whether the model has a linear classifier for its labels, which adds to their names' similarities."""
+    logit_bias: float | None = None
+    """For a model that was trained with a sigmoid: added to a label's logit, it gives the log-odds that it fits."""
     max_length: int = 32
     """Texts are cut to this many tokens."""
     crop: float = 1.0

@@ -46,6 +46,9 @@ class Network(nn.Module):
             with_fc = config.prompts.fc
             self.fc_prompt = nn.Linear(config.features, config.prompts.classes) if with_fc else None
             self.similarity_prompt = nn.Parameter(torch.ones(())) if with_fc else None
+            self.classifiers = nn.ModuleDict()
+            for card in (card for card in config.tasks if card.fitted):
+                self.classifiers[_key(card.name)] = nn.Linear(config.features, len(card.labels), bias=False)
         self.vocabularies, self.roles = Vocabularies(self.encoder), parameter_roles(self)
         expected, weights = self.state_dict(), weights or {}
         if problems := mismatches({name: expected[name] for name in weights if name in expected}, weights):
@@ -99,11 +102,12 @@ class Network(nn.Module):
         return self.encoder(segments, self.encoder.routing(segment.route for segment in segments), project=project)
 
     def similarity(
-        self, inputs: Tensor, targets: Tensor | None, temperature: str, classes: Tensor | None = None
+        self, inputs: Tensor, targets: Tensor | None, temperature: str, classes: Tensor | None = None, task: str = ""
     ) -> Tensor:
         """fp32 logits [n, targets]: scaled cosines, or products with the word table where `targets` is None.
 
-        `classes` [targets] says which rows of the FC prompt, if the model has one, the targets stand for.
+        `classes` [targets] says which rows of the FC prompt, or of the `task`'s classifier, the targets stand for. In
+        a classifier, -1 is a label that it lacks.
         """
         if targets is None:
             return matmul_for(self.config, "text")(inputs, self.encoder.word_table, None).float()
@@ -114,6 +118,9 @@ class Network(nn.Module):
             if self.fc_prompt is not None and self.similarity_prompt is not None and classes is not None:
                 weight, bias = self.fc_prompt.weight[classes].float(), self.fc_prompt.bias[classes].float()
                 logits = self.similarity_prompt.float() * logits + F.linear(inputs, weight, bias)
+            if _key(task) in self.classifiers and classes is not None:
+                weight = self.get_parameter(classifier_weight(task))[classes].float() * (classes >= 0)[:, None]
+                logits = logits + F.linear(F.normalize(inputs, dim=1), weight)
         return logits
 
     def logit_scale(self, temperature: str) -> Tensor:
@@ -158,6 +165,15 @@ class Network(nn.Module):
         route = Route.of(self.config.card("retrieval", name=task).route_name, "text", reads=("image",), target=True)
         real = None if attention_mask is None else attention_mask.bool()
         return F.normalize(self.encode([Segment(input_ids, route, real=real)]), dim=1)
+
+
+def _key(task: str) -> str:
+    return f"task_{task}"  # A bare name, such as `type`, could be that of a module's attribute.
+
+
+def classifier_weight(task: str) -> str:
+    """The name of the parameter [classes, F] of a task that is `fitted`."""
+    return f"classifiers.{_key(task)}.weight"
 
 
 def media_of_pixels(pixels: Visual) -> Media:

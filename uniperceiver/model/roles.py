@@ -86,7 +86,7 @@ def initial_value(config: ModelConfig, name: str, role: Role, seed: int) -> Tens
     def constant(value: float) -> Tensor:
         return torch.full(shape, value, device="cpu")
 
-    if role.place == "scoring":  # The logit scales, and the FC prompt with the factor on the similarities beside it.
+    if role.place == "scoring":  # The logit scales, the classifiers, and the FC prompt with its factor.
         if role.module is nn.ParameterDict:
             return constant(min(-math.log(config.initial_temperature), math.log(config.max_logit_scale)))
         return constant(0.0 if role.module is nn.Linear else 1.0)

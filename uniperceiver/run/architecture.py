@@ -57,6 +57,21 @@ def describe_model(
     return model
 
 
+def fitted_tasks(config: Config, start: Pretrained) -> set[str]:
+    """The classifiers that a run adds to a model which compares pictures with texts, and whose weights it keeps."""
+    model, keys = start.config, config.TASKS
+    adapts = config.MODEL.WEIGHTS and start.weights and (config.MOE.RANK or model.experts.stages)
+    if not adapts or model.chat or model.prompts.label or model.prompts.fc:
+        return set()
+    return {name for name in keys if keys[name].TYPE == "classification" and keys[name].WEIGHT}
+
+
+def fit_is_enough(config: Config, start: Pretrained) -> bool:
+    """Whether the run may end with the fit of its one classifier, should that have few pictures."""
+    trained = {name for name, keys in config.TASKS.items() if keys.WEIGHT}
+    return config.SOLVER.EPOCHS == "auto" and len(trained) == 1 and trained == fitted_tasks(config, start)
+
+
 def _check_task(card: TaskCard, model: ModelConfig) -> None:
     where = f"TASKS.{card.name}"
     if card.name == BASE and (model.experts.rank or any(each.name == BASE for each in model.tasks)):
@@ -98,7 +113,7 @@ def _all_cards(
     by_name = {name: own[name] for name in trained} | earlier | own
     untouched = [card for card in start.tasks if card.name == BASE]
     if not keeps_start:  # Its weights will change, so these abilities are no longer those of the starting model.
-        untouched = [replace(card, name=card.kind) for card in untouched if card.kind not in by_name]
+        untouched = [replace(card, name=card.kind, logit_bias=None) for card in untouched if card.kind not in by_name]
     elif not untouched and not start.experts.stages:
         untouched = [replace(card, name=BASE, route="") for card in start.tasks]
     return (*by_name.values(), *untouched)

@@ -26,6 +26,7 @@ from uniperceiver.loading.locating import find_folder
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.model import ModelConfig
+from uniperceiver.model.network import classifier_weight
 from uniperceiver.model.roles import Role, initial_value
 from uniperceiver.parallel import Mesh, ShardedModel, parallelize
 from uniperceiver.run.architecture import changed_keys
@@ -111,9 +112,10 @@ def build_model(
     tensors = _inherited_tensors(config, start, architecture, training=training)
     model = UniPerceiver.outline(architecture, tensors).eval()
     freeze(model, config.MODEL.FREEZE, config.MODEL.TRAIN_ONLY)
+    own = {classifier_weight(name) for name, keys in config.TASKS.items() if keys.WEIGHT}
     for name, role in model.roles.items() if architecture.experts.stages else ():
         # Earlier tasks depend on all that the model came with, and on frame positions that a tower's source lacks.
-        if name in tensors or (role.attribute == "temporal" and architecture.image.tower):
+        if (name in tensors and name not in own) or (role.attribute == "temporal" and architecture.image.tower):
             model.get_parameter(name).requires_grad_(False)
     unchanged = replace(architecture, tasks=(), temperatures=()) == replace(start.config, tasks=(), temperatures=())
     vocabularies = start.vocabularies if unchanged else {}

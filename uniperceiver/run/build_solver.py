@@ -19,6 +19,7 @@ from uniperceiver.training.parameters import parameter_groups, select
 from uniperceiver.training.solver import SolverConfig, steps_per_epoch
 
 _LONGEST_EVAL_PERIOD = 500
+_USUAL_EPOCHS = 5
 _HIGHEST_TOWER_RATE, _TOWER_RATE = 1e-4, 1e-5
 
 logger = logging.getLogger(__name__)
@@ -88,12 +89,15 @@ def build_solver_config(config: Config, model: ModelConfig, tasks: Sequence[Task
 def _periods(config: Config, tasks: Sequence[TaskData]) -> dict[str, Any]:
     """The length of the run, and the periods that are left to follow from the amount of data."""
     solver, epoch = config.SOLVER, steps_per_epoch(tasks, config.SOLVER.TASKS_PER_STEP)
+    if any(data.by_folds for data in tasks):
+        return {"max_iter": 0, "warmup_iters": 0, "eval_period": 0}
     if solver.PATIENCE and not any(data.train and data.val for data in tasks):
         raise InputError(
             "SOLVER.PATIENCE needs validation, but SOLVER.EVAL_PERIOD is 0 or no trained task has records to validate "
             "on. Give it more data, or set SOLVER.PATIENCE 0."
         )
-    steps = math.ceil(round(solver.EPOCHS * epoch, 6)) if solver.EPOCHS else solver.MAX_ITER
+    epochs = _USUAL_EPOCHS if solver.EPOCHS == "auto" else solver.EPOCHS
+    steps = math.ceil(round(epochs * epoch, 6)) if epochs else solver.MAX_ITER
     # Validating costs about as much per record as training does, and should take a small share of the time.
     affordable = 4 * max(len(data.val) / data.batch_size for data in tasks)
     period = math.ceil(max(min(epoch, _LONGEST_EVAL_PERIOD), affordable))
@@ -107,7 +111,7 @@ def _periods(config: Config, tasks: Sequence[TaskData]) -> dict[str, Any]:
 
 
 def _accumulate(config: Config, tasks: Sequence[TaskData]) -> int:
-    for data in (data for data in tasks if 0 < 4 * len(data.train) < data.batch_size):
+    for data in (data for data in tasks if 0 < 4 * len(data.train) < data.batch_size and not data.by_folds):
         logger.warning(
             "TASKS.%s.BATCH_SIZE is %d, but it has only %d training samples, so each batch holds them many times over.",
             data.name, data.batch_size, len(data.train),

@@ -27,11 +27,11 @@ from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.metrics.coco_toolkit import TOOLKIT_METRICS, check_toolkit
 from uniperceiver.model import BASE, Clips, Decoding, Media, ModelConfig, TaskCard
-from uniperceiver.run.architecture import describe_model
+from uniperceiver.run.architecture import describe_model, fitted_tasks
 from uniperceiver.run.build_model import build_tokenizer
 from uniperceiver.run.fields import with_schema
 from uniperceiver.run.label_sets import apply_label_set
-from uniperceiver.run.splits import Splits
+from uniperceiver.run.splits import Splits, is_readable
 from uniperceiver.tasks import Fields, Task, TaskData, TaskOptions, task_class
 from uniperceiver.tasks.base import media_of
 from uniperceiver.tasks.replies import Replying
@@ -61,6 +61,8 @@ def build_tasks(
     kinds = {name: task_class(task_types[keys.TYPE], start.config) for name, keys in config.TASKS.items()}
     options = {name: build_options(name, keys) for name, keys in config.TASKS.items()}
     cards, splits = [], dict(splits)
+    fitted = {card.name for card in (begun or start).config.tasks if card.fitted}
+    fitted |= fitted_tasks(config, start) if training and not begun else set()
     for name, keys in config.TASKS.items():
         media = media_of([*splits[name].train, *splits[name].test])
         earlier = next((card for card in start.config.tasks if card.name == name), None)
@@ -72,7 +74,8 @@ def build_tasks(
         card = build_card(name, keys, media, labels, start.config, start.image_format.crop, positions)
         card = with_schema(card, config, splits[name], start.config) if keys.TYPE == "fields" else card
         card = _with_resolution(card, keys, start, splits[name], begun.config if begun else start.config)
-        card = replace(card, familiarity=earlier.familiarity) if earlier else card
+        card = replace(card, familiarity=earlier.familiarity if earlier else ())
+        card = replace(card, fitted=name in fitted and card.kind == "classification")
         cards.append(replace(card, trained_on=_trained_on(name, splits[name], earlier)))
         if keys.LABEL_SET:
             cards[-1], splits[name] = apply_label_set(config, cards[-1], splits[name], start.tokenizer)
@@ -107,11 +110,19 @@ def build_tasks(
             )
         if len(task.card.labels) == 1:
             raise InputError(f"TASKS.{name} has only one label to choose, {task.card.labels[0]!r}. It needs two.")
-        val = evenly_spaced(data.val, keys.VAL_LIMIT) if config.SOLVER.EVAL_PERIOD != 0 else ()
+        val = evenly_spaced(data.val, keys.VAL_LIMIT) if config.SOLVER.EVAL_PERIOD != 0 and not data.by_folds else ()
+        test = data.test or [record for record in samples if data.by_folds and is_readable(record)]
+        size = _batch_size(architecture, len(samples)) if keys.BATCH_SIZE == "auto" else keys.BATCH_SIZE
         tasks.append(
-            TaskData(task, samples, val, data.test, keys.WEIGHT, keys.BATCH_SIZE, keys.LOSS_WEIGHT, keys.BALANCE)
+            TaskData(task, samples, val, test, keys.WEIGHT, size, keys.LOSS_WEIGHT, keys.BALANCE, data.by_folds)
         )
     return architecture, processor, tasks
+
+
+def _batch_size(model: ModelConfig, samples: int) -> int:
+    """Search gains from many negatives, which are cheap only where no picture needs a backward pass."""
+    most = 256 if model.image.tower and model.states_layer("image") is None else 32
+    return min(max(samples // 10, 8), most)
 
 
 def _with_resolution(card: TaskCard, keys: Config, start: Pretrained, splits: Splits, before: ModelConfig) -> TaskCard:

@@ -24,9 +24,11 @@ from uniperceiver.inference.evaluator import check_files
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import TaskCard
 from uniperceiver.parallel.estimate import Estimate, Setup, Workload, estimate
+from uniperceiver.run.architecture import fit_is_enough
 from uniperceiver.run.build_model import build_model
 from uniperceiver.run.build_solver import build_parallelism, build_recompute, build_solver_config
 from uniperceiver.run.build_tasks import build_tasks
+from uniperceiver.run.folder import has_run
 from uniperceiver.run.resuming import begin, check_resumable
 from uniperceiver.run.splits import read_splits
 from uniperceiver.seeding import seeded
@@ -74,7 +76,8 @@ def dry_run(
     with TemporaryDirectory() as scratch:  # For built-in data.
         asked, config = config, with_keys(config, {"OUTPUT_DIR": scratch})
         try:
-            splits, from_data = read_splits(config, task_types, training=True), True
+            may_fold = fit_is_enough(config, start) and not has_run(folder)
+            splits, from_data = read_splits(config, task_types, training=True, may_fold=may_fold), True
         except (InputError, OSError) as error:
             config, task_types = _with_placeholders(config, task_types)
             splits, from_data = read_splits(config, task_types, training=True), False

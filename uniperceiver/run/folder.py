@@ -25,6 +25,8 @@ from uniperceiver.training.saving import SCRATCH
 
 MODELS = ("model", "best")
 
+LIKELY_WRONG = "predictions/{}.likely_wrong.json"
+
 _LIST = ".written.json"
 
 logger = logging.getLogger(__name__)
@@ -58,6 +60,7 @@ def training_files(config: Config) -> list[str]:
     scored_first = config.EVAL.BEFORE or any(keys.WEIGHT == 0 for keys in config.TASKS.values())
     names = ["model", "checkpoints/step_*", SETUP, "metrics.jsonl", *score_files(config)]
     names += [KNOWN_VALUES] * any(keys.TYPE == "fields" for keys in config.TASKS.values())
+    names += [LIKELY_WRONG.format(name) for name, keys in config.TASKS.items() if keys.TYPE == "classification"]
     return names + ["best"] * (config.SOLVER.EVAL_PERIOD != 0) + score_files(config, "before/") * scored_first
 
 

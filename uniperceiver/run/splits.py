@@ -20,6 +20,8 @@ from uniperceiver.training.resume import is_checkpoint
 
 BUILTIN = {"builtin:scenes": "scenes.jsonl", "builtin:digits": "digits.jsonl", "builtin:warped": "warped/digits.jsonl"}
 
+_FEW = 1000
+
 logger = logging.getLogger(__name__)
 
 
@@ -35,6 +37,8 @@ class Splits:
     """Whether `val` is picked from the pool here, rather than given by the data."""
     unsplit: bool = False
     """Whether `test` is all the data of a task that is only scored."""
+    by_folds: bool = False
+    """Whether the pool is too small to spare any records, and is validated by folds."""
     contents: Contents = field(default_factory=lambda: Contents(()))
 
 
@@ -69,11 +73,13 @@ def read_splits(
     training: bool,
     earlier: Digests | None = None,
     group: comm.Group = None,
+    may_fold: bool = False,
 ) -> dict[str, Splits]:
     """No file or text is both trained on and scored, under any name or in any task.
 
     Only what the run will use is read, so evaluating on a given split needs no training files. `earlier` says what the
     model has been trained on already, and what an earlier start of the run held out. That choice stands.
+    With `may_fold`, nothing is held out of a small pool.
     """
     check_tasks(config, task_types)
     earlier = earlier or {}
@@ -81,6 +87,12 @@ def read_splits(
         name: _read_task(config, name, task_types[keys.TYPE], training, f"trained/{name}" in earlier)
         for name, keys in config.TASKS.items()
     }
+    for name in (name for name, each in read.items() if may_fold and 0 < len(each.pool) < _FEW):
+        read[name] = replace(read[name], picked=False, by_folds=True)
+        logger.info(
+            "%s has too few pictures to tell whether experts help, so its classes are only fitted, and validated by "
+            "folds. SOLVER.EPOCHS 5 trains experts too.", name,
+        )  # fmt: skip
     contents = Contents((record for each in read.values() for record in (*each.pool, *each.val, *each.test)), group)
     splits = {
         name: _choose_scored(name, replace(each, contents=contents), config.TASKS[name].VAL_FRACTION, earlier)

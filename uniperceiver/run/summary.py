@@ -68,7 +68,9 @@ def report_best(trainer: Trainer) -> None:
     if trainer.model_step == trainer.step:
         logger.info("Saved the model in %s.", model)
         return
-    kept = f"the model of step {progress.best_step}" if progress.best_step else "the starting model"
+    is_fitted = any(data.train and data.task.card.fitted for data in trainer.tasks.values())
+    first = "the fitted classes, without trained experts," if is_fitted else "the starting model"
+    kept = f"the model of step {progress.best_step}" if progress.best_step else first
     last, top = main_scores(progress.last_scores), main_scores(progress.best_scores)
     logger.info("Saved %s in %s, since it validated best: %s. The last step had %s.", kept, model, top, last)
 

@@ -24,10 +24,11 @@ from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.metrics.report import chance_warnings
 from uniperceiver.model import evaluating
 from uniperceiver.parallel import Mesh, ShardedModel, joining_ranks, on_first
-from uniperceiver.run.architecture import changed_keys
+from uniperceiver.run.architecture import changed_keys, fit_is_enough
 from uniperceiver.run.build_model import StartingWeights, base_folder, build_model, load_start, load_weights
 from uniperceiver.run.build_solver import build_mesh, build_parallelism, build_solver_config, with_tower_rates
 from uniperceiver.run.build_tasks import build_tasks
+from uniperceiver.run.classes import Doubts, calibrate_classes, fit_classes, report_doubts
 from uniperceiver.run.familiarity import remember_pictures
 from uniperceiver.run.fields import calibrate
 from uniperceiver.run.folder import (
@@ -90,9 +91,11 @@ def train(
                 with _on_first_rank(written_data(files)):
                     config, trainer, digests, edited = _build_trainer(config, start, resume, task_types, device)
                     del start  # It would keep a second copy of the weights.
-                    before = _start(config, trainer, digests, edited)
+                    before, doubts = _start(config, trainer, digests, edited)
                 trainer.train()
-                return _finish(config, trainer, before, earlier_run)
+                scores = _finish(config, trainer, before, earlier_run)
+                report_doubts(trainer, doubts)
+                return scores
 
 
 def _build_trainer(
@@ -103,7 +106,8 @@ def _build_trainer(
     goes_on = on_first(world, lambda: has_run(folder))
     own = read_digests(folder) if goes_on else {}
     earlier, begun = own or inherited_digests(config, start), read_setup(folder)[1] if own else None
-    splits = read_splits(config, task_types, training=True, earlier=earlier, group=world)
+    may_fold = fit_is_enough(config, start) and not goes_on
+    splits = read_splits(config, task_types, training=True, earlier=earlier, group=world, may_fold=may_fold)
     architecture, processor, tasks = build_tasks(config, start, splits, task_types, training=True, begun=begun)
     on_first(world, lambda: check_resumable(config, folder, splits, architecture, resume=resume))
     model, weights = build_model(config, start, architecture, training=True)
@@ -131,8 +135,8 @@ def _build_trainer(
     return config, trainer, digests, bool(own) and note_edits(splits, own)
 
 
-def _start(config: Config, trainer: Trainer, digests: Digests, edited: bool) -> Scores:
-    """Score the starting model, go on from a checkpoint, and record how the run is set up. Returns those scores."""
+def _start(config: Config, trainer: Trainer, digests: Digests, edited: bool) -> tuple[Scores, Doubts]:
+    """Score the starting model, fit its classes, go on from a checkpoint, and record how the run is set up."""
     folder, world, tasks = trainer.folder, comm.world(), trainer.tasks.values()
     first = [data for data in tasks if config.EVAL.BEFORE or (config.MODEL.WEIGHTS and not data.train)]
     scored = folder / "before" / "eval.json"
@@ -143,6 +147,7 @@ def _start(config: Config, trainer: Trainer, digests: Digests, edited: bool) -> 
     elif first:
         logger.info("Scoring the starting model.")
         before = trainer.evaluator.write_scores(first, scored.parent, step=0)
+    doubts = fit_classes(trainer)
     trainer.resume()
     was_finished = on_first(world, (folder / "model" / storage.WEIGHTS).exists)
     if edited and was_finished and trainer.is_done:
@@ -152,7 +157,7 @@ def _start(config: Config, trainer: Trainer, digests: Digests, edited: bool) -> 
     if not (was_finished and trainer.is_done) or not on_first(world, (folder / "config.yaml").exists):
         on_first(world, lambda: write_config(config, folder))
         on_first(world, lambda: write_setup(folder, trainer.model.config, trainer.saver.processor, digests))
-    return before
+    return before, doubts
 
 
 def _finish(config: Config, trainer: Trainer, before: Scores, start: Path | None) -> Scores:
@@ -163,6 +168,7 @@ def _finish(config: Config, trainer: Trainer, before: Scores, start: Path | None
             with evaluating(model):  # It is stored with the model, for a quick first prediction.
                 trainer.sharded.call(model.vocabularies.get, data.task.card.route_name)
     calibrate(trainer, start)
+    calibrate_classes(trainer)
     remember_pictures(trainer)
     trainer.saver.save(folder / "model")
     report_best(trainer)

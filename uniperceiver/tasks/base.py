@@ -166,7 +166,9 @@ class Task(ABC):
     def loss(self, model: UniPerceiver, features: Features, batch: Batch) -> Tensor:
         """The mean over the batch's predictions."""
         classes = None if batch.targets is None else batch.targets.classes
-        logits = model.similarity(features.inputs, features.targets, self.card.temperature_name, classes)
+        logits = model.similarity(
+            features.inputs, features.targets, self.card.temperature_name, classes, self.card.name
+        )
         logits = logits if batch.offsets is None else logits + batch.offsets
         return F.cross_entropy(logits, batch.answers(), label_smoothing=self.options.label_smoothing)
 
@@ -259,6 +261,8 @@ class TaskData:
     loss_weight: float = 1.0
     balance: bool = False
     """Whether batches draw every label equally often."""
+    by_folds: bool = False
+    """Whether its classes are only fitted, and folds of `train` stand in for held-out records."""
 
     def __post_init__(self) -> None:
         # Every loader process gets a copy.

@@ -1,9 +1,10 @@
 """Classifying images and clips by the similarity of their class names, or by a chat model's reply."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from uniperceiver.data import Record
@@ -19,10 +20,15 @@ from uniperceiver.tasks.labelled import EncodedLabels, LabelledTask
 from uniperceiver.tasks.replies import Replying
 from uniperceiver.tasks.visuals import Visual, over_views
 
+_LEAST_LOG_ODDS = -9.0
+"""SigLIP learned to pick one caption out of tens of thousands, so even a right label mostly has odds far below even."""
+
 
 class Classification(LabelledTask):
     need = "label"
     main_metric = "top1"
+    cross_fitted: Mapping[Record, Tensor] = {}
+    """The pictures that it was just fitted to, each with its probabilities by a fit to others, so as to be scored."""
 
     def image_route(self) -> Route:
         return Route.of(self.card.route_name, "image", reads=("image",))
@@ -32,6 +38,27 @@ class Classification(LabelledTask):
 
     def label_text(self, words: str) -> str:
         return self.card.template.replace("{}", words)
+
+    def targets(self, labels: Sequence[str]) -> Segment:
+        """With each label's row in the task's classifier, if it has one."""
+        stored = next((card for card in self.config.tasks if card.fitted and card.name == self.card.name), None)
+        if stored is None:
+            return super().targets(labels)
+        rows = {label: row for row, label in enumerate(stored.labels)}
+        return replace(super().targets(labels), classes=torch.tensor([rows.get(label, -1) for label in labels]))
+
+    def features(self, model: UniPerceiver, visuals: Sequence[Visual]) -> Tensor:
+        """[n, F] on the CPU, each the mean of its views' unit vectors."""
+        route = self.image_route()
+        rows = over_views(visuals, lambda views, _: model.encode([Segment(views, route).to(model.device)]), self.group)
+        return torch.stack([F.normalize(views.float(), dim=1).mean(dim=0) for views in rows]).cpu()
+
+    def class_vectors(self, model: UniPerceiver) -> tuple[Tensor, Tensor]:
+        """Both [classes, F], on the CPU, and give logits: those of the names alone, and with the task's classifier."""
+        labels, axes = self.encode_labels(model, self.card.labels), torch.eye(self.config.features, device=model.device)
+        named = model.similarity(axes, labels.features, self.card.temperature_name)
+        whole = model.similarity(axes, labels.features, self.card.temperature_name, labels.classes, self.card.name)
+        return named.T.cpu(), whole.T.cpu()
 
     def batch(self, records: Sequence[Record], visuals: Visual | None) -> Batch:
         options, labels = self.options, self.label_indices(records)
@@ -60,15 +87,26 @@ class Classification(LabelledTask):
 
     def predict(self, model: UniPerceiver, visuals: Sequence[Visual], labels: EncodedLabels) -> Tensor:
         """Probabilities [n, labels], each the mean over its views."""
-        route = self.image_route()
+        return self.judge(model, visuals, labels)[0]
+
+    def judge(
+        self, model: UniPerceiver, visuals: Sequence[Visual], labels: EncodedLabels
+    ) -> tuple[Tensor, list[bool | None]]:
+        """Those probabilities, and for each visual whether any label fits it, if the model can tell."""
+        route, bias = self.image_route(), self.card.logit_bias
         rows = over_views(
-            visuals, lambda views, _: self.label_probabilities(model, [Segment(views, route)], labels), self.group
+            visuals, lambda views, _: self.label_logits(model, [Segment(views, route)], labels), self.group
         )
-        return torch.stack([views.mean(dim=0) for views in rows]).cpu()
+        fits = [None if bias is None else views.max().item() + bias > _LEAST_LOG_ODDS for views in rows]
+        return torch.stack([views.softmax(dim=1).mean(dim=0) for views in rows]).cpu(), fits
 
     def evaluate(self, model: UniPerceiver, records: Sequence[Record]) -> Evaluation:
-        truth, labels = self.label_indices(records), self.encode_labels(model, self.card.labels)
-        scores = torch.cat(self.map_batches(records, lambda some: self.predict(model, self.load(some), labels)))
+        truth = self.label_indices(records)
+        if all(record in self.cross_fitted for record in records):
+            scores = torch.stack([self.cross_fitted[record] for record in records])
+        else:
+            labels = self.encode_labels(model, self.card.labels)
+            scores = torch.cat(self.map_batches(records, lambda some: self.predict(model, self.load(some), labels)))
         names, best = self.card.labels, scores.argmax(dim=1).tolist()
         results = [
             {"file": str(record.file), "label": names[index], "reference": record.label}
@@ -84,6 +122,8 @@ class ChatClassification(Replying, Classification):
     def references(self, record: Record) -> Sequence[str]:
         return self.worded([str(record.label)])
 
-    def predict(self, model: UniPerceiver, visuals: Sequence[Visual], labels: EncodedLabels) -> Tensor:
+    def judge(
+        self, model: UniPerceiver, visuals: Sequence[Visual], labels: EncodedLabels
+    ) -> tuple[Tensor, list[bool | None]]:
         asked = [Conversation.about(None, self.card.prompt)] * len(visuals)
-        return self.probabilities(model, visuals, asked, self.worded(labels.names))
+        return self.probabilities(model, visuals, asked, self.worded(labels.names)), [None] * len(visuals)

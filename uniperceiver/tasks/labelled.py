@@ -85,7 +85,10 @@ class LabelledTask(Task):
         targets = self.targets(labels).to(model.device)
         return EncodedLabels(labels, self.encode_texts(model, targets), targets.classes)
 
-    def label_probabilities(self, model: UniPerceiver, inputs: Sequence[Segment], labels: EncodedLabels) -> Tensor:
+    def label_logits(self, model: UniPerceiver, inputs: Sequence[Segment], labels: EncodedLabels) -> Tensor:
         """[B, labels]"""
         features = model.encode([segment.to(model.device) for segment in inputs])
-        return model.similarity(features, labels.features, self.card.temperature_name, labels.classes).softmax(dim=1)
+        return model.similarity(features, labels.features, self.card.temperature_name, labels.classes, self.card.name)
+
+    def label_probabilities(self, model: UniPerceiver, inputs: Sequence[Segment], labels: EncodedLabels) -> Tensor:
+        return self.label_logits(model, inputs, labels).softmax(dim=1)

@@ -57,6 +57,6 @@ def parameter_groups(
     for name, role in model.roles.items():
         height = role.layer + 1 if role.layer is not None else 0 if role.place == "embeddings" else top
         scale = layer_decay ** (top - height) * math.prod(factor for names, factor in selected if name in names)
-        is_prompt = role.place == "scoring"  # The one matrix there is the FC prompt.
+        is_prompt = role.place == "scoring"  # Its matrices are the FC prompt and the classifiers.
         settings[name] = scale, weight_decay * (role.is_matrix and not is_prompt)
     return settings

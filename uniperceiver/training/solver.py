@@ -158,6 +158,13 @@ class Solver:
     def load_weights(self, whole: Mapping[str, Tensor]) -> None:
         self._assign({name: self.sharded.parts[name].region.cut(whole[name]) for name in self.parameters})
 
+    def set_weight(self, name: str, whole: Tensor) -> None:
+        """Its moving average starts from there too."""
+        if name in self.parameters:
+            self._assign({name: self.sharded.parts[name].region.cut(whole)})
+        if name in self.average:
+            self.average[name] = self.parameters[name].detach().clone()
+
     @torch.no_grad()
     def _assign(self, values: Mapping[str, Tensor]) -> None:
         for name, value in values.items():

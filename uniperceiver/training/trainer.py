@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import asdict
 from pathlib import Path
@@ -127,7 +127,7 @@ class Trainer:
             closing(self.writer),
         ):
             for loaded in steps:
-                self._note_bad_files(loaded)
+                self.note_bad_files(loaded.unreadable.values())
                 self.take_step(loaded)
                 bar.update()
                 self.progress.seconds = time.monotonic() - began
@@ -166,12 +166,12 @@ class Trainer:
             )
         self.tally.add(step, result)
 
-    def _note_bad_files(self, loaded: Loaded) -> None:
-        for file, reason in loaded.unreadable.values():
+    def note_bad_files(self, unreadable: Collection[tuple[str, str]]) -> None:
+        for file, reason in unreadable:
             if file not in self.progress.bad_files:
                 self.progress.bad_files.append(file)
                 logger.warning("Skipping a sample. %s", reason)
-        if len(self.progress.bad_files) > self.max_bad_files or (loaded.unreadable and self._mostly_bad()):
+        if len(self.progress.bad_files) > self.max_bad_files or (unreadable and self._mostly_bad()):
             raise InputError(
                 f"{len(self.progress.bad_files)} files were unreadable, the last being {self.progress.bad_files[-1]}. "
                 "`uniperceiver check-data` lists them; DATALOADER.MAX_BAD_FILES sets how many may be skipped."

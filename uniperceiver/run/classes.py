@@ -1,0 +1,117 @@
+"""What a run does for a pretrained model's classifier: it fits the classes before training, and calibrates after it."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uniperceiver.data import Record
+from uniperceiver.data.contents import Contents
+from uniperceiver.data.splits import share_of
+from uniperceiver.errors import InputError
+from uniperceiver.files import write_json
+from uniperceiver.inputs.stills import check_media
+from uniperceiver.model import evaluating
+from uniperceiver.model.network import classifier_weight
+from uniperceiver.parallel import on_first
+from uniperceiver.run.folder import LIKELY_WRONG
+from uniperceiver.tasks import Classification, TaskData
+from uniperceiver.tasks.probe import fit_probe, fit_weights, likely_wrong
+from uniperceiver.training.precision import autocast
+from uniperceiver.training.trainer import Trainer
+
+Doubts = Mapping[str, list[dict[str, Any]]]
+"""By task, the training pictures whose labels are likely wrong."""
+
+_MOST_PICTURES = 50_000
+_SHOWN = 10
+
+logger = logging.getLogger(__name__)
+
+
+def fit_classes(trainer: Trainer) -> Doubts:
+    """Set each classifier to a fit to the features that the model has now."""
+    doubts = {}
+    for data, task in _fitted(trainer):
+        records = _readable(trainer, share_of(data.train, _MOST_PICTURES / len(data.train)))
+        logger.info("Fitting the classes of %s to the features of %d pictures.", data.name, len(records))
+        features, named, prior = _encode(trainer, task, records)
+        labels, contents = task.label_indices(records), Contents(records, trainer.mesh.data)
+        probe = fit_probe(features, labels, prior, [contents(each) for each in records])
+        _set_vectors(trainer, data.name, probe.vectors, named)
+        chances = probe.held_out.softmax(dim=1)
+        if data.by_folds:
+            task.cross_fitted = dict(zip(records, chances, strict=True))
+        doubts[data.name] = [
+            {
+                "file": str(records[row].file),
+                "label": records[row].label,
+                "likelier": task.card.labels[chances[row].argmax()],
+                "probability": chances[row].max().item(),
+            }
+            for row in likely_wrong(probe, labels)
+        ]
+    return doubts
+
+
+def calibrate_classes(trainer: Trainer) -> None:
+    """Training spoils the calibration of the fit, so a temperature is fitted to the validation pictures."""
+    for data, task in _fitted(trainer):
+        if trainer.model_step and data.val:
+            features, named, vectors = _encode(trainer, task, data.val)
+            (scale,), _ = fit_weights([features @ vectors.T], task.label_indices(data.val), [1.0])
+            _set_vectors(trainer, data.name, scale * vectors, named)
+
+
+def report_doubts(trainer: Trainer, doubts: Doubts) -> None:
+    for name, rows in doubts.items():
+        path = trainer.folder / LIKELY_WRONG.format(name)
+        on_first(trainer.mesh.world, partial(write_json, path, rows))
+        lines = ["  {file}: labelled {label}, but looks like {likelier} ({probability:.2f})".format(**x) for x in rows]
+        if lines:
+            heading = f"{len(rows)} training labels of {name} may be wrong. {path} has them all, the clearest first."
+            logger.info("%s", "\n".join([heading, *lines[:_SHOWN]]))
+        else:
+            logger.info("No training label of %s looks wrong.", name)
+
+
+def _fitted(trainer: Trainer) -> Iterator[tuple[TaskData, Classification]]:
+    for name, data in trainer.tasks.items():
+        if data.train and classifier_weight(name) in trainer.sharded.trainable:
+            assert isinstance(data.task, Classification)
+            yield data, data.task
+
+
+def _readable(trainer: Trainer, records: Sequence[Record]) -> list[Record]:
+    kept = []
+    for record in records:
+        try:
+            for file in record.files:
+                check_media(file)
+            kept.append(record)
+        except InputError as error:
+            trainer.note_bad_files([(str(record.file), str(error))])
+    return kept
+
+
+def _encode(trainer: Trainer, task: Classification, records: Sequence[Record]) -> tuple[Tensor, Tensor, Tensor]:
+    """The features [n, F] of the records, and the task's `class_vectors`."""
+    model, own = trainer.model, task.for_evaluation(trainer.mesh.data, trainer.cache)
+
+    def encode() -> tuple[Tensor, Tensor, Tensor]:
+        with autocast(trainer.mesh.device, trainer.solver.dtype):
+            features = torch.cat(own.map_batches(records, lambda some: own.features(model, own.load(some))))
+        return features, *own.class_vectors(model)
+
+    with evaluating(model):
+        return trainer.sharded.call(encode)
+
+
+def _set_vectors(trainer: Trainer, name: str, vectors: Tensor, named: Tensor) -> None:
+    """A softmax ignores what all classes share. Leaving that to the names lets a new label compete with these."""
+    change = vectors - named
+    trainer.solver.set_weight(classifier_weight(name), change - change.mean(dim=0))
+    trainer.evaluator.forget(but=())
