@@ -114,3 +114,9 @@ def cosines(model, folder, images, texts):
     with torch.no_grad():
         outputs = model(input_ids=ids, **pixels)
     return outputs.image_embeds @ outputs.text_embeds.T
+
+
+def logit_factor(folder):
+    """By which, as the card of an exported classifier says, its logits give the calibrated probabilities."""
+    _, stated, rest = (folder / "README.md").read_text().partition("logits times ")
+    return float(rest.split()[0].rstrip(".")) if stated else 1

@@ -31,7 +31,7 @@ def table(keys: Mapping[str, Key]) -> str:
     for name, key in keys.items():
         default = key.default if isinstance(key.default, str) else json.dumps(key.default)
         notes = [key.doc]
-        if key.choices:
+        if key.choices and (key.type is str or key.is_list):
             notes.append(", ".join(f"`{choice}`" for choice in key.choices) + (" or a list." if key.is_list else "."))
         if key.kinds:
             notes.append(f"({', '.join(key.kinds)})")

@@ -15,7 +15,7 @@ import pytest
 import torch
 import transformers as hf
 from mock_hub import COMMIT, mock_hub
-from outside_models import cosines
+from outside_models import cosines, logit_factor
 from PIL import Image
 from run.test_adapt import adapt
 from safetensors.torch import load, load_file
@@ -190,17 +190,24 @@ def test_an_adapter_on_the_hub_and_an_export_from_part_of_a_download(hub, data, 
 def test_an_exported_classifier_has_its_crop_its_classes_and_its_lower_case(
     outside, data, tmp_path, monkeypatch, family
 ):
-    result = adapt("classes", outside[family], data, tmp_path / "run", "TASKS.classification.CROP 0.75")
+    keys = "TASKS.classification.CROP 0.75" + " TASKS.classification.MAX_LENGTH 40" * (family == "clip")
+    result = adapt("classes", outside[family], data, tmp_path / "run", keys)
     export_task(result, out := tmp_path / "out")
     image = Image.fromarray(torch.randint(256, (40, 56, 3), generator=torch.manual_seed(0)).byte().numpy())
-    texts, ours = ["A Red Wall", "BLUE"], Predictor.from_pretrained(result)
-    found = ours.match(image, texts, task="classification")[0]
-    expected = cosines(hf.AutoModel.from_pretrained(out), out, [image], texts)
-    assert_close(torch.tensor([list(found.values())]), expected, atol=1e-4, rtol=0)
+    ours = Predictor.from_pretrained(result)
+    found = ours.classify(image)[0]
+    template, case = ours.model.config.card("classification").template, str.upper if family == "siglip" else str
+    texts = [template.format(case(label)) for label in found]
+
+    def check(model, folder):
+        logits = cosines(model, folder, [image], texts) * model.logit_scale.exp() * logit_factor(out)
+        assert_close(logits.softmax(dim=1), torch.tensor([list(found.values())]), atol=2e-3, rtol=0)
+
+    check(hf.AutoModel.from_pretrained(out), out)
     if family == "siglip":
         export_task(result, tmp_path / "adapter", format="peft")
         monkeypatch.chdir(tmp_path / "adapter")
-        assert_close(cosines(peft.AutoPeftModel.from_pretrained("."), ".", [image], texts), expected, atol=1e-4, rtol=0)
+        check(peft.AutoPeftModel.from_pretrained("."), ".")
     card, text = ours.model.config.card("classification"), (out / "README.md").read_text()
     assert "pipeline_tag: zero-shot-image-classification" in text
     assert repr(list(card.label_texts or card.labels)) in text and repr(card.template) in text
@@ -235,4 +242,7 @@ def test_the_code_on_an_adapter_s_card_gives_our_probabilities(outside, data, tm
     *setup, call = code.replace("FOLDER_OR_HUB_ID", ".").splitlines()
     exec("\n".join(setup), names := {})
     found = {each["label"]: each["score"] for each in eval(call, names)}
+    found = dict(
+        zip(found, (torch.tensor([*found.values()]).log() * logit_factor(out)).softmax(0).tolist(), strict=True)
+    )
     assert found == pytest.approx(Predictor.from_pretrained(result).classify("a.jpg")[0], abs=1e-4)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from outside_models import cosines
+from outside_models import cosines, logit_factor
 from PIL import Image
 from test_adapt import load
 from torch.testing import assert_close
@@ -144,6 +144,21 @@ def test_experts_start_from_the_fit_and_a_task_can_gain_a_class(fitted, data, tm
     assert list(Predictor.from_pretrained(tmp_path / "run").classify(pictures(data))[0]) == ["amber", "green", "red"]
 
 
+def test_an_earlier_fit_does_not_vouch_for_its_own_pictures(fitted, tmp_path):
+    teach(fitted, fitted.parent / "classes", tmp_path, "NAME classification")
+    name = "predictions/classification.likely_wrong.json"
+    (first,), (again,) = (json.loads((run / name).read_text()) for run in (fitted, tmp_path))
+    assert again == pytest.approx(first, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_an_onnx_export_keeps_the_fit(fitted, data, tmp_path):
+    pytest.importorskip("onnxruntime")
+    assert main(["export", str(fitted), "--out", str(tmp_path / "onnx")]) == 0
+    ours, exported = (Predictor.from_pretrained(each).classify(pictures(data)) for each in (fitted, tmp_path / "onnx"))
+    assert_close(table(exported), table(ours), atol=1e-3, rtol=0)
+
+
 def test_a_folded_model_keeps_the_fit(fitted, data, tmp_path):
     fold(fitted, tmp_path / "folded")
     ours, folded = (Predictor.from_pretrained(each).classify(pictures(data)) for each in (fitted, tmp_path / "folded"))
@@ -154,12 +169,11 @@ def test_a_folded_model_keeps_the_fit(fitted, data, tmp_path):
 @pytest.mark.parametrize("format", ["transformers", "peft"])
 def test_a_plain_export_gives_the_fitted_probabilities(fitted, outside, data, tmp_path, format):
     export_task(fitted, tmp_path, format=format)
-    theirs, card = load(hf.AutoModel, tmp_path, outside["siglip"], format), (tmp_path / "README.md").read_text()
+    theirs = load(hf.AutoModel, tmp_path, outside["siglip"], format)
     texts = [f"This is a photo of {colour}." for colour in COLOURS]
-    factor = float(card.split("logits times ")[1].split()[0].rstrip(".")) if "logits times" in card else 1
     logits = cosines(theirs, tmp_path, [Image.open(x) for x in pictures(data)], texts) * theirs.logit_scale.exp()
     expected = table(Predictor.from_pretrained(fitted).classify(pictures(data)))
-    assert_close((factor * logits).softmax(dim=1), expected, atol=2e-3, rtol=0)
+    assert_close((logit_factor(tmp_path) * logits).softmax(dim=1), expected, atol=2e-3, rtol=0)
     assert table(
         Predictor.from_pretrained(tmp_path).classify(pictures(data), COLOURS, template="This is a photo of {}.")
     ).argmax(dim=1).tolist() == [0, 1, 2]

@@ -126,7 +126,7 @@ def test_name_names_a_task_or_continues_one(two, data, tmp_path):
         "colours"
     }
     file = data / "classes/red/0.png"
-    assert same.classify(file, task="classification")[0] == pytest.approx(first.classify(file)[0], abs=1e-5)
+    assert same.embed(file, task="classification").allclose(first.embed(file, task="classification"), atol=1e-5)
     with pytest.raises(InputError, match="NAME is for a config that trains one task"):
         run(data, tmp_path, ["caption", "vqa"], "NAME x")
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from uniperceiver.data import Record
-from uniperceiver.data.contents import Contents
+from uniperceiver.data.contents import Contents, Digests
 from uniperceiver.data.splits import share_of
 from uniperceiver.errors import InputError
 from uniperceiver.files import write_json
@@ -32,14 +32,21 @@ _SHOWN = 10
 logger = logging.getLogger(__name__)
 
 
-def fit_classes(trainer: Trainer) -> Doubts:
-    """Set each classifier to a fit to the features that the model has now."""
+def fit_classes(trainer: Trainer, inherited: Digests) -> Doubts:
+    """Set each classifier to a fit to the features that the model has now.
+
+    A task that is continued starts from its earlier fit, unless that has seen any of these pictures: it would then
+    vouch for them in every fold. `inherited` says what the starting model was trained on.
+    """
     doubts = {}
     for data, task in _fitted(trainer):
         records = _readable(trainer, share_of(data.train, _MOST_PICTURES / len(data.train)))
         logger.info("Fitting the classes of %s to the features of %d pictures.", data.name, len(records))
         features, named, prior = _encode(trainer, task, records)
         labels, contents = task.label_indices(records), Contents(records, trainer.mesh.data)
+        if contents.of(records) & inherited.get(f"trained/{data.name}", set()):
+            logger.info("It was taught some of them before, so its classes are fitted anew, to these pictures alone.")
+            prior = named
         probe = fit_probe(features, labels, prior, [contents(each) for each in records])
         _set_vectors(trainer, data.name, probe.vectors, named)
         chances = probe.held_out.softmax(dim=1)

@@ -87,11 +87,11 @@ def train(
                 return _evaluate(config, folder, resume, task_types, device, files)
             config, start = begin(config, folder, comm.world())
             with _on_first_rank(writing(config, folder, training_files(config), files)):
-                earlier_run = start.folder and start.folder.parent
+                earlier_run, inherited = start.folder and start.folder.parent, inherited_digests(config, start)
                 with _on_first_rank(written_data(files)):
                     config, trainer, digests, edited = _build_trainer(config, start, resume, task_types, device)
                     del start  # It would keep a second copy of the weights.
-                    before, doubts = _start(config, trainer, digests, edited)
+                    before, doubts = _start(config, trainer, digests, inherited, edited)
                 trainer.train()
                 scores = _finish(config, trainer, before, earlier_run)
                 report_doubts(trainer, doubts)
@@ -135,7 +135,9 @@ def _build_trainer(
     return config, trainer, digests, bool(own) and note_edits(splits, own)
 
 
-def _start(config: Config, trainer: Trainer, digests: Digests, edited: bool) -> tuple[Scores, Doubts]:
+def _start(
+    config: Config, trainer: Trainer, digests: Digests, inherited: Digests, edited: bool
+) -> tuple[Scores, Doubts]:
     """Score the starting model, fit its classes, go on from a checkpoint, and record how the run is set up."""
     folder, world, tasks = trainer.folder, comm.world(), trainer.tasks.values()
     first = [data for data in tasks if config.EVAL.BEFORE or (config.MODEL.WEIGHTS and not data.train)]
@@ -147,7 +149,7 @@ def _start(config: Config, trainer: Trainer, digests: Digests, edited: bool) -> 
     elif first:
         logger.info("Scoring the starting model.")
         before = trainer.evaluator.write_scores(first, scored.parent, step=0)
-    doubts = fit_classes(trainer)
+    doubts = fit_classes(trainer, inherited)
     trainer.resume()
     was_finished = on_first(world, (folder / "model" / storage.WEIGHTS).exists)
     if edited and was_finished and trainer.is_done:
