@@ -32,11 +32,12 @@ BENCHMARKS: dict[str, tuple[Callable[[torch.device, torch.dtype, Path], Contende
     "vlm": (chat.vlm, 7),
     "vlm_int8": (chat.vlm_int8, 7),
     "adapt": (chat.adapt, 5),
-    "serve": (serving.contenders, 1),
+    "serve": (partial(serving.contenders, 16, 8), 1),
+    "extract_llama": (partial(serving.contenders, 1, 1), 3),
 }
 """What makes the contenders, `ours` and `peer` among them, and how often each is timed."""
 CPU_ONLY = ("int8", "vlm_int8")
-BY_NAME_ONLY = ("serve",)
+BY_NAME_ONLY = ("serve", "extract_llama")
 """`all` leaves out those that need another program."""
 
 

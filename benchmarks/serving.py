@@ -1,11 +1,11 @@
 """`uniperceiver serve` against llama.cpp's server, with the same SmolVLM-256M, tiles and number of tokens."""
 
-import os
 import random
+import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count, repeat
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +15,20 @@ from chat import adapted
 from forms import GOODS
 from PIL import Image, ImageDraw, ImageFont
 from plain import NAME
-from timing import Contenders
+from timing import WARM_UPS, Contenders
 
 from uniperceiver import UniPerceiver
 from uniperceiver.families.repository import Repository
 from uniperceiver.model import Decoding
 
-RECEIPTS, CLIENTS, TOKENS = int(os.environ.get("RECEIPTS", 16)), 8, 80
+TOKENS = 80
+_CONTEXT = 512
 WIDTHS = (440, 480, 620)
 """At a height of 1,100 pixels these give 3, 3 and 5 views, much as SROIE's receipts do."""
 
 
-def contenders(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders:
-    """Both sides have 8-bit weights. Every call has new receipts, so that neither server's cache helps."""
+def contenders(receipts: int, clients: int, device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders:
+    """All sides have 8-bit weights. Ollama, which has a llama.cpp of its own, takes part if it is on PATH."""
     from uniperceiver.export.llama_cpp import write_gguf
 
     start, processor = adapted()
@@ -35,24 +36,33 @@ def contenders(device: torch.device, dtype: torch.dtype, scratch: Path) -> Conte
     card = replace(start.config.tasks[0], resolution=1024, enlarge=True, prompt=prompt, decoding=decoding)
     for part in (UniPerceiver(replace(start.config, tasks=(card,)), start.state_dict()), processor):
         part.save_pretrained(scratch / "model")
-    write_gguf(scratch, Repository(NAME), {}, card, processor, int8=True)  # Merging the experts changes no shape.
-    peer, ours = servers.llama_cpp(scratch, CLIENTS, 512), servers.ours(scratch / "model", "int8", "--device", "cpu")
-    return {"ours": _load(ours, card.name, {}), "peer": _load(peer, card.name, {"ignore_eos": True})}
+    # Merging the experts would change no shape. Ollama cannot be told to write on, so the end token loses its weights.
+    base = Repository(NAME)
+    head, end = base.tensors()["lm_head.weight"].float(), start.config.text.end_id
+    endless = {"lm_head": (-head[end][None], (torch.arange(len(head)) == end).float()[:, None])}
+    write_gguf(scratch, base, endless, card, processor, int8=True)
+    started = {
+        "peer": servers.llama_cpp(scratch, clients, _CONTEXT),
+        "ours": servers.ours(scratch / "model", "--dtype", "int8", "--device", "cpu"),
+    }
+    if shutil.which("ollama"):
+        started["ollama"] = servers.ollama(scratch, clients, _CONTEXT, card.name)
+    prompt_tokens: dict[int, int] = {}
+    return {name: _load(each, card.name, receipts, clients, prompt_tokens) for name, each in started.items()}
 
 
-def _load(client: Any, task: str, options: dict[str, Any]) -> Callable[[], object]:
-    numbers = count()
+def _load(server: Any, task: str, receipts: int, clients: int, prompt_tokens: dict[int, int]) -> Callable[[], object]:
+    """Every call has new receipts, so that no cache helps. One that is not timed has only one."""
+    numbers, sizes = count(), chain([1] * WARM_UPS, repeat(receipts))
 
     def ask(number: int) -> None:
-        messages = servers.about(_receipt(number))
-        reply = client.chat.completions.create(
-            model=task, messages=messages, max_tokens=TOKENS, temperature=0, extra_body=options
-        )
-        assert reply.usage.completion_tokens == TOKENS
+        usage = servers.ask(server, task, _receipt(number), TOKENS).usage
+        expected = prompt_tokens.setdefault(number, usage.prompt_tokens), TOKENS
+        assert (usage.prompt_tokens, usage.completion_tokens) == expected, "The servers did not do the same work."
 
     def run() -> object:
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            return list(pool.map(ask, [next(numbers) for _ in range(RECEIPTS)]))
+        with ThreadPoolExecutor(clients) as pool:
+            return list(pool.map(ask, [next(numbers) for _ in range(next(sizes))]))
 
     return run
 

@@ -107,15 +107,18 @@ def test_a_task_that_llama_cpp_would_show_other_pictures_is_refused_with_its_cur
 
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp on PATH")
 def test_llama_cpp_gives_our_probabilities(taught, tmp_path):
-    """In one colour and the shape of its grid, the picture is the same under any way of resizing."""
-    Image.new("RGB", (48, 48), (200, 90, 30)).save(file := tmp_path / "a.png")
+    """The picture has the shape of its grid, and is so smooth that any way of resizing gives the same overview."""
+    slope = Image.linear_gradient("L")
+    colours = [each.resize((48, 48)) for each in (slope, slope.rotate(90), slope.rotate(180))]
+    Image.merge("RGB", colours).save(file := tmp_path / "a.png")
     picture = {
         "type": "image_url",
         "image_url": {"url": f"data:image/png;base64,{b64encode(file.read_bytes()).decode()}"},
     }
     request = {"messages": [{"role": "user", "content": [picture]}], "max_tokens": 1, "logprobs": True}
+    request["grammar"] = 'root ::= "a"'  # The likeliest token may be a part of a character, which it cannot send.
     files = ["-m", taught / "f16/model.gguf", "--mmproj", taught / "f16/mmproj.gguf"]
-    command = ["llama-server", *files, "--host", "./a.sock", *shlex.split("-c 512 -t 1 -fa off")]
+    command = ["timeout", "60", "llama-server", *files, "--host", "./a.sock", *shlex.split("-c 512 -t 1 -fa off")]
     with open(tmp_path / "log", "w") as log, chdir(tmp_path):
         server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
@@ -123,7 +126,9 @@ def test_llama_cpp_gives_our_probabilities(taught, tmp_path):
             assert any(client.get("/health").is_success or time.sleep(0.1) for _ in range(100))
             found = client.post("/v1/chat/completions", json=request).json()["choices"][0]["logprobs"]["content"]
         finally:
-            server.kill()
+            server.terminate()
             server.wait()
-    (expected,) = Predictor.from_pretrained(taught / "model").caption(file, max_tokens=1)
-    assert [each["logprob"] for each in found] == pytest.approx(expected.logprobs, abs=0.01)
+    mirrored = Image.open(file).transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    right, wrong = Predictor.from_pretrained(taught / "model").caption([file, mirrored], max_tokens=1)
+    likeliest = pytest.approx(found[0]["top_logprobs"][0]["logprob"], abs=0.01)
+    assert right.logprobs[0] == likeliest != wrong.logprobs[0]
