@@ -20,7 +20,7 @@ test: install
 
 gpu: install
 	$(BIN)/python -m pytest -m gpu
-	$(BIN)/python benchmarks/run.py all --device cuda --dtype bf16 --repeats 20
+	$(BIN)/python benchmarks/run.py all --device cuda --dtype bf16
 
 lint: install
 	$(BIN)/ruff check .

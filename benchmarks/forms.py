@@ -15,6 +15,8 @@ from PIL import Image, ImageDraw, ImageFont
 GOODS = ["bolts", "nuts", "washers", "hinges", "screws", "brackets", "rivets", "springs", "clamps", "hooks", "nails"]
 NOTES = ["urgent", "fragile", "call first", "back door", "second floor"]
 SPLITS = {"train": 100, "val": 20, "test": 50}
+WIDTHS = (440, 480, 620)
+"""At a height of 1,100 pixels these give 3, 3 and 5 views, much as SROIE's receipts do."""
 
 
 def draw_form(draw: random.Random, path: Path) -> dict[str, Any]:
@@ -32,6 +34,15 @@ def draw_form(draw: random.Random, path: Path) -> dict[str, Any]:
             pen.text((left + 220 * column, top + step * number), str(cell), 0, font)
     page.save(path)
     return fields
+
+
+def draw_receipt(number: int) -> Image.Image:
+    draw, page = random.Random(number), Image.new("L", (WIDTHS[number % len(WIDTHS)], 1100), 245)
+    pen, font = ImageDraw.Draw(page), ImageFont.load_default(22)
+    for top in range(20, 1070, 30):
+        pen.text((15, top), f"{draw.randrange(10**8):08d} {draw.choice(GOODS).upper()}", 0, font)
+        pen.text((page.width - 15, top), f"{draw.randint(1, 9)} x {draw.random() * 99:.2f}", 0, font, anchor="ra")
+    return page
 
 
 def main() -> None:

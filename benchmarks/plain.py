@@ -25,28 +25,29 @@ def load(dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
     return model, AutoProcessor.from_pretrained(NAME, do_image_splitting=False)
 
 
-def asked(processor: Any, image: Image.Image, prompt: str = PROMPT) -> Any:
+def asked(processor: Any, images: list[Image.Image], prompt: str = PROMPT) -> Any:
     messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}]
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
-    return processor(text=text, images=[image], return_tensors="pt")
+    return processor(text=[text] * len(images), images=[[each] for each in images], padding=True, return_tensors="pt")
 
 
-def with_lora(model: Any) -> Any:
+def with_lora(model: Any, rank: int = 8) -> Any:
     from peft import LoraConfig, get_peft_model
 
-    return get_peft_model(model, LoraConfig(r=8, target_modules=r".*text_model.*\.(q|k|v|o|gate|up|down)_proj"))
+    return get_peft_model(model, LoraConfig(r=rank, target_modules=r".*text_model.*\.(q|k|v|o|gate|up|down)_proj"))
 
 
 def embedded(model: Any, ids: Tensor, features: Tensor) -> Tensor:
-    """ids [B, L] to [B, L, D], with image features [B, 64, D] in their places."""
+    """ids [B, L] to [B, L, D], with image features [tiles, 64, D] in their places."""
     vectors = model.get_input_embeddings()(ids)
     vectors[ids == model.config.image_token_id] = features.flatten(0, 1).to(vectors)
     return vectors
 
 
 def caption(file: Path) -> None:
-    model, processor = load()
-    inputs = asked(processor, Image.open(file))
+    has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16") and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    model, processor = load(torch.bfloat16 if has_bf16 else torch.float32)
+    inputs = asked(processor, [Image.open(file)]).to(model.dtype)
     written = model.generate(**inputs, max_new_tokens=64)[0, inputs.input_ids.shape[1] :]
     print(processor.decode(written, skip_special_tokens=True))
 
@@ -55,7 +56,7 @@ def adapt(file: Path) -> None:
     """Image features are computed once. The held-out photos are captioned before, and after each epoch."""
     (model, processor), rows = load(), [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()]
     for row in rows:
-        inputs = asked(processor, Image.open(row["file"]))
+        inputs = asked(processor, [Image.open(row["file"])])
         with torch.no_grad():
             (tokens,) = model.get_image_features(inputs.pixel_values, inputs.pixel_attention_mask).pooler_output
         row["features"] = tokens.view(1, -1, tokens.shape[-1])

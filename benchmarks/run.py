@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import chat
+import documents
 import int8
 import models
 import serving
@@ -32,11 +33,18 @@ BENCHMARKS: dict[str, tuple[Callable[[torch.device, torch.dtype, Path], Contende
     "vlm": (chat.vlm, 7),
     "vlm_int8": (chat.vlm_int8, 7),
     "adapt": (chat.adapt, 5),
+    "embed": (chat.embed, 1),
+    "first_answer": (chat.first_answer, 3),
+    "extract_one": (partial(documents.extract, 1), 5),
+    "extract": (partial(documents.extract, 16), 1),
+    "many_tasks": (documents.many_tasks, 1),
+    "adapt_fields": (documents.adapt_fields, 1),
+    "teach": (documents.teach, 1),
     "serve": (partial(serving.contenders, 16, 8), 1),
     "extract_llama": (partial(serving.contenders, 1, 1), 3),
 }
 """What makes the contenders, `ours` and `peer` among them, and how often each is timed."""
-CPU_ONLY = ("int8", "vlm_int8")
+CPU_ONLY = ("int8", "vlm_int8", "first_answer")
 BY_NAME_ONLY = ("serve", "extract_llama")
 """`all` leaves out those that need another program."""
 

@@ -1,21 +1,19 @@
 """`uniperceiver serve` against llama.cpp's server, with the same SmolVLM-256M, tiles and number of tokens."""
 
-import random
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import chain, count, repeat
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import servers
 import torch
 from chat import adapted
-from forms import GOODS
-from PIL import Image, ImageDraw, ImageFont
+from forms import draw_receipt
 from plain import NAME
-from timing import WARM_UPS, Contenders
+from timing import Contenders
 
 from uniperceiver import UniPerceiver
 from uniperceiver.families.repository import Repository
@@ -23,8 +21,6 @@ from uniperceiver.model import Decoding
 
 TOKENS = 80
 _CONTEXT = 512
-WIDTHS = (440, 480, 620)
-"""At a height of 1,100 pixels these give 3, 3 and 5 views, much as SROIE's receipts do."""
 
 
 def contenders(receipts: int, clients: int, device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders:
@@ -52,25 +48,17 @@ def contenders(receipts: int, clients: int, device: torch.device, dtype: torch.d
 
 
 def _load(server: Any, task: str, receipts: int, clients: int, prompt_tokens: dict[int, int]) -> Callable[[], object]:
-    """Every call has new receipts, so that no cache helps. One that is not timed has only one."""
-    numbers, sizes = count(), chain([1] * WARM_UPS, repeat(receipts))
+    """Every call has new receipts, so that no cache helps."""
+    numbers = count()
 
     def ask(number: int) -> None:
-        usage = servers.ask(server, task, _receipt(number), TOKENS).usage
+        usage = servers.ask(server, task, draw_receipt(number), TOKENS).usage
         expected = prompt_tokens.setdefault(number, usage.prompt_tokens), TOKENS
         assert (usage.prompt_tokens, usage.completion_tokens) == expected, "The servers did not do the same work."
 
     def run() -> object:
         with ThreadPoolExecutor(clients) as pool:
-            return list(pool.map(ask, [next(numbers) for _ in range(next(sizes))]))
+            return list(pool.map(ask, [next(numbers) for _ in range(receipts)]))
 
+    ask(next(numbers))
     return run
-
-
-def _receipt(number: int) -> Image.Image:
-    draw, page = random.Random(number), Image.new("L", (WIDTHS[number % len(WIDTHS)], 1100), 245)
-    pen, font = ImageDraw.Draw(page), ImageFont.load_default(22)
-    for top in range(20, 1070, 30):
-        pen.text((15, top), f"{draw.randrange(10**8):08d} {draw.choice(GOODS).upper()}", 0, font)
-        pen.text((page.width - 15, top), f"{draw.randint(1, 9)} x {draw.random() * 99:.2f}", 0, font, anchor="ra")
-    return page

@@ -27,7 +27,9 @@ from uniperceiver.data.splits import evenly_spaced, share_of
 from uniperceiver.inference.evaluator import evaluate
 from uniperceiver.run.build_solver import build_solver_config
 from uniperceiver.run.train import build
+from uniperceiver.store import DiskStore
 from uniperceiver.tasks.base import Cache, TaskData
+from uniperceiver.tasks.frozen import Frozen
 from uniperceiver.training.image_cache import cache_images
 from uniperceiver.training.loader import load_steps
 from uniperceiver.training.solver import SolverConfig
@@ -86,9 +88,10 @@ def prepare(recipe: str, learned: Sequence[Record], scored: Sequence[Record], ou
     keys += f" EVAL.BEFORE false MOE.LAYERS all MODEL.DEVICE cpu MODEL.WEIGHTS {START}"
     config = load_config(f"adapt/{recipe}", [*keys.split(), "DATA", str(file), "OUTPUT_DIR", str(out / recipe)])
     sharded, _, (data,) = build(config)
-    images = cache_images(sharded.model, [data], Path(os.environ["UNIPERCEIVER_CACHE"]), torch.float32)
-    data = replace(data, task=data.task.for_evaluation(None, Cache(images)))
-    return Stage(recipe, config, data, Cache(images), build_solver_config(config, sharded.model.config, [data]))
+    frozen = Frozen(sharded.model, DiskStore(), ["tower"])
+    cache = Cache(frozen, cache_images(frozen, [data]))
+    data = replace(data, task=data.task.for_evaluation(None, cache))
+    return Stage(recipe, config, data, cache, build_solver_config(config, sharded.model.config, [data]))
 
 
 def scores(model: UniPerceiver, stages: Sequence[Stage]) -> dict[str, float]:

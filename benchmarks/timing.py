@@ -9,20 +9,20 @@ from typing import Any
 import torch
 
 Contenders = dict[str, Callable[[], object]]
-WARM_UPS = 2
 
 
 def medians(contenders: Mapping[str, Callable[[], object]], repeats: int, device: torch.device) -> dict[str, float]:
-    """Seconds, after `WARM_UPS` calls of each that do not count."""
+    """Seconds, after two calls of each that do not count. Work so long that it is timed once warms itself up."""
+    skipped = 2 * (repeats > 1)
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for turn in range(repeats + WARM_UPS):
+    for turn in range(repeats + skipped):
         for name in list(contenders)[:: 1 if turn % 2 else -1]:
             began = time.perf_counter()
             contenders[name]()
             if device.type != "cpu":
                 torch.accelerator.synchronize(device)
             times[name].append(time.perf_counter() - began)
-    return {name: median(some[WARM_UPS:]) for name, some in times.items()}
+    return {name: median(some[skipped:]) for name, some in times.items()}
 
 
 def hardware(device: torch.device) -> dict[str, Any]:

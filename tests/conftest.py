@@ -14,6 +14,13 @@ def pytest_configure(config):
     os.environ.pop("UNIPERCEIVER_CACHE", None)
 
 
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    """The folder of a cache of encoded pictures that only this test uses."""
+    monkeypatch.setenv("UNIPERCEIVER_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache/frozen"
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder that holds `data/` (real labelled data) and `reference/` (the original's outputs)."""

@@ -6,12 +6,15 @@ MODEL:
 
 MOE:
   RANK: 16
+  NUM_EXPERTS: 1
+  TOP_K: 1
   # A document has three times the tokens of its fields, and those then need no backward pass.
   SEGMENTS: text
 
 TASKS:
   fields:
     TYPE: fields
+    DTYPE: int8
     BATCH_SIZE: 2
     # Confidence is calibrated on these, so a small set spares more of them.
     VAL_FRACTION: 0.15

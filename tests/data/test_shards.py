@@ -111,13 +111,12 @@ def test_ranks_and_their_workers_share_out_shards(data, both, tmp_path):
     several.assert_same_run(tmp_path, tmp_path / "plain")
 
 
-def test_members_share_the_image_cache_with_plain_files(data, both, tmp_path, monkeypatch):
-    monkeypatch.setenv("UNIPERCEIVER_CACHE", str(tmp_path / "cache"))
+def test_members_share_the_image_cache_with_plain_files(data, both, tmp_path, store):
     frozen = tower(tmp_path / "tower")
     projects.run(data, tmp_path, ["caption"], f"{frozen} TASKS.caption.DATA {both[3]}/captions")
-    entries = sorted((tmp_path / "cache").glob("*/*"))
+    entries = sorted(store.glob("*.safetensors"))
     projects.run(data, tmp_path / "plain", ["caption"], frozen)
-    assert len(entries) == 21 and sorted((tmp_path / "cache").glob("*/*")) == entries
+    assert len(entries) == 2 * 21 and sorted(store.glob("*.safetensors")) == entries
     assert_same_run(tmp_path, tmp_path / "plain")
 
 

@@ -51,9 +51,10 @@ def test_embedded_texts_give_the_cosines_of_match_for_clips(data, tmp_path, capl
     assert not torch.allclose(predictor.embed(texts="a red wall"), texts) and "media='video'" in caplog.text
 
 
-def test_an_image_that_opens_with_a_word_is_not_cached_while_that_learns(outside, data, tmp_path):
+def test_an_image_that_opens_with_a_word_is_not_cached_while_that_learns(outside, data, tmp_path, store):
     sizes = "MODEL.WIDTH null MODEL.HEADS null MODEL.IMAGE.SIZE null MODEL.IMAGE.PATCH null"
     keys = f"MODEL.INIT.IMAGE {outside['siglip']} MODEL.FREEZE image MODEL.LEAD marker {sizes} SOLVER.MAX_ITER 1"
     projects.run(data, tmp_path / "learns", ["retrieval"], keys)
+    assert not any(store.glob("*.safetensors"))
     projects.run(data, tmp_path / "frozen", ["retrieval"], f"{keys} MODEL.FREEZE [image,embeddings.text]")
-    assert [(tmp_path / name / "run/cache").exists() for name in ("learns", "frozen")] == [False, True]
+    assert any(store.glob("*.safetensors"))

@@ -21,7 +21,8 @@ from uniperceiver.model import Clips
 from uniperceiver.model.captions import image_route, word_route
 from uniperceiver.moe import matmul
 from uniperceiver.segments import Route, Segment
-from uniperceiver.training.text_cache import TextCache
+from uniperceiver.store import DiskStore
+from uniperceiver.tasks.frozen import Frozen
 
 DATA = {"captions": "captions.jsonl", "answers": "questions.jsonl", "classes": "classes", "search": "captions.jsonl"}
 NAMES = {"captions": "caption", "answers": "vqa", "classes": "classification", "search": "retrieval"}
@@ -70,12 +71,10 @@ def test_adding_a_task_changes_no_earlier_one_by_a_bit(stages, data):
     for task, model in stages.items():
         assert outputs(stages["retrieval"], data, task).equal(outputs(model, data, task)), task
     assert not outputs(stages["caption"], data, "caption").allclose(outputs(stages["base"], data, "base"))
-    weights = UniPerceiver.from_pretrained(stages["vqa"]).state_dict()
-    assert all(value[0].all() for name, value in weights.items() if ".reuse_" in name)  # It drew on the caption's.
 
 
 @pytest.mark.skipif(not matmul.uses_onednn(torch.zeros(1)), reason="needs oneDNN")
-def test_a_chat_model_packs_its_merged_weights_once_and_writes_the_same(stages, data, monkeypatch):
+def test_a_chat_model_packs_its_base_weights_once_and_writes_the_same(stages, data, monkeypatch):
     expected = outputs(stages["caption"], data, "caption")
     monkeypatch.setattr(matmul, "_LEAST_WEIGHTS", 1)
     assert_close(outputs(stages["caption"], data, "caption"), expected, atol=1e-4, rtol=0)
@@ -85,7 +84,7 @@ def test_a_chat_model_packs_its_merged_weights_once_and_writes_the_same(stages, 
     )
     with torch.no_grad():
         image, words = (each[-1] for each in encoder.routing(routes).choices.values())
-    assert image is words and all(isinstance(each, matmul.Packed) for each in words)
+    assert image is words and all(isinstance(each.base, matmul.Packed) for each in words)
 
 
 def test_a_pretrained_model_scores_words_as_its_source_does(stages, monkeypatch):
@@ -121,12 +120,15 @@ def test_step_zero_reads_clips_as_the_starting_model_does(outside, data, tmp_pat
 def test_cached_texts_give_the_plain_features_and_a_damaged_one_is_encoded_again(contrastive, tmp_path):
     predictor = Predictor.from_pretrained(contrastive["siglip"].parents[1] / "first")
     model, route = predictor.model, Route.of("retrieval", "text", reads=("image",), target=True)
-    cache, texts = TextCache(model, tmp_path, torch.float32), predictor.processor(text=LABELS)["input_ids"]
+    cache, texts = (
+        Frozen(model, store := DiskStore(tmp_path), ["texts"]).texts,
+        predictor.processor(text=LABELS)["input_ids"],
+    )
     with torch.no_grad():
         expected = model.encode([Segment(texts, route)])
         for rows in ([0, 1], [2, 1, 0], [0, 1, 2]):
             assert_close(model.encode([cache(Segment(texts[rows], route))]), expected[rows])
-            files = sorted(cache.folder.iterdir())
+            files = sorted(store.files())
             assert len(files) == len(rows) and all(load_file(file) for file in files)
             files[0].write_bytes(b"cut")
 
@@ -167,7 +169,7 @@ def test_a_dense_model_of_our_own_stays_available_as_base(data, tmp_path):
 def test_cached_equals_uncached_and_resumed_equals_uninterrupted(outside, data, tmp_path, recipe, family, request):
     whole = request.getfixturevalue("stages")["caption"] if recipe == "captions" else None
     whole = whole or request.getfixturevalue("contrastive")["siglip"].parents[1] / "first/model"
-    assert any(whole.parent.glob("cache/*/*.safetensors"))
+    assert DiskStore().files()
     keys = "DATALOADER.CACHE_IMAGES false SOLVER.CHECKPOINT_PERIOD 3"
     adapt(recipe, outside[family], data, tmp_path, keys)
     shutil.rmtree(tmp_path / "model")

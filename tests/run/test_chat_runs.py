@@ -15,9 +15,9 @@ from uniperceiver.cli import main
 from uniperceiver.config import load_config, train
 from uniperceiver.fields import confidence
 from uniperceiver.model.captions import image_route
+from uniperceiver.model.encoder import Encoder
 from uniperceiver.segments import Segment
 from uniperceiver.tasks import fields
-from uniperceiver.training.picture_cache import PictureCache
 
 SIZES = [(20, 60), (10, 10), (50, 22), (40, 40)]
 SHORT = "SOLVER.PATIENCE 0 SOLVER.MAX_ITER 3 SOLVER.EVAL_PERIOD 3 SOLVER.PRECISION fp32 SOLVER.LOG_PERIOD 1"
@@ -92,20 +92,18 @@ def test_layouts_change_nothing(chats, tmp_path):
         assert_same(tmp_path / name, plain)
 
 
-def test_experts_on_the_text_alone(chats, tmp_path, monkeypatch):
+def test_experts_on_the_text_alone(chats, tmp_path, monkeypatch, store):
     """The picture's keys are the base model's: kept or not, under any layout, and after folding."""
     start, rows, plain = chats
-    run_each(start, rows, tmp_path, {"text": "MOE.SEGMENTS text"})
-    questions, kept, read = (
-        [each for each in map(chat, range(12)) if len(each["messages"]) == 2],
-        [],
-        PictureCache._keys_values,
+    run_each(start, rows, tmp_path, {"text": "MOE.SEGMENTS text DATALOADER.CACHE_IMAGES false"})
+    questions, passes, prefill = [x for x in map(chat, range(12)) if len(x["messages"]) == 2], [], Encoder.prefill
+    monkeypatch.setattr(
+        Encoder, "prefill", lambda self, parts, *rest: passes.append(parts) or prefill(self, parts, *rest)
     )
-    monkeypatch.setattr(PictureCache, "_keys_values", lambda *given: kept.append(read(*given)) or kept[-1])
     layouts = {"kept": "MOE.SEGMENTS text", "anew": "MOE.SEGMENTS text DATALOADER.CACHE_IMAGES false"}
     run_each(start, write_rows(tmp_path / "questions", questions), tmp_path, layouts)
     assert_same(tmp_path / "kept", tmp_path / "anew")
-    assert len(set(map(id, kept))) <= len(questions) < len(kept)
+    assert 0 < sum(len(parts[0]) for parts in passes if len(parts) == 1) <= len(questions)  # Each picture once.
     on_ranks(2, run_each, start, rows, tmp_path, {"split": "MOE.SEGMENTS text PARALLEL.PIPELINE 2 SOLVER.ACCUMULATE 2"})
     assert_same(tmp_path / "split", tmp_path / "text")
     fold(tmp_path / "text", tmp_path / "folded")
@@ -133,11 +131,10 @@ def test_experts_in_the_image_tower_take_cached_tiles(chats, tmp_path):
     assert_same(tmp_path / "cached", tmp_path / "plain")
 
 
-def test_a_damaged_cache_entry_is_made_again(chats, tmp_path, monkeypatch):
-    monkeypatch.setenv("UNIPERCEIVER_CACHE", str(tmp_path / "cache"))
+def test_a_damaged_cache_entry_is_made_again(chats, tmp_path, store):
     run_each(*chats[:2], tmp_path, {"first": ""})
-    for entry in (tmp_path / "cache").rglob("*.safetensors"):
-        entry.write_bytes(entry.read_bytes()[:-200] + bytes(200))
+    for entry in store.glob("*.safetensors"):
+        entry.write_bytes(entry.read_bytes()[:-16] + bytes(16))
     run_each(*chats[:2], tmp_path, {"second": ""})
     assert_same(tmp_path / "second", chats[2])
 

@@ -23,11 +23,12 @@ def tower(folder, seed=0):
     return f"{frozen} MODEL.IMAGE.NORMALIZE_MEMORY true MOE.LAYERS all SOLVER.TASKS_PER_STEP 0"
 
 
-def test_cached_training_equals_uncached_and_leaves_the_tower_alone(data, tmp_path):
+def test_cached_training_equals_uncached_and_leaves_the_tower_alone(data, tmp_path, store):
     overrides = f"{tower(tmp_path / 'tower')} MODEL.DROPOUT 0.2"
-    run(data, tmp_path / "cached", TASKS, overrides)
     run(data, tmp_path / "plain", TASKS, f"{overrides} DATALOADER.CACHE_IMAGES false")
-    assert len(list((tmp_path / "cached/run/cache").glob("*/*"))) == 21 and not (tmp_path / "plain/run/cache").exists()
+    assert not store.exists()
+    run(data, tmp_path / "cached", TASKS, overrides)
+    assert len(list(store.glob("*.safetensors"))) == 2 * 21 and store.stat().st_mode & 0o77 == 0  # A note for each.
     for cached, plain in zip(logged(tmp_path / "cached"), logged(tmp_path / "plain"), strict=True):
         assert (cached["loss"], cached["grad_norm"]) == pytest.approx((plain["loss"], plain["grad_norm"]), rel=1e-3)
     trained = UniPerceiver.from_pretrained(tmp_path / "plain/run").encoder.blocks[1].branch("image")
@@ -36,8 +37,7 @@ def test_cached_training_equals_uncached_and_leaves_the_tower_alone(data, tmp_pa
     )
 
 
-def test_entries_are_keyed_by_weights_preprocessing_and_content(data, tmp_path, monkeypatch):
-    monkeypatch.setenv("UNIPERCEIVER_CACHE", str(tmp_path / "cache"))
+def test_entries_are_keyed_by_weights_preprocessing_and_content(data, tmp_path, monkeypatch, store):
     data, counts, encode = shutil.copytree(data, tmp_path / "data"), [], Encoder.encode_image
     monkeypatch.setattr(Encoder, "encode_image", lambda self, image: counts.append(len(image)) or encode(self, image))
 
@@ -48,11 +48,11 @@ def test_entries_are_keyed_by_weights_preprocessing_and_content(data, tmp_path, 
 
     overrides = tower(tmp_path / "tower")
     assert (encoded("first", overrides), encoded("again", f"{overrides} SEED 1")) == (21, 0)
-    next((tmp_path / "cache").glob("*/*")).write_bytes(b"cut")
+    max(store.iterdir(), key=lambda each: each.stat().st_size).write_bytes(b"cut")
     assert encoded("damaged", overrides) == 1
     Image.new("RGB", (16, 16), "white").save(data / "classes/red/0.png")
     assert encoded("edited", overrides) == 1
-    assert encoded("cropped", f"{overrides} TASKS.caption.CROP 0.5") == 21
+    assert encoded("cropped", f"{overrides} TASKS.caption.CROP 0.5") == 20  # The white one looks as it did.
     assert encoded("other", tower(tmp_path / "other_tower", seed=1)) == 21
     assert encoded("augmented", f"{overrides} TASKS.caption.AUGMENT.FLIP 0.5") == 0
 

@@ -28,7 +28,7 @@ def add_device_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def add_dtype_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dtype", default="float32", help="float32 (the default), bfloat16 or float16")
+    parser.add_argument("--dtype", help="float32, bfloat16, float16 or int8; by default as each task was taught")
 
 
 def add_out_folder_argument(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +41,7 @@ def add_predictor_arguments(parser: argparse.ArgumentParser) -> None:
     add_dtype_argument(parser)
     parser.add_argument("--batch-size", type=int, default=16, metavar="N")
     parser.add_argument("--as", dest="trained_task", metavar="NAME", help="the task to use, or `base` for none")
+    parser.add_argument("--cache", action="store_true", help="keep the encoded pictures on disk, as training does")
     parser.add_argument("--json", action="store_true", help="print one JSON object per line")
 
 
@@ -52,7 +53,7 @@ def load_predictor(options: argparse.Namespace) -> "Predictor":
     if "LOCAL_RANK" in os.environ and torch.cuda.is_available():  # Under torchrun, each rank has a GPU of its own.
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     return Predictor.from_pretrained(
-        options.model, device=options.device, dtype=options.dtype, batch_size=options.batch_size
+        options.model, device=options.device, dtype=options.dtype, batch_size=options.batch_size, cache=options.cache
     )
 
 

@@ -1,6 +1,7 @@
-"""`uniperceiver export` and `fold`."""
+"""`uniperceiver export`, `fold` and `combine`."""
 
 import argparse
+import os
 
 from uniperceiver.cli.common import add_model_argument, add_out_folder_argument, add_plugin_argument, load_task_types
 from uniperceiver.cli.output import emit
@@ -86,4 +87,21 @@ def fold(options: argparse.Namespace) -> int:
         f"On random inputs, its features are within {result.difference:.0e} of the source's.",
     ]
     emit(options.json, {"out": str(options.out), **result._asdict()}, "\n".join(lines))
+    return 0
+
+
+def add_combine_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", nargs="+", metavar="MODEL", help="results or adapters; NAME=MODEL renames a task")
+    add_out_folder_argument(parser)
+    parser.add_argument("--without", nargs="+", default=[], metavar="TASK", help="tasks to leave out")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_plugin_argument(parser)
+
+
+def combine(options: argparse.Namespace) -> int:
+    from uniperceiver.inference import combining
+
+    models = [x if "=" not in x or os.path.exists(x) else tuple(x.split("=", 1)) for x in options.models]
+    names = combining.combine(models, options.out, without=options.without, task_types=load_task_types(options.plugin))
+    emit(options.json, {"out": str(options.out), "tasks": names}, f"Wrote {options.out} for {', '.join(names)}.")
     return 0

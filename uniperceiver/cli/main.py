@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from uniperceiver import __version__
 from uniperceiver.cli import (
     app,
+    cache,
     chat,
     check_data,
     convert,
@@ -33,6 +34,7 @@ _COMMANDS = (
     ("match", "Compare images and clips with texts.", predict.add_match_arguments, predict.match),
     ("answer", "Answer a question about images and clips.", predict.add_answer_arguments, predict.answer),
     ("extract", "Read documents into JSON, with a confidence.", predict.add_extract_arguments, predict.extract),
+    ("run", "Do several tasks from one look at each file.", predict.add_run_arguments, predict.run),
     ("chat", "Talk with a chat model about pictures and documents.", chat.add_arguments, chat.run),
     ("classify-text", "Choose among labels for sentences.", predict.add_classify_text_arguments, predict.classify_text),
     ("fill", "Suggest words for each [MASK] in a text.", predict.add_fill_arguments, predict.fill),
@@ -40,6 +42,7 @@ _COMMANDS = (
     ("score", "Score captions in COCO's files.", evaluate.add_score_arguments, evaluate.score),
     ("check-data", "Find problems in data before a long run.", check_data.add_arguments, check_data.run),
     ("convert", "Turn a checkpoint of the original into a model folder.", convert.add_arguments, convert.run),
+    ("combine", "Make one model of tasks that were taught apart.", export.add_combine_arguments, export.combine),
     ("fold", "Keep only the dense weights that some tasks use.", export.add_fold_arguments, export.fold),
     (
         "export",
@@ -47,6 +50,7 @@ _COMMANDS = (
         export.add_export_arguments,
         export.export,
     ),
+    ("cache", "Show or clear the cache of encoded pictures.", cache.add_arguments, cache.run),
     ("index", "Embed a folder of photos and clips for search.", search.add_index_arguments, search.index),
     ("search", "Find indexed files by text or by example.", search.add_search_arguments, search.search),
     ("inspect", "Write an HTML report on a run or a model.", inspection.add_inspect_arguments, inspection.inspect),

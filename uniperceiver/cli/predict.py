@@ -1,4 +1,4 @@
-"""`uniperceiver caption`, `classify`, `match`, `answer`, `extract`, `classify-text` and `fill`."""
+"""`uniperceiver caption`, `classify`, `match`, `answer`, `extract`, `run`, `classify-text` and `fill`."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from textwrap import indent
 from typing import Any
 
 from uniperceiver.cli.common import add_predictor_arguments, load_predictor
@@ -17,9 +18,13 @@ from uniperceiver.fields.values import leaves
 from uniperceiver.inputs.media_files import find_media
 from uniperceiver.progress import ProgressBar
 
-_REQUEST = ("trained_task", "prompt", "question", "answers", "labels", "template", "texts", "schema")
+_REQUEST = ("trained_task", "prompt", "question", "answers", "labels", "template", "texts", "schema", "tasks")
+_KEYS = {"caption": "caption", "vqa": "answer", "fields": "fields", "classification": "scores", "retrieval": "scores"}
 _DOUBTS = {"familiar": "unlike the training pictures", "fits": "no label fits"}
 _REMARKS = ("finish_reason", *_DOUBTS)
+
+Key = str | dict[str, str]
+"""What holds the result in a row, or that of each of several tasks."""
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +49,14 @@ def _add_limits(parser: argparse.ArgumentParser) -> None:
 def add_extract_arguments(parser: argparse.ArgumentParser) -> None:
     _add_files(parser)
     parser.add_argument("--schema", type=Path, metavar="FILE", help="a JSON Schema; by default the one that was taught")
+    _add_limits(parser)
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_files(parser)
+    parser.add_argument("--tasks", nargs="+", required=True, metavar="NAME")
+    parser.add_argument("--question", help="for the tasks that answer one")
+    parser.add_argument("--texts", nargs="+", metavar="TEXT", help="for the tasks that match texts")
     _add_limits(parser)
 
 
@@ -124,8 +137,19 @@ def extract(options: argparse.Namespace) -> int:
     return _for_files(options, "fields", predict, names)
 
 
+def run(options: argparse.Namespace) -> int:
+    if options.trained_task is not None:
+        raise InputError("`run` takes its tasks from --tasks, so leave --as out.")
+    if options.out is not None and options.out.suffix.lower() == ".csv":
+        raise InputError("The rows of `run` are nested, so --out needs a .jsonl file.")
+    predictor, asked = load_predictor(options), {"question": options.question, "texts": options.texts}
+    keys = {name: _KEYS[card.kind] for name, card in predictor.cards(options.tasks, **asked).items()}
+    limits = {"max_tokens": options.max_tokens, "resolution": options.resolution}
+    return _for_files(options, keys, partial(predictor.run, tasks=options.tasks, **asked, **limits))
+
+
 def _for_files(
-    options: argparse.Namespace, key: str, predict: Callable[[list[Any]], Sequence[Any]], names: list[str] | None = None
+    options: argparse.Namespace, key: Key, predict: Callable[[list[Any]], Sequence[Any]], names: list[str] | None = None
 ) -> int:
     """Give a result for each page as it comes. A bad one is reported and passed over, and the status is then 1.
 
@@ -136,12 +160,15 @@ def _for_files(
 
     request = {name: value for name, value in vars(options).items() if name in _REQUEST}
     request["model"] = os.path.realpath(options.model) if os.path.exists(options.model) else options.model
-    out = None if options.out is None else RowFile(options.out, key, request, names)
+    out = (
+        None if options.out is None else RowFile(options.out, key if isinstance(key, str) else "tasks", request, names)
+    )
     failed = out.earlier_errors if out else 0
     files = islice(
         find_media(options.files), int(os.environ.get("RANK", 0)), None, int(os.environ.get("WORLD_SIZE", 1))
     )
-    pages = (page for file in files for page in ([file] if key == "fields" else pages_of(file)))
+    is_whole = "fields" in ([key] if isinstance(key, str) else key.values())
+    pages = (page for file in files for page in ([file] if is_whole else pages_of(file)))
     waiting = (page for page in pages if not (out and out.has(_place(page))))
     if out:
         logger.info(
@@ -174,17 +201,23 @@ def _place(page: Any) -> dict[str, Any]:
     return {"file": str(page.source), "page": page.number} if hasattr(page, "number") else {"file": str(page)}
 
 
-def _outcome(key: str, result: Any) -> dict[str, Any]:
+def _outcome(key: Key, result: Any) -> dict[str, Any]:
     if isinstance(result, InputError):
         return {"error": str(result)}
+    if isinstance(key, dict):
+        return {"tasks": {name: _outcome(own, result[name]) for name, own in key.items()}}
     row = {"fields": result.fields, "confidence": result.confidence} if key == "fields" else {key: result}
     return row | {name: value for name in _REMARKS if (value := getattr(result, name, None)) is not None}
 
 
-def _as_text(name: str, key: str, result: Any, options: argparse.Namespace) -> str:
+def _as_text(name: str, key: Key, result: Any, options: argparse.Namespace) -> str:
+    if isinstance(key, dict):
+        return "\n".join(
+            [name, *(indent(_as_text(task, own, result[task], options), "  ") for task, own in key.items())]
+        )
     name += "".join(f" ({doubt})" for flag, doubt in _DOUBTS.items() if getattr(result, flag, None) is False)
     if key == "scores":
-        return ranked(name, result, None if getattr(options, "labels", None) or hasattr(options, "texts") else 5)
+        return ranked(name, result, None if getattr(options, "labels", None) or getattr(options, "texts", None) else 5)
     if key != "fields":
         return f"{name}: {result}"
     values = {at: json.dumps(value, ensure_ascii=False) for at, value in leaves(result.fields).items()}

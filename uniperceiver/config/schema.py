@@ -205,6 +205,7 @@ TASK_KEYS: dict[str, Key] = {
     "TEMPERATURE": Key(str, None, "The name of its learned temperature. By default one per type."),
     "EXTRA_METRICS": Key(str, [], "`METEOR` or `SPICE`, which need Java and the `coco` extra.", kinds=("caption",)),
     "RESOLUTION": Key(int, None, "The longest side of a picture, in pixels, before a chat model cuts it into tiles. The tile's side is one view. By default questions and fields follow the data, and other tasks take one view.", low=1, kinds=(*_GENERATING, "classification", "fields")),
+    "DTYPE": Key(str, None, "With `int8`, a CPU runs the frozen layers and all predictions of this task in that, and the model stores the choice. By default `float32`, or what a continued task had.", ("float32", "int8")),
     "CROP": Key(float, None, "The share of the short side that evaluation keeps. By default the starting model's, or 1.", low=0.1, high=1, kinds=_VISUAL),
 
     "DECODE.BEAMS": Key(int, 3, "Beams; 1 is greedy.", low=1, high=1024, kinds=_GENERATING),

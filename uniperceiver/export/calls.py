@@ -107,7 +107,7 @@ class GraphEncoder:
             kind = "caption_first_step" if unfilled or forms == ("probe",) else "caption_step"
         return self._call(kind, segments, cache)["features" if project else "states"]
 
-    def encode_tiles(self, tiles: Tiles) -> Tiles:
+    def encode_tiles(self, tiles: Tiles, task: str) -> Tiles:
         """The graph that reads a prompt holds the image tower too."""
         return tiles
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from uniperceiver.families.repository import ADAPTER_CONFIG, CONFIG, SETTINGS, Repository
 from uniperceiver.files import read_json, write_json
-from uniperceiver.loading.adapters import ADAPTER_WEIGHTS, Updates
+from uniperceiver.loading.adapters import ACTIVATION, ADAPTER_WEIGHTS, Updates
 from uniperceiver.loading.folder import WEIGHTS, Reference
 from uniperceiver.tensor_files import write_tensors
 
@@ -27,7 +27,10 @@ def write_transformers(folder: Path, base: Repository, updates: Updates) -> None
     write_json(folder / CONFIG, config)
 
 
-def write_peft(folder: Path, base: Repository, updates: Updates, source: Reference, model_class: str) -> None:
+def write_peft(
+    folder: Path, base: Repository, updates: Updates, source: Reference, model_class: str, activation: list[int]
+) -> None:
+    """With `activation`, the adapter applies only from those tokens on."""
     _copy_settings(folder, base, without=_MODEL_FILES)
     tensors = {
         f"base_model.model.{name}.lora_{letter}.weight": factor.clone()
@@ -40,7 +43,8 @@ def write_peft(folder: Path, base: Repository, updates: Updates, source: Referen
     settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "rank_pattern": others, "alpha_pattern": others}
     settings |= {"target_modules": list(updates), "base_model_name_or_path": source.id, "revision": source.commit}
     settings |= {"auto_mapping": {"base_model_class": model_class, "parent_library": "transformers"}}
-    write_json(folder / ADAPTER_CONFIG, settings | {"task_type": None, "inference_mode": True})
+    settings |= {ACTIVATION: activation, "task_type": "CAUSAL_LM"} if activation else {"task_type": None}
+    write_json(folder / ADAPTER_CONFIG, settings | {"inference_mode": True})
 
 
 def _copy_settings(folder: Path, base: Repository, without: tuple[str, ...]) -> None:

@@ -71,11 +71,11 @@ class ExportedModel(UniPerceiver):
         model: str | os.PathLike[str],
         *,
         device: torch.device | str = "cpu",
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype | None = torch.float32,
         revision: str | None = None,
         hub_options: HubOptions = NO_OPTIONS,
     ) -> "ExportedModel":
-        if torch.device(device).type != "cpu" or dtype != torch.float32:
+        if torch.device(device).type != "cpu" or dtype not in (None, torch.float32):
             raise InputError(
                 f"{model} is an exported model, which runs on the CPU in the precision that it was exported in. "
                 "Leave out the device and dtype, or use the model that it came from."

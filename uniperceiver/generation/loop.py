@@ -1,5 +1,6 @@
 """The one decoding loop. Replies join and leave its batch at any step. K beams, V tokens, F feature width."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import compress
@@ -15,6 +16,7 @@ from uniperceiver.generation.reply import Reply
 from uniperceiver.layers.attention import KVCache
 from uniperceiver.model import captions
 from uniperceiver.model.config import ModelConfig
+from uniperceiver.model.prepared import Mixed
 from uniperceiver.model.routing import Routing
 from uniperceiver.segments import Route, Segment
 
@@ -40,10 +42,10 @@ class Stepper(Protocol):
 
 
 class Decoder:
-    """Generates for one task. The model must be in evaluation mode, with gradients off.
+    """Generates for `task`, and in the same batch for any other that has the same `UniPerceiver.batch_key`.
 
-    Every reply has `beams` beams. Unless a connector turns their pictures into text, those in the batch at one time
-    have equally many frames.
+    The model must be in evaluation mode, with gradients off. Every reply has `beams` beams. Unless a connector turns
+    their pictures into text, those in the batch at one time have equally many frames.
 
     Args:
         scorer: from features [n, F] to logits [n, V].
@@ -52,31 +54,34 @@ class Decoder:
     def __init__(self, encoder: Stepper, task: str, scorer: Callable[[Tensor], Tensor], beams: int = 1) -> None:
         self.encoder, self.config, self.task, self.scorer = encoder, encoder.config, task, scorer
         self.beams = beams
-        self.routing = encoder.routing([captions.image_route(task), captions.word_route(task)])
         self.replies: list[Reply] = []
-        self._cache: KVCache | None = None
+        self._routings: dict[str, Routing] = {}
+        self._mixed: Mixed | None = None
+        self._last: tuple[list[str], Routing] | None = None
+        self._caches: list[KVCache] = []
+        """The batch's, and those that will join it at the next step."""
         self._device = torch.device("cpu")
 
     def add(self, prefix: Sequence[Segment], replies: Sequence[Reply]) -> None:
         """Read the rows of `prefix`, give each of their `replies` its first token, and let them join the batch."""
         room = min(max((reply.limit for reply in replies), default=0) + 1, _FIRST_ROOM) * self.beams
         cache, self._device = KVCache(self.config.depth, room, groups=self.beams), prefix[0].device
-        self.encoder.prefill(prefix, self.routing, cache)
+        for reply in replies:
+            reply.task = prefix[0].route.task
+        self.encoder.prefill(prefix, self._routing([prefix[0].route.task]), cache)
         if self.config.tower("text").rotary:  # A table of positions starts anew with the reply.
             assert cache.visible is not None
             for reply, used in zip(replies, cache.visible[:, 0].sum(dim=1).tolist(), strict=True):
                 reply.limit = min(reply.limit, self.config.text.max_length - used)
         joining = self._advance(list(replies), cache, is_first=True)
-        if self._cache is not None and self.replies:
-            self._cache.join(cache)
-        else:
-            self._cache = cache
+        self._caches = [*self._caches, *[cache] * bool(joining)] if self.replies else [cache]
         self.replies += joining
 
     def step(self) -> list[Reply]:
         """Take every reply one step on, and return them. Those that have finished leave the batch."""
-        assert self._cache is not None
-        advanced, self.replies = self.replies, self._advance(self.replies, self._cache, is_first=False)
+        if len(self._caches) > 1:
+            self._caches = [KVCache.joined(self._caches)]
+        advanced, self.replies = self.replies, self._advance(self.replies, self._caches[0], is_first=False)
         return advanced
 
     def finish(self) -> None:
@@ -84,10 +89,24 @@ class Decoder:
         while comm.all_reduce_max([len(self.replies)], self.encoder.group)[0]:
             self.step()
 
+    def _routing(self, tasks: list[str]) -> Routing:
+        """For a batch whose rows belong to these tasks."""
+        if len(set(tasks)) == 1:
+            if (task := tasks[0]) not in self._routings:
+                self._routings = {task: self.encoder.routing([captions.image_route(task), captions.word_route(task)])}
+            return self._routings[task]
+        if self._last is None or self._last[0] != tasks:
+            routes = [captions.word_route(task) for task in tasks]
+            if self._mixed is None or not set(routes) <= set(self._mixed.routes):
+                self._mixed = Mixed(self.encoder.prepared, list(dict.fromkeys(routes)))  # type: ignore[attr-defined]
+            self._last = tasks, self._mixed.routing(routes)
+        return self._last[1]
+
     def _advance(self, replies: list[Reply], cache: KVCache, *, is_first: bool) -> list[Reply]:
         """Returns those that go on."""
-        segments, ready = self._feed(replies, is_first)
-        parents = pick(ready, self._logits(segments, cache).unflatten(0, (len(ready), self.beams)))
+        tasks = [reply.task for reply in replies] or [self.task]
+        segments, ready = self._feed(replies, tasks[0], is_first)
+        parents = pick(ready, self._logits(segments, cache, tasks).unflatten(0, (len(ready), self.beams)))
         if self.beams > 1:
             cache.follow(parents)
         staying = [row for row, reply in enumerate(replies) if reply.finish_reason is None]
@@ -95,7 +114,7 @@ class Decoder:
             cache.select(self._tensor(staying, (len(staying),)))
         return [replies[row] for row in staying]
 
-    def _feed(self, replies: list[Reply], is_first: bool) -> tuple[list[Segment], list[Reply]]:
+    def _feed(self, replies: list[Reply], task: str, is_first: bool) -> tuple[list[Segment], list[Reply]]:
         """The tokens that the model has yet to read, and the replies that are then ready for their next one.
 
         Forced tokens go in together, as far as that leaves the step no dearer than reading the weights makes it.
@@ -111,7 +130,7 @@ class Decoder:
             reply.fed += count
         shape, is_ready = (len(replies), self.beams * width), [a == b for a, b in zip(counts, unread, strict=True)]
         last = None if is_first else self._tensor(ids, shape)
-        segments = captions.next_step(self.config, self.task, last, self._tensor(positions, shape))
+        segments = captions.next_step(self.config, task, last, self._tensor(positions, shape))
         if width > 1 or not all(is_ready):  # Only a reply with one beam is forced. No group sees its padding.
             ends = torch.tensor(counts).clamp(min=1)[:, None]
             groups = (torch.arange(width) < ends).long().to(self._device) - 1
@@ -134,7 +153,7 @@ class Decoder:
         """[B, texts]: the log-probability that each row of `prefix` goes on with each text. It is read once for all."""
         batch, device, beams, scores = len(prefix[0]), prefix[0].device, min(len(texts), _TEXTS_AT_ONCE), []
         start = KVCache(self.config.depth, room=(max(map(len, texts)) + 1) * beams, groups=beams)
-        self.encoder.prefill(prefix, self.routing, start)
+        self.encoder.prefill(prefix, self._routing([self.task]), start)
         for at in range(0, len(texts), beams):
             some = [torch.tensor(texts[min(index, len(texts) - 1)]) for index in range(at, at + beams)]
             ids = pad_sequence(some, batch_first=True, padding_value=-1).to(device).expand(batch, -1, -1)
@@ -146,12 +165,33 @@ class Decoder:
             scores.append(total.view(batch, beams))
         return torch.cat(scores, dim=1)[:, : len(texts)]
 
-    def _logits(self, segments: Sequence[Segment], cache: KVCache | None) -> Tensor:
-        features = self.encoder(segments, self.routing, cache, project=self.config.vocabulary == "encoded")
+    def _logits(self, segments: Sequence[Segment], cache: KVCache | None, tasks: list[str] | None = None) -> Tensor:
+        routing = self._routing(tasks or [self.task])
+        features = self.encoder(segments, routing, cache, project=self.config.vocabulary == "encoded")
         return self.scorer(features).float()
 
     def _tensor(self, values: Sequence[object], shape: tuple[int, ...]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self._device).view(shape)
+
+
+class Decoders:
+    """A `Decoder` for each set of tasks that can share a batch. Each takes in replies as others end, up to `rows`."""
+
+    def __init__(self, rows: float = math.inf) -> None:
+        self.rows, self._decoders = rows, dict[object, Decoder]()
+
+    def get(self, key: object, make: Callable[[], Decoder]) -> Decoder:
+        if key not in self._decoders:
+            self._decoders[key] = make()
+        return self._decoders[key]
+
+    def make_room(self, decoder: Decoder, rows: int) -> None:
+        while decoder.replies and len(decoder.replies) + rows > self.rows:
+            decoder.step()
+
+    def finish(self) -> None:
+        for decoder in self._decoders.values():
+            decoder.finish()
 
 
 def pick(replies: Sequence[Reply], logits: Tensor) -> Tensor:

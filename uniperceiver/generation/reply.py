@@ -43,6 +43,8 @@ class Reply:
         self.limit = decoding.max_tokens
         self.beams = [Beam(), *[Beam(score=-math.inf)] * (decoding.beams - 1)]
         self.finish_reason: FinishReason | None = None
+        self.task = ""
+        """The route that it is written on, once it is in a batch."""
         self.fed = 0
         """How many tokens of each beam the model has read. The next is picked when it has read them all."""
         self._forced = forced

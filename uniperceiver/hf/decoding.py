@@ -40,7 +40,7 @@ class Search:
         for rows, card, tiles, prompts in chats.groups(self.config, ids, mask, self.task):
             if any(each[-1] != self.config.text.marker_id for each in prompts):
                 raise InputError("To generate, end the conversation with the user's message, and give no suffix.")
-            states = self.model.encoder.encode_tiles(tiles)
+            states = self.model.encoder.encode_tiles(tiles, card.route_name)
             prefix = captions.conversation_segments(self.config, card.route_name, states, prompts)
             found |= dict(zip(rows, self._run(card, prefix, [ids[at, mask[at]].tolist() for at in rows]), strict=True))
         return [reply for row in sorted(found) for reply in found[row]]

@@ -111,7 +111,7 @@ class UniPerceiverModel(PreTrainedModel):
         if config is not None and config.architecture != stored.architecture:
             raise InputError(f"The architecture is fixed by the weights in {folder}. Train from them to change it.")
         precision = torch.float32 if dtype is None or dtype == "auto" else pick_dtype(dtype)
-        stored.name_or_path, stored.dtype = str(model), precision
+        stored.name_or_path, stored.dtype = str(model), torch.float32 if precision == torch.int8 else precision
         options = cache_options(hub_options)
         loaded = cls(UniPerceiver.from_pretrained(folder, device=device, dtype=precision, hub_options=options), stored)
         freeze_earlier_tasks(loaded.model)

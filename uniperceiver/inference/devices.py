@@ -15,6 +15,7 @@ _DTYPES = {
     "float32": torch.float32,
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
+    "int8": torch.int8,
     "fp32": torch.float32,
     "bf16": torch.bfloat16,
     "fp16": torch.float16,

@@ -15,6 +15,8 @@ from uniperceiver.families.table import whole_model
 from uniperceiver.families.towers import source_layers
 from uniperceiver.files import atomic_folder, vacant_folder, write_json
 from uniperceiver.inference.plain_classifier import with_classifier
+from uniperceiver.inputs.conversation import Conversation
+from uniperceiver.inputs.views import as_tiles
 from uniperceiver.loading import storage
 from uniperceiver.loading.adapters import TASK_FILE, Updates
 from uniperceiver.loading.folder import WEIGHTS, Reference, read_config
@@ -24,8 +26,8 @@ from uniperceiver.loading.model_card import write_task_card
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.model import ModelConfig, TaskCard, evaluating
 from uniperceiver.moe import Decision, FusedExperts
-from uniperceiver.segments import Route
-from uniperceiver.tasks import TASK_TYPES, Classification, task_class
+from uniperceiver.segments import Route, first_tensor
+from uniperceiver.tasks import TASK_TYPES, Caption, Classification, task_class
 from uniperceiver.tensor_files import read_tensors
 
 _FORMATS = ("transformers", "peft", "gguf")
@@ -60,8 +62,7 @@ def export_task(
         raise InputError(f"--int8 applies to ONNX and GGUF, not to --format {format}.")
     out, folder = vacant_folder(out), find_folder(model)
     config, source = read_config(folder), Reference.of(first := storage.lineage(folder)[-1])
-    taught = [card for card in config.tasks if config.experts.stages and config.experts.stages_of(card.route_name)]
-    if source is None or not taught or config.experts.folded:
+    if source is None or not (taught := taught_cards(config)):
         raise InputError(
             f"{model} is not an outside model with low-rank experts, so it has no form in {format}. The adapt/ recipes "
             "make such models; `export` without --format writes any model as ONNX."
@@ -71,12 +72,13 @@ def export_task(
     loaded, processor = UniPerceiver.from_pretrained(folder), UniPerceiverProcessor.from_pretrained(folder)
     with evaluating(loaded):
         ours = _merged_updates(loaded, folder, first)
-        doer, remarks = task_class(TASK_TYPES[card.kind], config)(card, config, processor), []
-        ours |= _expert_updates(loaded, doer.routes())
+        doer, remarks = task_class(TASK_TYPES[card.kind], config)(card, config, processor), list[str]()
+        ours |= expert_updates(loaded, doer.routes())
         if isinstance(doer, Classification) and card.fitted:
             ours, remarks = with_classifier(ours, loaded, doer)
     layers = source_layers(config, family := whole_model(base))
     updates = {theirs: (a, b[rows]) for name, (a, b) in ours.items() for theirs, rows in layers[name].items()}
+    activation = _activation(loaded, processor, card)
     with atomic_folder(out) as temporary:
         if format == "gguf":
             import_extra("gguf", "gguf", "Writing GGUF")
@@ -84,7 +86,7 @@ def export_task(
 
             write_gguf(temporary, base, updates, card, processor, int8=int8)
         elif format == "peft":
-            write_peft(temporary, base, updates, source.seen_from(out), family.model_class)
+            write_peft(temporary, base, updates, source.seen_from(out), family.model_class, activation)
             described = {
                 "base": asdict(source.seen_from(out)),
                 "task": asdict(replace(card, route="", temperature="", fitted=False)),
@@ -94,8 +96,31 @@ def export_task(
             write_transformers(temporary, base, updates)
         if format != "gguf":
             notes = family.export_inputs(temporary, card, processor.image_format, processor.tokenizer)
-            write_task_card(temporary, card, source, format, [*notes, *remarks], chat=config.chat is not None)
+            write_task_card(
+                temporary,
+                card,
+                source,
+                format,
+                [*notes, *remarks],
+                chat=config.chat is not None,
+                activated=bool(activation),
+            )
     return ExportedTask(card.name, source.id, len(updates), max(len(a) for a, _ in updates.values()), card.prompt)
+
+
+def taught_cards(config: ModelConfig) -> list[TaskCard]:
+    """Those of the tasks that have low-rank experts of their own."""
+    experts = config.experts
+    return [x for x in config.tasks if experts.stages and not experts.folded and experts.stages_of(x.route_name)]
+
+
+def _activation(model: UniPerceiver, processor: UniPerceiverProcessor, card: TaskCard) -> list[int]:
+    """For a task that leaves pictures to the base weights, the tokens that follow those."""
+    if card.route_name not in model.config.experts.text_only:
+        return []
+    task = Caption(card, model.config, processor)
+    tiles = as_tiles(torch.zeros(1, 1, 1, 1))
+    return first_tensor(task.prefix(tiles, [Conversation.about(None, card.prompt)])[1].data)[0].tolist()
 
 
 def _choose(taught: list[TaskCard], name: str | None) -> TaskCard:
@@ -110,8 +135,13 @@ def _check_training(model: str | os.PathLike[str], config: ModelConfig, card: Ta
     reasons, keys, side = [], ["MODEL.WEIGHTS", str(model), "NAME", card.name], config.image.size
     if format == "gguf" and not (config.chat and config.generates(card.kind) and card.media == "image"):
         raise InputError(f"GGUF holds a chat model's replies about pictures, and the task {card.name} gives none.")
-    if card.route_name in config.experts.text_only:
-        reasons.append("reads pictures with the base weights and text with its own, and a plain model has one set")
+    if card.route_name in config.experts.text_only and (format != "peft" or card.kind == "vqa"):
+        lack = (
+            "PEFT needs a fixed text after the picture to tell them apart"
+            if format == "peft"
+            else "a plain model has one set"
+        )
+        reasons.append(f"reads pictures with the base weights and text with its own, and {lack}")
         keys += ["MOE.SEGMENTS", "all"]
     if format == "gguf" and not (card.enlarge and card.resolution > side):
         seen = "keeps small pictures small" if card.resolution > side else "sees one view of a picture"
@@ -144,8 +174,10 @@ def _merged_updates(model: UniPerceiver, folder: Path, base: Path) -> Updates:
     return updates
 
 
-def _expert_updates(model: UniPerceiver, routes: list[Route]) -> Updates:
-    config, choices = model.config, model.encoder.gates(routes).choices
+def expert_updates(model: UniPerceiver, routes: list[Route]) -> Updates:
+    """What the routes of one task add to each linear layer."""
+    config, routes = model.config, list(filter(model.config.experts.apply_to, routes))
+    choices = model.encoder.gates(routes).choices
     updates: Updates = {}
     for layer, block in enumerate(model.encoder.blocks):
         for tower in config.modalities_in(layer):

@@ -19,14 +19,16 @@ from uniperceiver.inputs.media_files import in_memory, is_file, is_video
 from uniperceiver.inputs.pages import Page
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import Media
+from uniperceiver.model.encoder import Encoder
 from uniperceiver.segments import Tiles
 from uniperceiver.tasks import Task
-from uniperceiver.tasks.familiarity import is_familiar, known_pictures, through_tower
+from uniperceiver.tasks.familiarity import is_familiar, known_pictures
 from uniperceiver.tasks.replies import Replying, warn_of_cut
-from uniperceiver.tasks.visuals import Visual, middle_view
+from uniperceiver.tasks.visuals import Visual, middle_view, read_ahead
 
 Inputs = ImageInput | Iterable[ImageInput]
 Result = TypeVar("Result")
+Seen = dict[object, list[Visual | InputError]]
 
 logger = logging.getLogger(__name__)
 
@@ -55,9 +57,12 @@ def in_batches(items: Sequence[Result], size: int) -> list[Sequence[Result]]:
 class MediaInputs:
     """Images and clips on their way through a prediction. A file that cannot be read stops no other."""
 
-    def __init__(self, inputs: Inputs, model: UniPerceiver | None = None) -> None:
-        """With a `model`, each result says whether its picture is `familiar` to the task."""
-        self.sources, self._model = listed(inputs), model
+    def __init__(self, inputs: Inputs, model: UniPerceiver | None = None, seen: Seen | None = None) -> None:
+        """With a `model`, each result says whether its picture is `familiar` to the task.
+
+        Several tasks that read the same inputs share `seen`, so that each file is decoded and encoded once.
+        """
+        self.sources, self._model, self._seen = listed(inputs), model, seen
         self.places: dict[Media, list[int]] = {}
         """Where the images, and the clips, are among the inputs. Each may go to another task."""
         for place, source in enumerate(self.sources):
@@ -69,30 +74,49 @@ class MediaInputs:
         self, media: Media, task: Task, batch_size: int, questions: Sequence[str] = ()
     ) -> Iterator[tuple[list[int], list[Visual]]]:
         """Decode and preprocess a batch at a time. Yields the places of the usable inputs, and their views."""
-        for some in in_batches(self.places[media], batch_size):
-            views, sources = {}, [self.sources[place] for place in some]
-            for place, source, read in zip(some, sources, task.visuals.views_of_all(sources), strict=True):
+        model, is_chat = self._model, bool(task.replies_in_words and task.config.chat)
+        is_known = model is not None and bool(known_pictures(model, task.card))
+        if is_chat and model is not None and isinstance(model.encoder, Encoder):
+            batch_size = min(batch_size, model.encoder.images_at_once)  # Tiles are large, and replies join one by one.
+        for some, reads in self._views(self.places[media], task, batch_size):
+            views = {}
+            for place, read in zip(some, reads, strict=True):
                 if isinstance(task, Replying) and isinstance(read, Tiles):
-                    asked = Conversation.about(source, questions[place] if questions else "")
-                    read = _if_it_fits(task, read, asked.with_instruction(task.card.prompt))
+                    read = _if_it_fits(task, read, self.conversation(place, task, questions))
                 if isinstance(read, InputError):
                     self._results[place] = read
                 else:
                     views[place] = read
-            if self._model is not None and known_pictures(self._model, task.card):
-                views = dict(zip(views, through_tower(self._model, list(views.values())), strict=True))
-                self._familiar |= {place: is_familiar(self._model, task.card, each) for place, each in views.items()}
+            if is_chat or is_known or self._seen is not None:
+                views = dict(zip(views, task.through_tower(list(views.values())), strict=True))
+            if model is not None and is_known:
+                self._familiar |= {place: is_familiar(model, task.card, each) for place, each in views.items()}
             if views:
                 yield list(views), list(views.values())
+
+    def conversation(self, place: int, task: Task, questions: Sequence[str] = ()) -> Conversation:
+        asked = Conversation.about(self.sources[place], questions[place] if questions else "")
+        return asked.with_instruction(task.card.prompt)
+
+    def _views(self, places: list[int], task: Task, size: int) -> Iterator[tuple[Sequence[int], list[Any]]]:
+        sources = [self.sources[place] for place in places]
+        if self._seen is None:
+            reads = (read for _, read in read_ahead(task.visuals, sources, size))
+            return zip(in_batches(places, size), reads, strict=True)
+        if (key := (task.visuals.view, *places)) not in self._seen:
+            self._seen[key] = task.visuals.views_of_all(sources)
+        return iter([(places, self._seen[key])])
 
     def keep(self, places: Sequence[int], results: Iterable[Any]) -> None:
         for place, result in zip(places, results, strict=True):
             self._results[place] = with_familiar(result, self._familiar.get(place))
 
+    def outcomes(self) -> list[Any]:
+        """In the order of the inputs: a result, or why there is none."""
+        return [self._results[place] for place in range(len(self.sources))]
+
     def results(self) -> list[Any]:
-        """In the order of the inputs."""
-        ordered = [self._results[place] for place in range(len(self.sources))]
-        warn_of_cut(ordered)
+        warn_of_cut(ordered := self.outcomes())
         if any(isinstance(result, InputError) for result in ordered):
             raise UnreadableInputs(ordered)
         return ordered

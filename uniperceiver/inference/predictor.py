@@ -2,10 +2,9 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from hashlib import sha256
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -14,11 +13,13 @@ from torch import Tensor
 
 from uniperceiver.data.records import Record, Source
 from uniperceiver.data.split_names import split_name
-from uniperceiver.errors import InputError, suggest
+from uniperceiver.errors import InputError, UnreadableInputs, suggest
 from uniperceiver.export import ExportedModel
 from uniperceiver.export.folder import is_exported
 from uniperceiver.fields.confidence import KNOWN_VALUES, Extraction, read_known
 from uniperceiver.fields.schema import infer_schema, read_schema
+from uniperceiver.generation.loop import Decoders
+from uniperceiver.generation.reply import Reply
 from uniperceiver.inference.abilities import (
     caveat,
     require_chat,
@@ -33,8 +34,10 @@ from uniperceiver.inference.inputs import (
     Inputs,
     MediaInputs,
     Result,
+    Seen,
     distinct,
     in_batches,
+    listed,
     listed_texts,
     records_to_score,
 )
@@ -48,10 +51,11 @@ from uniperceiver.model.cards import Media
 from uniperceiver.model.config import BASE
 from uniperceiver.model.encoder import evaluating
 from uniperceiver.model.weight_cache import WeightCache
-from uniperceiver.segments import Tiles
+from uniperceiver.store import DiskStore, MemoryStore
 from uniperceiver.tasks import (
     TASK_TYPES,
     VQA,
+    Cache,
     Caption,
     Classification,
     Evaluation,
@@ -65,12 +69,18 @@ from uniperceiver.tasks import (
 )
 from uniperceiver.tasks.base import media_of
 from uniperceiver.tasks.familiarity import is_familiar
+from uniperceiver.tasks.frozen import Frozen, frozen_parts
 from uniperceiver.tasks.labelled import EncodedLabels, LabelledTask
-from uniperceiver.tasks.replies import GeneratedText, warn_of_cut
+from uniperceiver.tasks.replies import GeneratedText, Replying, warn_of_cut
 from uniperceiver.tasks.visuals import TileLoader
 from uniperceiver.tasks.vqa import ChatVQA
 
 AnyTask = TypeVar("AnyTask", bound=Task)
+Writing = tuple[MediaInputs, Media, Replying, Sequence[str]]
+"""Inputs, which of them a task is to reply to, and any questions."""
+
+_FILES_AT_ONCE = 4
+"""For several tasks. What was made of them must still be in memory when the last task comes to them."""
 
 logger = logging.getLogger(__name__)
 
@@ -81,9 +91,12 @@ class Predictor:
     Inputs are images, documents or videos: as paths, bytes, open files, PIL images or arrays. Each method returns one
     result per input, in order.
     `task` names the stored task whose experts and settings to use, where the model has several that would do.
+    What frozen layers made of the last few pictures stays in memory. With `cache`, it goes to the cache on disk.
     """
 
-    def __init__(self, model: UniPerceiver, processor: UniPerceiverProcessor, *, batch_size: int = 16) -> None:
+    def __init__(
+        self, model: UniPerceiver, processor: UniPerceiverProcessor, *, batch_size: int = 16, cache: bool = False
+    ) -> None:
         if batch_size < 1:
             raise InputError(f"The batch size is {batch_size}, but must be at least 1.")
         config = model.config
@@ -94,7 +107,8 @@ class Predictor:
         """Where the model was loaded from."""
         self._announced: set[str] = set()
         self._texts: WeightCache[tuple[object, ...], Any] = WeightCache()
-        self._seen: WeightCache[tuple[bytes, bytes], Tiles] = WeightCache()
+        self.store = DiskStore() if cache else MemoryStore()
+        self.cache = Cache(Frozen(model, self.store, frozen_parts(model)))
 
     @classmethod
     def from_pretrained(
@@ -102,18 +116,22 @@ class Predictor:
         model: str | os.PathLike[str],
         *,
         device: str | torch.device | None = None,
-        dtype: str | torch.dtype = "float32",
+        dtype: str | torch.dtype | None = None,
         batch_size: int = 16,
+        cache: bool = False,
         revision: str | None = None,
     ) -> "Predictor":
         """Load a model folder or a Hugging Face id, by default onto the GPU if there is one.
 
         It is one of ours, or a SigLIP, CLIP or SmolVLM. An exported folder runs on ONNX Runtime, on the CPU.
+        With no `dtype`, each task runs in the one that it was taught in, and all else in float32.
         """
         folder = find_folder(at_revision(model, revision))
         kind, device = (ExportedModel, device or "cpu") if is_exported(folder) else (UniPerceiver, device)
-        loaded = kind.from_pretrained(folder, device=pick_device(device), dtype=pick_dtype(dtype))
-        predictor = cls(loaded, UniPerceiverProcessor.from_pretrained(folder), batch_size=batch_size)
+        loaded = kind.from_pretrained(
+            folder, device=pick_device(device), dtype=None if dtype is None else pick_dtype(dtype)
+        )
+        predictor = cls(loaded, UniPerceiverProcessor.from_pretrained(folder), batch_size=batch_size, cache=cache)
         predictor.folder = folder
         return predictor
 
@@ -136,14 +154,91 @@ class Predictor:
     ) -> list[GeneratedText]:
         """Options that are left out take the model's stored values. `temperature`, `top_k` or `top_p` samples."""
         options, files = dict(locals()), MediaInputs(inputs, self.model)
-        with evaluating(self.model):
-            for media in files.places:
-                card = with_prompt(self.model.config, self._card("caption", media, task), prompt)
-                captioner = self._task(Caption, card, options)
-                for places, pixels in files.read(media, captioner, self.batch_size):
-                    asked = [Conversation.about(files.sources[place], card.prompt) for place in places]
-                    files.keep(places, captioner.generate(self.model, pixels, asked, generator))
+        cards = {x: with_prompt(self.model.config, self._card("caption", x, task), prompt) for x in files.places}
+        self._write(((files, x, self._task(Caption, card, options), ()) for x, card in cards.items()), generator)
         return files.results()
+
+    def _write(self, work: Iterable[Writing], generator: torch.Generator | None = None) -> None:
+        """Replies join the batch as their pictures are read and others end, whatever task each belongs to."""
+        decoders, waiting = Decoders(self.batch_size), list[tuple[MediaInputs, int, Replying, Reply]]()
+
+        def keep_finished() -> None:
+            for files, place, task, reply in (each for each in waiting if each[3].finish_reason):
+                files.keep([place], [task.result(reply)])
+            waiting[:] = [each for each in waiting if not each[3].finish_reason]
+
+        with evaluating(self.model):
+            for files, media, task, questions in work:
+                for places, views in files.read(media, task, self.batch_size, questions):
+                    asked = [files.conversation(place, task, questions) for place in places]
+                    replies = task.begin(decoders, self.model, views, asked, generator)
+                    waiting += [(files, place, task, reply) for place, reply in zip(places, replies, strict=True)]
+                    keep_finished()
+            decoders.finish()
+        keep_finished()
+
+    def run(
+        self,
+        inputs: Inputs,
+        tasks: Sequence[str],
+        *,
+        question: str | None = None,
+        texts: Sequence[str] | None = None,
+        max_tokens: int | None = None,
+        resolution: int | None = None,
+    ) -> list[dict[str, Any]]:
+        """For each input and task, what that task's own method gives. The tasks share one look at each picture.
+
+        `question` is for those that answer, and `texts` for those that match.
+        """
+        cards, limits = self.cards(tasks, question, texts), {"max_tokens": max_tokens, "resolution": resolution}
+        config, sources, parts = self.model.config, listed(inputs), {name: list[MediaInputs]() for name in cards}
+        writers: dict[str, Replying] = {}
+        for name, card in cards.items():
+            if card.kind == "fields":
+                writers[name] = self.fields_task(None, name, max_tokens, resolution)
+            elif card.kind == "caption" or (card.kind == "vqa" and config.chat and not card.labels):
+                writers[name] = self._task(Caption if card.kind == "caption" else ChatVQA, card, limits)
+
+        def work() -> Iterator[Writing]:
+            for some in in_batches(sources, min(self.batch_size, _FILES_AT_ONCE)):
+                seen: Seen = {}
+                for name, card in cards.items():
+                    parts[name].append(files := MediaInputs(some, self.model, seen))
+                    questions = [str(question)] * len(some) if card.kind == "vqa" else []
+                    if name in writers:
+                        yield from ((files, media, writers[name], questions) for media in files.places)
+                    elif card.kind == "vqa":
+                        self._answer(files, questions, None, name, limits)
+                    elif card.kind == "classification":
+                        self._classify(files, None, None, name)
+                    else:
+                        self._match(files, texts or (), name)
+
+        self._write(work())
+        columns = [[result for files in own for result in files.outcomes()] for own in parts.values()]
+        rows: list[Any] = [dict(zip(cards, row, strict=True)) for row in zip(*columns, strict=True)]
+        rows = [next((each for each in row.values() if isinstance(each, InputError)), row) for row in rows]
+        warn_of_cut(sum(columns, []))
+        if any(isinstance(row, InputError) for row in rows):
+            raise UnreadableInputs(rows)
+        return rows
+
+    def cards(self, tasks: Sequence[str], question: str | None, texts: Sequence[str] | None) -> dict[str, TaskCard]:
+        """The tasks of `run`. `base` answers the question or matches the texts if there are any, and else captions."""
+        config, cards = self.model.config, {}
+        for name in distinct(tasks, "tasks"):
+            usual = "vqa" if question is not None else "retrieval" if texts else "caption"
+            kind = next((card.kind for card in config.tasks if card.name == name != BASE), usual)
+            cards[name] = self._card(kind, "image", name)
+            if kind not in ("caption", "vqa", "fields", "classification", "retrieval"):
+                raise InputError(f"The task {name} is of the type {kind}, which cannot be run on pictures here.")
+        for kind, option, value in (("vqa", "--question", question), ("retrieval", "--texts", texts)):
+            if (users := [name for name, card in cards.items() if card.kind == kind]) and value is None:
+                raise InputError(f"The task {users[0]} needs {option}.")
+            if value is not None and not users:
+                raise InputError(f"None of these tasks takes {option}.")
+        return cards
 
     def chat(
         self,
@@ -181,16 +276,7 @@ class Predictor:
         pictures = [loader.views(source) for source in asked.pictures]
         task.prefix(loader.join(pictures), [asked])  # A faulty conversation is refused before any encoding.
         with evaluating(self.model):
-            # A dialogue shows its pictures again with every turn.
-            keys = [(each.places.numpy().tobytes(), sha256(each.values.numpy().data).digest()) for each in pictures]
-            seen = self._seen.valid_for(self.model)
-            own = {
-                key: seen.get(key) or self.model.encoder.encode_tiles(each)
-                for key, each in zip(keys, pictures, strict=True)
-            }
-            seen.clear()
-            seen.update(own)
-            shown = loader.join([own[key] for key in keys])
+            shown = loader.join(task.through_tower(pictures))
             familiar = is_familiar(self.model, task.card, shown)
         pieces = task.stream(self.model, shown, asked, generator)
         while True:
@@ -211,7 +297,12 @@ class Predictor:
         """The probability of each label: any texts, or by default the trained classes. `template` holds a `{}`."""
         if template is not None and "{}" not in template:
             raise InputError(f"The template {template!r} needs a {{}} where the label goes.")
-        files = MediaInputs(inputs, self.model)
+        self._classify(files := MediaInputs(inputs, self.model), labels, template, task)
+        return files.results()
+
+    def _classify(
+        self, files: MediaInputs, labels: Sequence[str] | None, template: str | None, task: str | None
+    ) -> None:
         with evaluating(self.model):
             for media in files.places:
                 card = self._card("classification", media, task, labels)
@@ -222,18 +313,20 @@ class Predictor:
                     files.keep(places, rows := _scores(encoded.names, probabilities))
                     for scores, fits in zip(rows, fitting, strict=True):
                         scores.fits = fits
-        return files.results()
 
     def match(self, inputs: Inputs, texts: Sequence[str], *, task: str | None = None) -> list[LabelScores]:
         """The cosine of each input with each text."""
-        files, names = MediaInputs(inputs, self.model), distinct(texts, "texts")
+        self._match(files := MediaInputs(inputs, self.model), texts, task)
+        return files.results()
+
+    def _match(self, files: MediaInputs, texts: Sequence[str], task: str | None) -> None:
+        names = distinct(texts, "texts")
         with evaluating(self.model):
             for media in files.places:
                 matcher = self._task(Retrieval, self._card("retrieval", media, task))
                 features = self._kept((matcher.card, *names), partial(matcher.embed_texts, self.model, names))
                 for places, pixels in files.read(media, matcher, self.batch_size):
                     files.keep(places, _scores(names, matcher.embed_visuals(self.model, pixels) @ features.T))
-        return files.results()
 
     def answer(
         self,
@@ -262,14 +355,27 @@ class Predictor:
         questions = [question] * len(files.sources) if isinstance(question, str) else list(question)
         if len(questions) != len(files.sources):
             raise InputError(f"There are {len(questions)} questions for {len(files.sources)} inputs.")
+        self._answer(files, questions, answers, task, options)
+        return files.results()
+
+    def _answer(
+        self,
+        files: MediaInputs,
+        questions: Sequence[str],
+        answers: Sequence[str] | None,
+        task: str | None,
+        options: Mapping[str, Any],
+    ) -> None:
         with evaluating(self.model):
             for media in files.places:
                 answerer = self._task(VQA, self._card("vqa", media, task, answers), options)
                 encoded = self._labels(answerer, answers) if answers is not None or answerer.card.labels else None
+                if isinstance(answerer, ChatVQA) and encoded is None:
+                    self._write([(files, media, answerer, questions)], options.get("generator"))
+                    continue
                 for places, pixels in files.read(media, answerer, self.batch_size, questions):
                     asked = [Conversation.about(files.sources[place], questions[place]) for place in places]
-                    files.keep(places, answerer.answer(self.model, pixels, asked, encoded, generator))
-        return files.results()
+                    files.keep(places, answerer.answer(self.model, pixels, asked, encoded))
 
     def extract(
         self,
@@ -282,10 +388,7 @@ class Predictor:
     ) -> list[Extraction]:
         """The `fields` of each document, and the `confidence` of each value. `schema` is a JSON Schema, or its file."""
         files, reader = MediaInputs(inputs, self.model), self.fields_task(schema, task, max_tokens, resolution)
-        with evaluating(self.model):
-            for media in files.places:
-                for places, pixels in files.read(media, reader, self.batch_size):
-                    files.keep(places, map(reader.extraction, reader.read_documents(self.model, pixels)))
+        self._write((files, media, reader, ()) for media in files.places)
         return files.results()
 
     def fields_task(
@@ -404,9 +507,8 @@ class Predictor:
             logger.info("Choosing among the %d labels of the data, which are not the model's own.", len(found))
             card = replace(card, labels=found, label_texts=(), class_prompts=card.class_prompts and not card.labels)
         config = self.model.config
-        return evaluate(
-            self.model, task_class(task_types[kind], config)(card, config, self.processor, options), records
-        )
+        scored = task_class(task_types[kind], config)(card, config, self.processor, options)
+        return evaluate(self.model, scored.for_evaluation(None, self.cache), records)
 
     def _unseen(self, records: Sequence[Record], card: TaskCard, data: object) -> list[Record]:
         is_training_split = isinstance(data, Source) and split_name(data.split or "") == "train"
@@ -424,7 +526,7 @@ class Predictor:
     def _task(self, kind: type[AnyTask], card: TaskCard, options: Mapping[str, Any] | None = None) -> AnyTask:
         config = self.model.config
         card = card if options is None else with_options(config, self.processor.image_format, card, options)
-        return cast(AnyTask, task_class(kind, config)(card, config, self.processor))
+        return cast(AnyTask, task_class(kind, config)(card, config, self.processor).for_evaluation(None, self.cache))
 
     def _labels(self, task: LabelledTask, labels: Sequence[str] | None) -> EncodedLabels:
         if labels is None and not task.card.labels:

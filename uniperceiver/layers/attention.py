@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from uniperceiver.moe.matmul import HAS_BF16
+
 KeysValues = tuple[Tensor, Tensor]
 """Each [B, key-value heads, L, d]."""
 Rotation = tuple[Tensor, Tensor]
@@ -16,14 +18,21 @@ Rotation = tuple[Tensor, Tensor]
 _SHORT, _LONG = 256, 1024
 _SCORES_AT_ONCE = 1 << 20
 _BEAMS_AT_ONCE = 64
-_CPU = torch.cpu.get_capabilities()
-_BF16_WITHOUT_AMX = bool(_CPU.get("avx512_bf16") and not _CPU.get("amx_bf16"))
+_BF16_WITHOUT_AMX = HAS_BF16 and not torch.cpu.get_capabilities().get("amx_bf16")
+INT8_ATTENTION = torch.bfloat16 if HAS_BF16 else torch.float32
+"""The precision of attention, and of its cache, between projections in int8."""
 
 
 def attend(queries: Tensor, keys_values: KeysValues, mask: Tensor | None) -> Tensor:
     """Queries [B, H, L, d] to [B, L, H * d]. `mask` covers the last keys; those before it are visible to all."""
     keys, values = keys_values
     mask, grouped = _over_all_keys(mask, keys), bool(keys.shape[1] != queries.shape[1])
+    if grouped and queries.is_cpu and queries.dtype == torch.bfloat16:
+        # As further rows of their key's head, or the kernel would convert each key once for every head that reads it.
+        (batch, heads, rows, width), group = queries.shape, queries.shape[1] // keys.shape[1]
+        mask = None if mask is None else mask.expand(-1, -1, rows, -1).repeat(1, 1, group, 1)
+        attended = attend(queries.reshape(batch, heads // group, group * rows, width), keys_values, mask)
+        return attended.view(batch, group, rows, heads // group, width).permute(0, 2, 3, 1, 4).flatten(2)
     if _suits_products(queries, keys):
         attended = _attend_by_products(queries, keys, values, mask)
     elif queries.is_cuda and mask is not None:
@@ -47,7 +56,6 @@ def _suits_products(queries: Tensor, keys: Tensor) -> bool:
 
 def _attend_by_products(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     """A few heads at a time, so that their scores stay in the processor's cache."""
-    keys, values = _for_each_head(queries, keys, values)
     heads, attended = max(_SCORES_AT_ONCE // max(len(keys) * queries.shape[2] * keys.shape[2], 1), 1), []
     for q, k, v in zip(*(each.split(heads, dim=1) for each in (queries, keys, values)), strict=True):
         scores = (q * q.shape[3] ** -0.5) @ k.mT
@@ -175,16 +183,20 @@ class KVCache:
         assert self.visible is not None
         self.visible = self.visible.take_along_dim(parents[:, :, None], dim=1)
 
-    def join(self, other: "KVCache") -> None:
-        """Add the samples of another cache. The shorter pasts are filled up with positions that nothing sees."""
-        assert self.visible is not None and other.visible is not None
-        width = max(self.visible.shape[2], other.visible.shape[2])
-        self.visible = torch.cat([F.pad(each, (0, width - each.shape[2])) for each in (self.visible, other.visible)])
-        for mine, theirs in zip(self.layers, other.layers, strict=True):
-            if mine.buffer is not None:
-                length = max(mine.length, theirs.length)
-                mine.buffer = torch.cat([each.past(length + mine.room) for each in (mine, theirs)], dim=1)
-                mine.length = length
+    @classmethod
+    def joined(cls, caches: Sequence["KVCache"]) -> "KVCache":
+        """The samples of all. The shorter pasts are filled up with positions that nothing sees."""
+        whole, seen = caches[0], [each.visible for each in caches if each.visible is not None]
+        width = max(each.shape[2] for each in seen)
+        whole.visible = torch.cat([F.pad(each, (0, width - each.shape[2])) for each in seen])
+        for layers in zip(*(each.layers for each in caches), strict=True):
+            if layers[0].buffer is not None:
+                length = max(each.length for each in layers)
+                buffer = torch.cat([each.past(length + layers[0].room) for each in layers], dim=1)
+                for each in layers:  # Freed layer by layer, so that there are never two copies of the whole.
+                    each.buffer = None
+                layers[0].buffer, layers[0].length = buffer, length
+        return whole
 
     def select(self, samples: Tensor) -> None:
         """Keep only these samples."""

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uniperceiver.layers.attention import (
+    INT8_ATTENTION,
     KeysValues,
     LayerCache,
     Rotation,
@@ -19,7 +20,7 @@ from uniperceiver.layers.attention import (
     split_heads,
 )
 from uniperceiver.moe import MLP, Decision, FusedExperts, Load, TokenMoE
-from uniperceiver.moe.fused import Choice, Projection
+from uniperceiver.moe.fused import Choice, Layout, Projection, is_int8, lay_out
 from uniperceiver.segments import Modality, Route
 
 ALL = slice(None)
@@ -121,13 +122,18 @@ class Block(nn.Module):
         """The dense weights that decisions amount to."""
         return Choices(*map(_merged, self.branch(tower).projections(), choices))
 
-    def prepare(self, tower: str, choices: Choices, decodes: bool) -> Choices:
-        """Let each layer ready its decision for many calls without gradients."""
-        prepared = [
-            layer.prepare(choice, decodes) if isinstance(layer, FusedExperts) and isinstance(choice, Decision) else None
-            for layer, choice in zip(self.branch(tower).projections(), choices, strict=False)
-        ]
+    def prepare(self, tower: str, choices: Choices, bases: Choices, layout: Layout, unmerged: bool) -> Choices:
+        """Let each layer ready its decision for many calls without gradients. One that has none keeps its base."""
+        prepared = list(bases)
+        for at, (layer, choice, base) in enumerate(zip(self.branch(tower).projections(), choices, bases, strict=False)):
+            if isinstance(layer, FusedExperts) and isinstance(choice, Decision):
+                prepared[at] = layer.prepare(choice, base, layout, unmerged)
         return Choices(*prepared)
+
+    def laid_out(self, tower: str, layout: Layout) -> Choices:
+        """The base weights, packed or in int8."""
+        layers = self.branch(tower).projections()
+        return Choices(*(None if each.weight is None else lay_out(each.weight, each.bias, layout) for each in layers))
 
     def _for_text(self, span: Span, keys_values: KeysValues) -> KeysValues:
         """A span's keys and values as text reads them. Those of an encoded image are stored in that form."""
@@ -180,16 +186,18 @@ class Branch(nn.Module):
             assert span.keys_values is not None
             return None, span.keys_values
         x, choice, rows, edge = self.norm1(span.states), span.choices.qkv, span.rows, self.heads * self.head_width
-        if rows == ALL:
-            queries, packed = self.qkv(x, choice).split([edge, 2 * self.kv_heads * self.head_width], dim=2)
+        if rows == ALL or is_int8(choice):
+            packed = self.qkv(x, choice)
+            packed = packed.to(INT8_ATTENTION) if is_int8(choice) else packed
+            queries, packed = packed.split([edge, 2 * self.kv_heads * self.head_width], dim=2)
+            queries = queries if rows in (ALL, None) else queries[:, rows]
         else:  # The q/kv split, on whole experts that are merged once for both products.
             choice = choice if getattr(self.qkv, "rank", 0) else _merged(self.qkv, choice)
             packed = self.qkv(x, choice, slice(edge, None))
             queries = None if rows is None else self.qkv(x[:, rows], choice, slice(edge))
         keys, values = split_heads(packed, 2 * self.kv_heads).chunk(2, dim=1)
-        if rows is not None:
-            queries = rotate(split_heads(queries, self.heads), span.rotation, rows)
-        return queries, (rotate(keys, span.rotation), values)
+        asked = None if rows is None else rotate(split_heads(queries, self.heads), span.rotation, rows)
+        return asked, (rotate(keys, span.rotation), values)
 
     def forward(
         self,

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from uniperceiver.tensor_files import read_tensors, write_tensors
 
 TASK_FILE = "uniperceiver_task.json"
 """In an adapter that we exported: its task, and the model that it was trained on."""
+ACTIVATION = "alora_invocation_tokens"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 Updates = dict[str, tuple[Tensor, Tensor]]
@@ -45,9 +46,10 @@ _EXPERT = re.compile(r"encoder\.blocks\.(\d+)\.towers\.(\w+)\..+")
 _TEMPORAL = "encoder.embeddings.image.temporal"
 
 
-def check_plain_lora(name: str, settings: Mapping[str, Any]) -> None:
+def check_plain_lora(name: str, settings: Mapping[str, Any], *, is_ours: bool) -> None:
+    """One that we exported may be an activated LoRA, which starts after the pictures."""
     for key, value in settings.items():
-        if value and key not in _PLAIN and value not in _ALLOWED.get(key, ()):
+        if value and key not in (*_PLAIN, *[ACTIVATION] * is_ours) and value not in _ALLOWED.get(key, ()):
             raise InputError(
                 f"The adapter {name} has {key} = {value}, and only plain LoRA can be read. Merge it with PEFT's "
                 "merge_and_unload(), and give the saved model."
@@ -64,7 +66,8 @@ def converted_adapter(adapter: Repository, settings: Mapping[str, Any], base: Pa
         layers = source_layers(config, whole_model(Repository(source.name, adapter.options)))
         own, updates = _cards(adapter, config), _packed(adapter.name, _read_updates(adapter, settings), layers, stored)
         stage = (_ADAPTER, *[_FOREIGN] * (adapter.file(TASK_FILE) is None), *(card.name for card in own))
-        config, weights = _with_experts(config, stage, {name: x for name, x in updates.items() if _EXPERT.match(name)})
+        inside = {name: each for name, each in updates.items() if _EXPERT.match(name)}
+        config, weights = with_experts(config, {stage: inside}, [x.name for x in own if settings.get(ACTIVATION)])
         # Only blocks have experts. A change elsewhere is merged, so that the base model is no longer to be had.
         outside = {name: b @ a for name, (a, b) in updates.items() if not _EXPERT.match(name) and b.any()}
         weights |= {f"{name}.weight": stored[f"{name}.weight"].float() + change for name, change in outside.items()}
@@ -79,6 +82,10 @@ def converted_adapter(adapter: Repository, settings: Mapping[str, Any], base: Pa
         return adapter.weight_files(ADAPTER_WEIGHTS)
 
     return cached(adapter, write, depends_on=base.name)
+
+
+def is_adapter(experts: ExpertConfig) -> bool:
+    return len(experts.stages) == 1 and _ADAPTER in experts.stages[0]
 
 
 def starting_shares(experts: ExpertConfig) -> Tensor | None:
@@ -141,11 +148,13 @@ def _packed(
     return updates
 
 
-def _with_experts(
-    config: ModelConfig, stage: tuple[str, ...], updates: Updates
+def with_experts(
+    config: ModelConfig, stages: Mapping[tuple[str, ...], Updates], text_only: Sequence[str]
 ) -> tuple[ModelConfig, dict[str, Tensor]]:
-    """One expert, which a gate always gives the weight 1. Smaller ranks are filled up with zeros."""
-    places = [found.groups() for name in updates if (found := _EXPERT.match(name))] or [(str(config.depth - 1), "text")]
+    """For each stage's tasks one expert, which a gate always gives the weight 1. Zeros fill up its smaller ranks."""
+    places = [found.groups() for updates in stages.values() for name in updates if (found := _EXPERT.match(name))]
+    places = places or [(str(config.depth - 1), "text")]
+    ranks = tuple(max((len(a) for a, _ in updates.values()), default=1) for updates in stages.values())
     experts = ExpertConfig(
         "task",
         num_experts=1,
@@ -153,9 +162,12 @@ def _with_experts(
         layers=tuple(sorted({int(layer) for layer, _ in places})),
         noise=0.0,
         base=True,
-        rank=max((len(a) for a, _ in updates.values()), default=1),
+        rank=ranks[0],
         towers=tuple(sorted({tower for _, tower in places})),
-        stages=(stage,),
+        stages=tuple(stages),
+        text_only=tuple(text_only),
+        ranks=ranks,
+        apart=tuple(range(1, len(stages))),
     )
     config = replace(config, experts=experts)
     roles = Network.outline(config).roles
@@ -164,6 +176,7 @@ def _with_experts(
         for name, role in roles.items()
         if role.expert is not None or role.place == "gates"
     }
-    for name, (a, b) in updates.items():
-        weights[f"{name}.experts.0.a"][: len(a)], weights[f"{name}.experts.0.b"][:, : len(a)] = a, b
+    for at, updates in enumerate(stages.values()):
+        for name, (a, b) in updates.items():
+            weights[f"{name}.experts.{at}.a"][: len(a)], weights[f"{name}.experts.{at}.b"][:, : len(a)] = a, b
     return config, weights

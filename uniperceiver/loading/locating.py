@@ -65,7 +65,7 @@ def find_base(wanted: Reference, file: Path, options: HubOptions) -> Path:
 
 def _adapter(adapter: Repository) -> Path:
     file, options = adapter.folder / ADAPTER_CONFIG, adapter.options
-    check_plain_lora(adapter.name, settings := read_json(file))
+    check_plain_lora(adapter.name, settings := read_json(file), is_ours=adapter.file(TASK_FILE) is not None)
     if any(adapter.folder.glob("model*.safetensors")):
         raise InputError(f"{adapter.name} holds both a whole model and an adapter. Give each a folder of its own.")
     if own := adapter.json(TASK_FILE):

@@ -16,7 +16,9 @@ from uniperceiver.hub import NO_OPTIONS, HubOptions
 from uniperceiver.loading import model_card, storage
 from uniperceiver.loading.locating import at_revision, find_folder
 from uniperceiver.model import Network, TaskCard, captions, evaluating
+from uniperceiver.model.encoder import Encoder
 from uniperceiver.model.network import describe_mismatches, media_of_pixels, mismatches
+from uniperceiver.moe.int8 import has_int8
 from uniperceiver.segments import Segment, Visual
 
 
@@ -27,22 +29,36 @@ class UniPerceiver(Network):
         model: str | os.PathLike[str],
         *,
         device: torch.device | str = "cpu",
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype | None = torch.float32,
         revision: str | None = None,
         hub_options: HubOptions = NO_OPTIONS,
     ) -> "UniPerceiver":
         """Load a model folder, a LoRA adapter or a Hugging Face id, strictly, in evaluation mode.
 
+        With `dtype` int8, the blocks of a CPU model predict in that. With None, each task does as it was trained to.
         `hub_options`, such as `token` and `cache_dir`, apply to every download, that of a base model included.
         """
         folder = find_folder(at_revision(model, revision), hub_options)
         stored = storage.read(folder, mapped=True, options=hub_options)
-        expected = cls.outline(stored.config).state_dict()
-        if problems := mismatches(expected, stored.weights):
+        loaded = cls.outline(stored.config)
+        if problems := mismatches(loaded.state_dict(), stored.weights):
             raise InputError(
                 f"{folder / storage.WEIGHTS} does not fit {storage.CONFIG}: {describe_mismatches(problems)}."
             )
-        loaded = cls(stored.config, stored.weights).to(device, dtype).eval()
+        prepared, rounds = loaded.encoder.prepared, torch.device(device).type == "cpu" and has_int8()
+        if dtype == torch.int8 and not rounds:
+            raise InputError("int8 needs a CPU for which PyTorch has oneDNN's int8 product. Use bfloat16 or float32.")
+        prepared.int8 = None if dtype is None else dtype == torch.int8
+        is_stored = dtype is None and any(card.dtype == "int8" for card in stored.config.tasks)
+        prepared.is_narrow = rounds and (is_stored or dtype == torch.int8) and not stored.config.experts.by_token
+        weights = {}
+        for name, value in stored.weights.items():
+            role = loaded.roles[name]
+            is_base = role.place == "blocks" and role.is_matrix and role.expert is None
+            stays = prepared.is_narrow and is_base and value.dtype == torch.bfloat16
+            weights[name] = value if stays else value.to(torch.float32, copy=True)
+        loaded.load_state_dict(weights, assign=True)
+        loaded.to(device, None if dtype == torch.int8 else dtype).eval()
         loaded.vocabularies.adopt(stored.vocabularies)
         return loaded
 
@@ -115,6 +131,12 @@ class UniPerceiver(Network):
         if card.decoding.max_tokens > (most := self.config.text.max_length):
             raise InputError(f"This model writes at most {most} tokens, not {card.decoding.max_tokens}.")
         return Decoder(self.encoder, card.route_name, self.word_scorer(card), card.decoding.beams)
+
+    def batch_key(self, card: TaskCard) -> tuple[object, ...]:
+        """Equal for the tasks whose replies one `decoder` can write together."""
+        shares = isinstance(self.encoder, Encoder) and self.encoder.prepared.shares_batches()
+        own = None if shares else (card.route_name, card.temperature_name)
+        return own, card.decoding.beams, self.is_int8(card.route_name)
 
     def prefix(self, pixels: Visual, prompt_ids: Sequence[Sequence[int]] | None, card: TaskCard) -> list[Segment]:
         """The segments of one view of each image and its prompt, which is by default that of the task."""

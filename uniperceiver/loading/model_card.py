@@ -93,7 +93,7 @@ def write_model_card(
 
 
 def write_task_card(
-    folder: Path, card: TaskCard, base: Reference, library: str, notes: Sequence[str], *, chat: bool
+    folder: Path, card: TaskCard, base: Reference, library: str, notes: Sequence[str], *, chat: bool, activated: bool
 ) -> None:
     """The README.md of one task that was written for `library`: transformers, or peft. `notes` say how to call it."""
     kind = "image-text-to-text" if chat else "zero-shot-image-classification"
@@ -107,11 +107,22 @@ def write_task_card(
     if card.labels:
         code.append(f"labels = {list(card.label_texts or card.labels)!r}")
         code += [] if chat else [f'pipe("a.jpg", candidate_labels=labels, hypothesis_template={card.template!r})']
+    lines = ["from transformers import pipeline", "", 'folder = "FOLDER_OR_HUB_ID"', *code]
+    if activated:  # transformers alone would load the adapter, and never turn it on.
+        lines = [
+            "from peft import PeftModel\nfrom transformers import AutoModelForImageTextToText\n",
+            f"base = AutoModelForImageTextToText.from_pretrained({short_path(base.id)!r})",
+            'model = PeftModel.from_pretrained(base, "FOLDER_OR_HUB_ID")',
+        ]
+        notes = [
+            "It is an activated LoRA, which starts at the prompt. Load it with `PeftModel`, and no other way.",
+            *notes,
+        ]
     sections = [
         "# A task taught with uniperceiver",
         f"This is {form} its starting model. It loads with {library} alone.",
         _table(("Part", "Is"), (each for each in facts.items() if each[1])),
-        _fenced("python", "\n".join(["from transformers import pipeline", "", 'folder = "FOLDER_OR_HUB_ID"', *code])),
+        _fenced("python", "\n".join(lines)),
     ]
     if library == "peft" and not base.commit:
         sections.append("The starting model is a folder, named as seen from this one. Run the code from here.")
@@ -246,5 +257,5 @@ def _experts(config: ModelConfig) -> str:
     where = f"layer{'s' * (len(layers) > 1)} " + (f"{layers[0]} to {layers[-1]}" if is_range else ", ".join(layers))
     if experts.folded:
         return f"folded into {len(experts.folded)} dense weights, picked by the {experts.router} router, in {where}"
-    rank = f", of rank {experts.rank}" if experts.rank else ""
+    rank = f", of rank {' or '.join(map(str, sorted({experts.rank, *experts.ranks})))}" if experts.rank else ""
     return f"{experts.top_k} of {experts.total}{rank}, chosen by the {experts.router} router, in {where}"

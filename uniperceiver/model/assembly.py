@@ -54,9 +54,10 @@ def _build_branch(config: ModelConfig, modality: Modality, routed: bool) -> Bran
         elif experts.folded:
             built = FusedExperts(inputs, outputs, folded, bias=tower.bias, keep_fp32=experts.rank > 0)
         else:
+            ranks = [experts.rank_of(at // experts.num_experts) for at in range(experts.total)]
             half = torch.float16 if experts.merge_in_half else None
             built = FusedExperts(
-                inputs, outputs, experts.total, base=experts.base, rank=experts.rank, bias=tower.bias, merge_dtype=half
+                inputs, outputs, experts.total, base=experts.base, rank=ranks, bias=tower.bias, merge_dtype=half
             )
         built.matmul = matmul_for(config, modality)
         return built

@@ -136,6 +136,8 @@ class TaskCard:
     """Whether its run kept values from training, to replace near misses with."""
     familiarity: tuple[Familiarity, ...] = ()
     """One for each run that taught it."""
+    dtype: Literal["float32", "int8"] = "float32"
+    """What it was trained with on a CPU, and runs in there unless told otherwise."""
 
     @property
     def route_name(self) -> str:

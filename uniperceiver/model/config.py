@@ -178,6 +178,10 @@ class ExpertConfig:
     a task of no run uses the base weights alone. With no stages, one set of experts serves all tasks."""
     text_only: tuple[str, ...] = ()
     """The tasks that leave the segment of their pictures to the base weights."""
+    ranks: tuple[int, ...] = ()
+    """That of each stage's experts. Those that are not listed have `rank`."""
+    apart: tuple[int, ...] = ()
+    """The stages that have no gates on the experts of earlier ones."""
 
     @property
     def by_token(self) -> bool:
@@ -195,6 +199,9 @@ class ExpertConfig:
     def total(self) -> int:
         """The experts of one projection, over all stages."""
         return self.num_experts * max(len(self.stages), 1)
+
+    def rank_of(self, stage: int) -> int:
+        return self.ranks[stage] if stage < len(self.ranks) else self.rank
 
     def stages_of(self, task: str) -> list[int]:
         """The stages whose gates decide for a task."""
@@ -428,6 +435,7 @@ class ModelConfig:
              "the context router needs values as wide as the model"),
             (not (experts.by_token and (experts.rank or experts.towers != ("shared",))),
              f"the {experts.router} router works in the shared tower only, with RANK 0"),
+            (all(0 < rank <= 4096 for rank in experts.ranks), f"stages cannot have the ranks {list(experts.ranks)}"),
             (0 <= experts.rank <= 4096 and (experts.rank or experts.folded or not experts.stages),
              f"experts cannot have the rank {experts.rank}"),
             (image.size >= image.patch, f"the image size {image.size} is below the patch size {image.patch}"),

@@ -18,16 +18,16 @@ from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.layers import masks
 from uniperceiver.layers.attention import KVCache, rotation_at
-from uniperceiver.layers.block import ALL, Choices, Span
+from uniperceiver.layers.block import ALL, Span
 from uniperceiver.layers.head import Head
 from uniperceiver.model.assembly import build_block, build_connector, build_head
 from uniperceiver.model.captions import image_route
 from uniperceiver.model.config import ModelConfig
 from uniperceiver.model.embedder import Embedder
+from uniperceiver.model.prepared import Prepared
 from uniperceiver.model.routing import Gates, Routing
-from uniperceiver.model.weight_cache import WeightCache
 from uniperceiver.moe import Load
-from uniperceiver.moe.matmul import matmul_dtype, uses_onednn
+from uniperceiver.moe.matmul import matmul_dtype
 from uniperceiver.segments import EncodedImage, Modality, Route, Segment, States, Tiles, first_tensor, to_device
 
 _CPU_PATCHES = 2048
@@ -69,7 +69,7 @@ class Encoder(nn.Module):
         self.output_words = nn.Parameter(torch.zeros_like(self.embeddings.text.words)) if config.text.untied else None
         self.group: comm.Group = None
         """Where weights are split over ranks, those that must all make each pass, with or without rows."""
-        self.merged: WeightCache[tuple[object, ...], Choices] = WeightCache()
+        self.prepared = Prepared(self)
 
     def forward(
         self, segments: Sequence[Segment], routing: Routing, cache: KVCache | None = None, *, project: bool = True
@@ -83,6 +83,7 @@ class Encoder(nn.Module):
     def begin(self, segments: Sequence[Segment], cache: KVCache | None = None) -> Pass:
         """Embed the segments, and join neighbours with one route into spans."""
         config, opens = self.config, cache is None or cache.visible is None
+        self.prepared.widen_for(segments[0].route.task)
         if not config.text_reads_images and len({segment.modality for segment in segments}) > 1:
             raise InputError("This model's towers never meet, so it cannot read an image and a text together.")
         embedded = [self.embeddings(segment, opens and index == 0) for index, segment in enumerate(segments)]
@@ -189,7 +190,8 @@ class Encoder(nn.Module):
     def _for_block(self, span: Span, done: Pass, index: int, layer: int, routing: Routing) -> Span:
         """A laid-out span with what it brings to one block."""
         if isinstance(image := done.segments[index][0].data, EncodedImage):
-            stored = image.keys_values[:, layer - done.first_layers[index]].to(matmul_dtype(self.word_table))
+            stored = image.keys_values[:, layer - done.first_layers[index]]
+            stored = stored if self.prepared.is_int8(span.route.task) else stored.to(matmul_dtype(self.word_table))
             return span._replace(rows=None, keys_values=(stored[:, 0], stored[:, 1]))
         rows = self.output_rows(done, index) if layer == self.config.depth - 1 else ALL
         return span._replace(states=done.states[index], rows=rows, choices=routing.choices[span.route][layer])
@@ -228,27 +230,11 @@ class Encoder(nn.Module):
 
     def routing(self, routes: Iterable[Route]) -> Routing:
         """What these routes chose. Evaluation without gradients prepares it once, until a weight changes."""
-        if self.training or torch.is_grad_enabled() or not len(self.gates):
-            return self.gates(routes)
-        config, table, routes = self.config, self.word_table, list(routes)
-        packs = self.group is None and uses_onednn(table)
-        writing = {config.experts.route_key(route) for route in routes if packs and route.attributes.is_causal}
-        known, choices = self.merged.valid_for(self), {}
-        for route in routes:
-            towers = [config.expert_tower(route, layer) for layer in range(config.depth)]
-            name = config.experts.route_key(route)
-            decodes = [name in writing and tower != "image" for tower in towers]
-            keys = [(at, tower, name, decodes[at], table.device, table.dtype) for at, tower in enumerate(towers)]
-            if any(key not in known for key in keys):
-                for key, block, chosen in zip(keys, self.blocks, self.gates([route]).choices[route], strict=True):
-                    if key not in known:
-                        known[key] = block.prepare(key[1], chosen, key[3]) if any(chosen) else chosen  # type: ignore[operator]
-            choices[route] = [known[key] for key in keys]
-        return Routing(choices, torch.zeros(()))
+        return self.gates(routes) if self.training or torch.is_grad_enabled() else self.prepared.routing(list(routes))
 
     def train(self, mode: bool = True) -> "Encoder":
         if mode:
-            self.merged.clear()
+            self.prepared.clear()
         return super().train(mode)
 
     def prefill(self, segments: Sequence[Segment], routing: Routing, cache: KVCache) -> None:
@@ -258,7 +244,7 @@ class Encoder(nn.Module):
     def encode_image(self, image: Segment) -> EncodedImage | States:
         """All that later passes need of still images in a tower of their own, as far as no task changes it."""
         config, begun = self.config, self.begin([image])
-        routing = Routing({image.route: [Choices()] * config.depth}, torch.zeros(()))  # It stops below any experts.
+        routing = self.prepared.base_routing(image.route)  # It stops below any experts.
         if config.image.tower is None or config.prompts.input_length:
             raise InputError("Images can be encoded ahead only in a tower of their own, with no deep prompts.")
         if (layer := config.states_layer("image")) is not None:
@@ -278,7 +264,7 @@ class Encoder(nn.Module):
         patches = (self.config.image.size // self.config.image.patch) ** 2
         return min(max(_CPU_PATCHES // patches, 1), _GPU_IMAGES) if self.word_table.is_cpu else _GPU_IMAGES
 
-    def encode_tiles(self, tiles: Tiles) -> Tiles:
+    def encode_tiles(self, tiles: Tiles, task: str) -> Tiles:
         """With states in place of pixels. A few go at a time, so that a long document takes no more memory than a page.
 
         Ranks that split the weights must all make the same passes, so there the tiles stay as they are.
@@ -289,7 +275,7 @@ class Encoder(nn.Module):
         parts = []
         for rows, columns in (some.T for some in shown.nonzero().split(self.images_at_once)):
             frames = tiles.places[rows, columns, 3:]
-            image = Segment(tiles.values[rows, columns], image_route(""), positions=frames)
+            image = Segment(tiles.values[rows, columns], image_route(task), positions=frames)
             parts.append(first_tensor(self.encode_image(image.to(self.word_table.device)))[:, 0])
         states = parts[0].new_zeros(*shown.shape, *parts[0].shape[1:])
         states[shown] = torch.cat(parts)
@@ -298,7 +284,7 @@ class Encoder(nn.Module):
     def encode_text(self, texts: Segment) -> States:
         """What the layers below the text tower's first experts make of texts."""
         layers = range(self.config.states_layer("text") or 0)
-        (states,) = self.advance(self.begin([texts]), self.gates([texts.route]), layers=layers).states
+        (states,) = self.advance(self.begin([texts]), self.prepared.base_routing(texts.route), layers=layers).states
         assert states is not None
         return States(states)
 

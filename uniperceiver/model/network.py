@@ -76,6 +76,10 @@ class Network(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.encoder.embeddings.text.words.dtype
 
+    def is_int8(self, task: str) -> bool:
+        """Whether the task with this route predicts in int8."""
+        return isinstance(self.encoder, Encoder) and self.encoder.prepared.is_int8(task)
+
     def train(self, mode: bool = True) -> Self:
         if mode:
             self.vocabularies.adopt({})
@@ -145,6 +149,8 @@ class Network(nn.Module):
 
     def word_scorer(self, card: TaskCard) -> Callable[[Tensor], Tensor]:
         """From features [n, F] to logits [n, V]."""
+        if self.config.vocabulary == "tied" and self.is_int8(card.route_name):
+            return self.encoder.prepared.word_table()
         if self.config.vocabulary == "tied":
             return lambda features: self.similarity(features, None, card.temperature_name)
         table = self.vocabularies.get(card.route_name).float()

@@ -26,7 +26,7 @@ class Routing(NamedTuple):
 class Gates(nn.ModuleDict):
     """Keyed by layer, then by `attention`, `mlp` and, where the MLP's second product decides for itself, `mlp_down`.
 
-    A later stage s of tasks has the gates `attention_s` and so on, each with a `reuse_attention_s`.
+    A later stage s of tasks has the gates `attention_s` and so on, and may have a `reuse_attention_s` for each.
     """
 
     def __init__(self, config: ModelConfig) -> None:
@@ -50,7 +50,7 @@ class Gates(nn.ModuleDict):
                         tasks=tasks,
                         noise=experts.noise if stage == len(stages) - 1 else 0.0,
                     )
-                    if stage:
+                    if stage and stage not in experts.apart:
                         gates[f"reuse_{_key(name, stage)}"] = Reuse(tasks, stage * experts.num_experts)
 
     def forward(self, routes: Iterable[Route], noise_seed: int | None = None) -> Routing:
@@ -78,8 +78,11 @@ class Gates(nn.ModuleDict):
         experts, questions = self.config.experts, {}
         for (layer, name), routes in asked.items():
             for route in routes:
-                gates, keys = self[str(layer)], [_key(name, stage) for stage in experts.stages_of(route.task)]
-                stages = [(getattr(gates, key), getattr(gates, f"reuse_{key}", None)) for key in keys]
+                gates, keys = self[str(layer)], {at: _key(name, at) for at in experts.stages_of(route.task)}
+                stages = [
+                    (getattr(gates, key), getattr(gates, f"reuse_{key}", at * experts.num_experts))
+                    for at, key in keys.items()
+                ]
                 noise = None if noise_seed is None else generator(noise_seed, str(layer), name, route)
                 questions[layer, route, name] = Question(route, stages, noise)
         decided: dict[tuple[int, Route], dict[str, Decision]] = {}

@@ -1,9 +1,10 @@
 """Values that take long to compute from a module's weights, kept until one of those changes."""
 
+from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -20,17 +21,17 @@ class WeightCache(Generic[Key, Value]):
     def clear(self) -> None:
         self._values, self._stamp = {}, []
 
-    def valid_for(self, module: nn.Module) -> dict[Key, Value]:
+    def valid_for(self, weights: nn.Module | Iterable[Tensor]) -> dict[Key, Value]:
         """The values that belong to the weights as they are now. What is added to the dict is kept."""
-        stamp = _stamp(module)
+        stamp = _stamp(list(weights.parameters() if isinstance(weights, nn.Module) else weights))
         if stamp != self._stamp:
             self._values, self._stamp = {}, stamp
         return self._values
 
 
-def _stamp(module: nn.Module) -> list[Any]:
+def _stamp(parameters: list[Tensor]) -> list[Any]:
     """Autograd counts changes to a tensor, except those of fused optimizers and through `.data`: hence a sample."""
-    if not (parameters := list(module.parameters())):  # Exported graphs hold their weights themselves.
+    if not parameters:  # Exported graphs hold their weights themselves.
         return []
     with torch.no_grad():
         held = [each.to_local() if hasattr(each, "to_local") else each for each in parameters]

@@ -188,7 +188,7 @@ class RoutedLinear(FusedExperts):
 
     def _decide(self, route: Route) -> Decision:
         gates: list[Any] = list(self.gates)
-        stages = [pair for pair in zip(gates, [None, *self.reuse], strict=True) if route.task in pair[0].tasks]
+        stages = [pair for pair in zip(gates, [0, *self.reuse], strict=True) if route.task in pair[0].tasks]
         return decide_in_stages([Question(route, stages)], gates[0].top_k, alone=self.training)[0]
 
     def _route_of_this_pass(self, called: bool) -> Route | None:

@@ -1,6 +1,7 @@
 """Experts that merge into one linear map. E experts, k choices, r the rank of a low-rank expert."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.moe.gates import Decision
+from uniperceiver.moe.int8 import Int8
 from uniperceiver.moe.matmul import Matmul, Packed, full_precision, linear, suits_onednn
 
 
@@ -26,6 +28,7 @@ class FusedExperts(nn.Module):
     optimizer nothing.
 
     Args:
+        rank: of all experts, or of each.
         merge_dtype: mix in this precision. The result returns to that of the parameters.
         keep_fp32: stay in fp32 when the model is cast to half precision, for weights that hold a small update.
     """
@@ -37,12 +40,14 @@ class FusedExperts(nn.Module):
         num_experts: int,
         *,
         base: bool = False,
-        rank: int = 0,
+        rank: int | Sequence[int] = 0,
         bias: bool = True,
         merge_dtype: torch.dtype | None = None,
         keep_fp32: bool = False,
     ) -> None:
         super().__init__()
+        self.ranks = [rank] * num_experts if isinstance(rank, int) else list(rank)
+        rank = rank if isinstance(rank, int) else max(rank)
         self.num_experts, self.rank, self.merge_dtype, self.keep_fp32 = num_experts, rank, merge_dtype, keep_fp32
         self.group: comm.Group = None
         self.matmul: Matmul = linear
@@ -50,8 +55,8 @@ class FusedExperts(nn.Module):
         self.weight: Tensor | None = None if shared is None else shared.weight
         self.bias: Tensor | None = None if shared is None else shared.bias
         experts = [
-            LowRankExpert(in_features, out_features, rank) if rank else nn.Linear(in_features, out_features, bias)
-            for _ in range(num_experts)
+            LowRankExpert(in_features, out_features, own) if rank else nn.Linear(in_features, out_features, bias)
+            for own in self.ranks
         ]
         self.experts = (LowRankExperts if rank else WholeExperts)({str(i): each for i, each in enumerate(experts)})
         for parameter in self.experts.parameters() if base and not rank else ():
@@ -62,20 +67,25 @@ class FusedExperts(nn.Module):
 
         With no choice, the base weight is used as it is.
         """
-        if isinstance(choice, Packed):
+        if isinstance(choice, Packed | Int8):
             return choice(x, rows)
         if isinstance(choice, Decision) and self.rank:  # Merging would make a gradient of the base weight's size.
-            choice = self.factors(choice)
-        if isinstance(choice, Factors):
+            choice = Unmerged(*self.factors(choice))
+        if isinstance(choice, Unmerged):
             return self._beside_base(x, choice, rows)
         weight, bias = _own_rows(*(choice if isinstance(choice, Merged) else self.merge(choice)), rows)
         if self.keep_fp32 and x.element_size() < 4:
             return self.matmul(x.float(), weight, bias).to(x.dtype)
         return self.matmul(x, weight, bias)
 
-    def _beside_base(self, x: Tensor, factors: "Factors", rows: slice | None) -> Tensor:
-        a, b = (each.to(x.dtype) for each in factors)
-        update = F.linear(F.linear(x, a), b if rows is None else b[rows])
+    def _beside_base(self, x: Tensor, choice: "Unmerged", rows: slice | None) -> Tensor:
+        x = x if choice.base is None else x.float()
+        with nullcontext() if choice.base is None else full_precision(x.device):
+            inner = F.linear(x, choice.a.to(x.dtype))
+            inner = inner if choice.mask is None else inner * choice.mask
+            update = F.linear(inner, (choice.b if rows is None else choice.b[rows]).to(x.dtype))
+        if choice.base is not None:
+            return update.add_(choice.base(x, rows))
         weight, bias = _own_rows(*self.base(), rows)
         if weight.element_size() >= 4:
             return self.matmul(x, weight, bias) + update
@@ -89,15 +99,16 @@ class FusedExperts(nn.Module):
             raise InputError("These experts have no base weight, so they need a gate's decision.")
         return Merged(self.weight, self.bias)
 
-    def prepare(self, decision: Decision, decodes: bool) -> "Choice":
+    def prepare(self, decision: Decision, base: "Choice", layout: "Layout", unmerged: bool) -> "Choice":
         """What stands for a decision in many calls without gradients, in the fastest form that loses nothing of it.
 
-        `decodes` says that most of those calls will have few rows.
+        Low-rank experts stay beside the `base` weight if that is rounded, or if they are to be `unmerged`.
         """
-        if self.rank and self.base().weight.element_size() < 4:
-            return self.factors(decision)
-        merged = self.merge(decision)
-        return Packed(*merged) if decodes and suits_onednn(merged.weight) else merged
+        if self.rank and (unmerged or layout is Int8 or self.base().weight.element_size() < 4):
+            return Unmerged(*self.factors(decision), base if isinstance(base, Int8 | Packed) else None)
+        if decision.weights is None and layout is not Int8:  # A folded weight is used where it is.
+            return decision
+        return lay_out(*(merged := self.merge(decision)), layout) or merged
 
     def merge(self, decision: Decision | None) -> "Merged":
         """The dense layer that a decision amounts to. It is out of date as soon as a parameter changes."""
@@ -117,7 +128,7 @@ class FusedExperts(nn.Module):
 
     def factors(self, decision: Decision) -> "Factors":
         """What low-rank experts add to the base weight."""
-        a, b = self.experts(decision, self.merge_dtype)
+        a, b = self.experts(decision, self.merge_dtype, self.ranks)
         return Factors(comm.all_reduce(a, self.group), comm.all_reduce(b, self.group))
 
     def shard(self, group: comm.Group) -> None:
@@ -149,18 +160,42 @@ class Factors(NamedTuple):
     b: Tensor
 
 
-Choice = Decision | Merged | Factors | Packed | None
+class Unmerged(NamedTuple):
+    """`Factors` that are applied beside the base weight, so that all tasks share one copy of that."""
+
+    a: Tensor
+    b: Tensor
+    base: Int8 | Packed | None = None
+    """By default the layer's own weight."""
+    mask: Tensor | None = None
+    """[B, 1, k * r]: where the rows of a batch belong to different tasks, the part of the rank that each one uses."""
+
+
+Choice = Decision | Merged | Unmerged | Packed | Int8 | None
+Layout = type[Int8 | Packed] | None
+
+
+def lay_out(weight: Tensor, bias: Tensor | None, layout: Layout) -> Int8 | Packed | None:
+    return layout(weight, bias) if layout is Int8 or (layout and suits_onednn(weight)) else None
+
+
+def is_int8(choice: Choice) -> bool:
+    return isinstance(choice.base if isinstance(choice, Unmerged) else choice, Int8)
 
 
 class Dense(nn.Linear):
-    """A linear layer that is called like `FusedExperts`, and has no choice to make."""
+    """A linear layer that is called like `FusedExperts`, and has no experts."""
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         super().__init__(in_features, out_features, bias)
         self.matmul: Matmul = linear
 
     def forward(self, x: Tensor, choice: Choice = None, rows: slice | None = None) -> Tensor:
-        return self.matmul(x, *_own_rows(self.weight, self.bias, rows))
+        return (
+            choice(x, rows)
+            if isinstance(choice, Int8 | Packed)
+            else self.matmul(x, *_own_rows(self.weight, self.bias, rows))
+        )
 
 
 Projection = Dense | FusedExperts
@@ -196,14 +231,20 @@ class LowRankExperts(nn.ModuleDict):
     Their product is then the sum of g B A. Summing the factors would multiply one expert's B with another's A.
     """
 
-    def forward(self, decision: Decision, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
+    def forward(self, decision: Decision, dtype: torch.dtype | None, ranks: Sequence[int]) -> tuple[Tensor, Tensor]:
         like: Any = next(iter(self.values()))
-        held: list[Any] = [getattr(self, str(index), None) for index in decision.experts]
-        # Zeros stand for another rank's expert. Their gradient keeps this rank's backward pass in step.
-        a = torch.cat([torch.zeros_like(like.a, requires_grad=True) if each is None else each.a for each in held])
-        b = torch.stack([torch.zeros_like(like.b, requires_grad=True) if each is None else each.b for each in held], 1)
-        b = b if decision.weights is None else b * decision.weights[:, None].to(b.dtype)
-        return _rounded(a, dtype), _rounded(b.flatten(1), dtype)
+        a, b = [], []
+        for place, index in enumerate(decision.experts):
+            if (held := getattr(self, str(index), None)) is None:
+                # Zeros stand for another rank's expert. Their gradient keeps this rank's backward pass in step.
+                a.append(like.a.new_zeros(ranks[index], like.a.shape[1], requires_grad=True))
+                b.append(like.b.new_zeros(like.b.shape[0], ranks[index], requires_grad=True))
+            else:
+                a.append(held.a)
+                b.append(held.b)
+            b[-1] = b[-1] if decision.weights is None else b[-1] * decision.weights[place].to(b[-1].dtype)
+        whole = (a[0], b[0]) if len(a) == 1 else (torch.cat(a), torch.cat(b, dim=1))
+        return _rounded(whole[0], dtype), _rounded(whole[1], dtype)
 
 
 def _rounded(x: Tensor, dtype: torch.dtype | None) -> Tensor:

@@ -240,8 +240,15 @@ class Question(NamedTuple):
 
     route: Route
     stages: Sequence[tuple[Any, Any]]
-    """For each stage that trained the route's task, in order: its `Gate`, and its `Reuse` or, in the first, None."""
+    """For each stage that trained the route's task, in order: its `Gate`, and its `Reuse` or first expert."""
     noise: torch.Generator | None = None
+
+
+def _joined(before: Decision | None, own: Decision, first: int) -> Decision:
+    experts = tuple(first + index for index in own.experts)
+    if before is None or before.weights is None or own.weights is None:
+        return own._replace(experts=experts)
+    return Decision((*before.experts, *experts), torch.cat([before.weights, own.weights]), own.probabilities)
 
 
 def decide_in_stages(questions: Sequence[Question], top_k: int, alone: bool = False) -> list[Decision]:
@@ -251,7 +258,7 @@ def decide_in_stages(questions: Sequence[Question], top_k: int, alone: bool = Fa
     for route, stages, _ in questions:
         so_far = None
         for _, reuse in stages:
-            so_far = next(own) if reuse is None else reuse(route, so_far, next(own))
+            so_far = _joined(so_far, next(own), reuse) if isinstance(reuse, int) else reuse(route, so_far, next(own))
         assert so_far is not None
         decisions.append(so_far)
     return decisions

@@ -15,6 +15,8 @@ from torch import Tensor
 Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """Called like `F.linear`."""
 
+HAS_BF16 = torch.backends.cpu.get_cpu_capability() == "AVX512" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+"""Whether the CPU multiplies in bf16. Emulating it is many times slower than fp32."""
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 _FEW_ROWS = range(3, 33)
 """With fewer, MKL can multiply as fast as it reads the weight."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from uniperceiver.errors import InputError, suggest
-from uniperceiver.moe.fused import Choice, Projection
+from uniperceiver.moe.fused import Choice, Projection, is_int8
 
 Activation = Literal["gelu", "gelu_new", "quick_gelu", "relu", "silu"]
 """Named as in transformers: `gelu` is exact, and `gelu_new` is the tanh approximation."""
@@ -60,18 +60,20 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor, up: Choice = None, down: Choice = None) -> Tensor:
         """[..., in] to [..., out]."""
-        return self.through(x, partial(self.up, choice=up), self.norm, partial(self.down, choice=down))
+        return self.through(x, partial(self.up, choice=up), self.norm, partial(self.down, choice=down), is_int8(up))
 
-    def through(self, x: Tensor, up: Step, norm: Step | None, down: Step) -> Tensor:
+    def through(self, x: Tensor, up: Step, norm: Step | None, down: Step, rounds: bool = False) -> Tensor:
         """The same steps on other weights, such as those of many experts at once."""
+        # A CPU computes the exact GELU several times as fast, and int8 `rounds` away far more than the two differ by.
+        activation = "gelu" if rounds and self.activation == "gelu_new" else self.activation
 
         def inner(hidden: Tensor) -> Tensor:
             if self.gated:
                 hidden, gate = hidden.chunk(2, dim=-1)
-                hidden = activate(hidden, self.activation) * gate
+                hidden = activate(hidden, activation) * gate
             else:
                 inplace = not torch.is_grad_enabled() and not _is_hooked(self.up)
-                hidden = activate(hidden, self.activation, inplace=inplace)
+                hidden = activate(hidden, activation, inplace=inplace)
             hidden = F.dropout(hidden, self.activation_dropout, self.training)
             return hidden if norm is None else norm(hidden)
 

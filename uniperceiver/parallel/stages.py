@@ -16,8 +16,15 @@ from uniperceiver.parallel.mesh import Mesh
 class RemoteBlock(nn.Module):
     """Stands in for a block of another stage, with outputs of the right shapes for the relay to fill."""
 
-    def prepare(self, tower: str, choices: Choices, decodes: bool) -> Choices:
+    def __init__(self) -> None:
+        super().__init__()
+        self.towers = nn.ModuleDict()
+
+    def prepare(self, tower: str, choices: Choices, bases: Choices, layout: object, unmerged: bool) -> Choices:
         return choices
+
+    def laid_out(self, tower: str, layout: object) -> Choices:
+        return Choices()
 
     def forward(self, spans: list[Span], prompt: str | None, cache: object) -> tuple[list[Tensor | None], list[Load]]:
         return [None if each.states is None or each.rows is None else each.states[:, each.rows] for each in spans], []

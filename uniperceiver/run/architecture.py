@@ -11,6 +11,7 @@ from uniperceiver.config.schema import KEYS
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.families.family import Pretrained
 from uniperceiver.inputs.tokenizer import TextTokenizer
+from uniperceiver.loading.adapters import is_adapter
 from uniperceiver.model import BASE, ExpertConfig, ModelConfig, TaskCard
 from uniperceiver.model.config import MODALITIES
 
@@ -164,7 +165,8 @@ def _describe_experts(
         raise InputError("MOE.RANK needs a MOE.ROUTER: attribute, modality or task.")
     was_trained_whole = start.experts.rank and not start.experts.stages
     if experts.rank and adapts and not was_trained_whole:  # `build_model` then freezes all that `start` came with.
-        return _with_segments(config, _with_stage(experts, start, trained), model) if training else start.experts
+        staged = _with_stage(experts, start, trained, config.MOE.RANK or experts.rank) if training else None
+        return start.experts if staged is None else _with_segments(config, staged, model)
     if config.MOE.SEGMENTS == "text":
         raise InputError("MOE.SEGMENTS text needs low-rank experts on a chat model: set MOE.RANK and MODEL.WEIGHTS.")
     if was_trained_whole and training and config.MOE.RANK:
@@ -210,8 +212,8 @@ def _towers(config: Config, model: ModelConfig, start: ModelConfig) -> tuple[str
 
 
 def _as_before(config: Config, wanted: ExpertConfig, stored: ExpertConfig) -> ExpertConfig:
-    """Every stage of a model has experts of one kind, in the same places."""
-    names = ("router", "num_experts", "top_k", "rank", "layers", "towers", "attention", "mlp")
+    """Every stage of a model has experts of one kind, in the same places. Only their ranks differ."""
+    names = ("router", "num_experts", "top_k", "layers", "towers", "attention", "mlp")
     if differing := [f"MOE.{name.upper()}" for name in names if getattr(wanted, name) != getattr(stored, name)]:
         logger.info(
             "%s stay as they are in %s, whose experts the new ones join.", ", ".join(differing), config.MODEL.WEIGHTS
@@ -219,7 +221,7 @@ def _as_before(config: Config, wanted: ExpertConfig, stored: ExpertConfig) -> Ex
     return replace(stored, noise=wanted.noise)
 
 
-def _with_stage(experts: ExpertConfig, start: ModelConfig, trained: Sequence[TaskCard]) -> ExpertConfig:
+def _with_stage(experts: ExpertConfig, start: ModelConfig, trained: Sequence[TaskCard], rank: int) -> ExpertConfig:
     has_other_experts = not start.experts.stages and any(map(start.has_experts, range(start.depth)))
     if start.experts.folded or has_other_experts:
         raise InputError(
@@ -236,7 +238,11 @@ def _with_stage(experts: ExpertConfig, start: ModelConfig, trained: Sequence[Tas
             )
         if card.name in names:
             logger.info("Continuing the task %s of the starting model.", card.name)
-    return replace(experts, tasks=(), stages=(*start.experts.stages, names))
+    stage = len(start.experts.stages)
+    ranks = (*map(experts.rank_of, range(stage)), rank)
+    # A task gains nothing from other tasks' experts, and would get slower with each. An adapter is where it starts.
+    apart = (*experts.apart, *[stage] * (stage > 0 and not is_adapter(start.experts)))
+    return replace(experts, tasks=(), stages=(*start.experts.stages, names), ranks=ranks, apart=apart)
 
 
 def _with_segments(config: Config, experts: ExpertConfig, model: ModelConfig) -> ExpertConfig:

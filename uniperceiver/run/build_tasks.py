@@ -196,6 +196,7 @@ def build_card(
             no_repeat_ngram=keys.DECODE.NO_REPEAT_NGRAM,
             repetition_penalty=keys.DECODE.REPETITION_PENALTY,
         ),
+        dtype=keys.DTYPE or (stored.dtype if stored else "float32"),
         prompt=keys.PROMPT if keys.PROMPT is not None else worded.prompt if worded else "",
     )
 

@@ -16,7 +16,7 @@ from uniperceiver.run.splits import is_readable
 from uniperceiver.tasks import Task
 from uniperceiver.tasks.familiarity import LEAST_IN_GROUP, describe, fit_familiarity
 from uniperceiver.tasks.fields import BLANK
-from uniperceiver.training.image_cache import can_cache_images
+from uniperceiver.tasks.frozen import frozen_parts
 from uniperceiver.training.precision import autocast
 from uniperceiver.training.trainer import Trainer
 
@@ -26,9 +26,9 @@ _ENOUGH_PICTURES = 600
 def remember_pictures(trainer: Trainer) -> None:
     """A task that is continued keeps what it knew. Once the tower itself has been trained, no task does."""
     model, cards = trainer.model, {card.name: card.familiarity for card in trainer.model.config.tasks}
-    if not can_cache_images(model):
+    if not (is_frozen := "tower" in frozen_parts(model, trainer.sharded.trainable)):
         cards = dict.fromkeys(cards, ())
-    for name, data in trainer.tasks.items() if can_cache_images(model) else ():
+    for name, data in trainer.tasks.items() if is_frozen else ():
         if len(records := _pictures(data.train)) <= LEAST_IN_GROUP:
             continue
         task = data.task.for_evaluation(None, trainer.cache)

@@ -3,10 +3,8 @@
 import hashlib
 import json
 import logging
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -47,14 +45,14 @@ from uniperceiver.run.resuming import begin, cannot_resume, check_resumable
 from uniperceiver.run.setup import digest_splits, note_edits, read_setup, write_setup
 from uniperceiver.run.splits import check_tasks, inherited_digests, read_splits
 from uniperceiver.run.summary import describe_run, report_best, report_changes, write_card
+from uniperceiver.store import DiskStore
 from uniperceiver.tasks import TASK_TYPES, Cache, Caption, MaskedWords, Task, TaskData
-from uniperceiver.training.image_cache import cache_images, can_cache_images
+from uniperceiver.tasks.frozen import Frozen, frozen_parts
+from uniperceiver.training.image_cache import cache_images
 from uniperceiver.training.loader import default_workers
 from uniperceiver.training.parameters import check_trainable
-from uniperceiver.training.picture_cache import PictureCache
 from uniperceiver.training.precision import compute_dtype
 from uniperceiver.training.saving import ModelSaver
-from uniperceiver.training.text_cache import TextCache, can_cache_texts
 from uniperceiver.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -82,14 +80,14 @@ def train(
     check_tasks(config, task_types)
     with joining_ranks(pick_device(config.MODEL.DEVICE), timeout) as device, _first_rank_speaks():
         build_parallelism(config).check_ranks(comm.size(comm.world()))
-        with _on_first_rank(open_folder(folder)):
+        with _on_first_rank(open_folder(folder)), closing(DiskStore()) as store:
             if eval_only:
-                return _evaluate(config, folder, resume, task_types, device, files)
+                return _evaluate(config, folder, resume, task_types, device, files, store)
             config, start = begin(config, folder, comm.world())
             with _on_first_rank(writing(config, folder, training_files(config), files)):
                 earlier_run, inherited = start.folder and start.folder.parent, inherited_digests(config, start)
                 with _on_first_rank(written_data(files)):
-                    config, trainer, digests, edited = _build_trainer(config, start, resume, task_types, device)
+                    config, trainer, digests, edited = _build_trainer(config, start, resume, task_types, device, store)
                     del start  # It would keep a second copy of the weights.
                     before, doubts = _start(config, trainer, digests, inherited, edited)
                 trainer.train()
@@ -99,7 +97,12 @@ def train(
 
 
 def _build_trainer(
-    config: Config, start: Pretrained, resume: bool, task_types: Mapping[str, type[Task]], device: torch.device
+    config: Config,
+    start: Pretrained,
+    resume: bool,
+    task_types: Mapping[str, type[Task]],
+    device: torch.device,
+    store: DiskStore,
 ) -> tuple[Config, Trainer, Digests, bool]:
     """Also returns the config as it is to be stored, the digests of the records, and whether those were edited."""
     world, folder = comm.world(), Path(config.OUTPUT_DIR).expanduser()
@@ -128,7 +131,7 @@ def _build_trainer(
         seed=config.SEED,
         workers=default_workers(device) if config.DATALOADER.NUM_WORKERS is None else config.DATALOADER.NUM_WORKERS,
         max_bad_files=config.DATALOADER.MAX_BAD_FILES,
-        cache=_open_cache(config, sharded, tasks, folder),
+        cache=_open_cache(config, sharded, tasks, store),
         identity=_identity(sharded, weights, tasks),
     )
     digests = digest_splits(splits, earlier) if sharded.mesh.rank == 0 else {}
@@ -192,6 +195,7 @@ def _evaluate(
     task_types: Mapping[str, type[Task]],
     device: torch.device,
     files: DataFiles,
+    store: DiskStore,
 ) -> Scores:
     world = comm.world()
     own, weights, is_run = folder / "model", config.MODEL.WEIGHTS, on_first(world, lambda: has_run(folder))
@@ -209,7 +213,7 @@ def _evaluate(
         scored = with_keys(config, {"MODEL.WEIGHTS": weights})
         sharded, _, tasks = build(scored, training=False, task_types=task_types, device=device, earlier=earlier)
         on_first(world, lambda: check_files(tasks))
-        evaluator = Evaluator(sharded, _open_cache(config, sharded, tasks, folder))
+        evaluator = Evaluator(sharded, _open_cache(config, sharded, tasks, store))
         # A run's eval.json always describes that run's own model.
         is_own = weights is not None and Path(weights).expanduser().resolve() in (own.resolve(), folder.resolve())
         is_own = is_own and not changed_keys(storage.read_config(own), sharded.model.config)
@@ -218,19 +222,17 @@ def _evaluate(
         return evaluator.write_scores(tasks, folder / "eval_only" if is_run and not is_own else folder)
 
 
-def _open_cache(config: Config, sharded: ShardedModel, tasks: Sequence[TaskData], folder: Path) -> Cache:
+def _open_cache(config: Config, sharded: ShardedModel, tasks: Sequence[TaskData], store: DiskStore) -> Cache:
     mesh, plan, model = sharded.mesh, sharded.mesh.plan, sharded.model
     if not config.DATALOADER.CACHE_IMAGES or model.config.image.tower is None:
         return Cache()
     if max(plan.shard, plan.grid, plan.pipeline) > 1:
         logger.info("No rank holds the whole image tower, so images are not cached.")
         return Cache()
-    # A variable rather than a key, so that no config file can write outside its output folder.
-    place = Path(os.environ.get("UNIPERCEIVER_CACHE") or folder / "cache").expanduser()
     dtype = compute_dtype(config.SOLVER.PRECISION, mesh.device)
-    images = cache_images(model, tasks, place, dtype, mesh.data) if can_cache_images(model) else {}
-    cache = Cache(images, pictures=PictureCache(model, dtype))
-    return replace(cache, texts=TextCache(model, place, dtype)) if can_cache_texts(model) else cache
+    store.hold()
+    frozen = Frozen(model, store, frozen_parts(model, sharded.trainable), dtype)
+    return Cache(frozen, cache_images(frozen, tasks, mesh.data))
 
 
 def _identity(sharded: ShardedModel, weights: StartingWeights, tasks: Sequence[TaskData]) -> str:

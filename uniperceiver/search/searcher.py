@@ -59,7 +59,7 @@ class Searcher:
         *,
         model: str | os.PathLike[str] | None = None,
         device: str | None = None,
-        dtype: str = "float32",
+        dtype: str | None = None,
     ) -> "Searcher":
         """`index` is an indexed folder or an index file. `model` is needed only if the one that made it has moved."""
         path = Path(index).expanduser()

@@ -50,7 +50,7 @@ def update_index(
     rebuild: bool = False,
     task: str | None = None,
     device: str | None = None,
-    dtype: str = "float32",
+    dtype: str | None = None,
     batch_size: int = 16,
 ) -> Changes:
     """Embed the images and clips in `folder` that its index lacks. The index is `out`, or a hidden file in the folder.

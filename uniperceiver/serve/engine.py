@@ -17,7 +17,7 @@ from uniperceiver.generation.rules import Rule, Written
 from uniperceiver.inputs.conversation import Conversation
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import evaluating
-from uniperceiver.tasks.familiarity import is_familiar, known_pictures, through_tower
+from uniperceiver.tasks.familiarity import is_familiar, known_pictures
 from uniperceiver.tasks.replies import Replying
 from uniperceiver.tasks.visuals import Visual
 
@@ -105,9 +105,10 @@ class Engine:
         assert job.visual is not None
         card, visual, job.visual = job.task.card, job.visual, None
         try:
-            (visual,) = through_tower(self.model, [visual]) if known_pictures(self.model, card) else [visual]
+            encodes = self.model.config.chat or known_pictures(self.model, card)
+            (visual,) = job.task.through_tower([visual]) if encodes else [visual]
             job.familiar = is_familiar(self.model, card, visual)
-            key = card.route_name, card.decoding.beams
+            key = self.model.batch_key(card)
             decoder = self._decoders.get(key) or self.model.decoder(card)
             decoder.add(job.task._read(self.model, visual, [job.conversation]), [job.reply])
         except Exception as error:

@@ -144,6 +144,7 @@ class Service:
             card = self.config.card(kind, "image", request.model)
             writer = TASK_TYPES["caption" if kind == "fields" else kind]
             task = task_class(writer, self.config)(card, self.config, self.predictor.processor)  # type: ignore[assignment]
+            task.cache = self.predictor.cache
         if None not in (request.max_tokens, request.max_completion_tokens):
             raise Refusal(400, "Give max_completion_tokens or max_tokens, not both.", param="max_tokens")
         most = request.max_completion_tokens or request.max_tokens or task.card.decoding.max_tokens

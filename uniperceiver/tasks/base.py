@@ -23,26 +23,26 @@ from uniperceiver.model import Features, Media, ModelConfig, TaskCard
 from uniperceiver.parallel import together
 from uniperceiver.progress import track
 from uniperceiver.segments import Batch, Route, Segment
+from uniperceiver.tasks.frozen import Frozen
 from uniperceiver.tasks.visuals import TileLoader, Visual, VisualLoader
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def _unchanged(segment: Segment) -> Segment:
-    return segment
-
-
 @dataclass(frozen=True)
 class Cache:
-    """What a run keeps of the work of frozen layers."""
+    """What is kept of the work of frozen layers."""
 
+    frozen: Frozen | None = None
     images: Mapping[str, VisualLoader] = field(default_factory=dict)
-    """By task name, a loader that gives what a frozen tower made of each file, in place of its pixels."""
-    texts: Callable[[Segment], Segment] = _unchanged
-    """Gives target texts with what the frozen layers made of them, in place of their tokens."""
-    pictures: Callable[[Segment], Segment] = _unchanged
-    """Likewise gives the segment that holds a conversation's pictures."""
+    """In a run, by task name: a loader that gives what a frozen tower made of each file, in place of its pixels."""
+
+    def texts(self, texts: Segment) -> Segment:
+        return texts if self.frozen is None else self.frozen.texts(texts)
+
+    def pictures(self, image: Segment) -> Segment:
+        return image if self.frozen is None else self.frozen.pictures(image)
 
     def apply(self, batch: Batch) -> Batch:
         targets = None if batch.targets is None else self.texts(batch.targets)
@@ -114,6 +114,13 @@ class Task(ABC):
         task = copy.copy(self)
         task.group, task.cache, task.visuals = group, cache, cache.images.get(self.card.name, self.visuals)
         return task
+
+    def through_tower(self, visuals: Sequence[Visual]) -> list[Visual]:
+        """With the frozen tower's output in place of pixels, as far as this task can start from that."""
+        frozen, reads, layer = self.cache.frozen, self.reads_image_with_text, self.config.states_layer("image") or 0
+        if frozen is None or (reads and layer > self.config.text.first_layer):
+            return list(visuals)
+        return frozen.visuals(visuals, self.card.route_name, with_keys=reads)
 
     @classmethod
     def read(cls, source: Source) -> list[Record]:

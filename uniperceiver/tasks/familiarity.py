@@ -32,17 +32,6 @@ def known_pictures(model: UniPerceiver, card: TaskCard) -> list[Familiarity]:
     return [each for each in card.familiarity if each.layer == layer and isinstance(model.encoder, Encoder)]
 
 
-def through_tower(model: UniPerceiver, visuals: Sequence[Visual]) -> list[Visual]:
-    """With the frozen tower's states in place of pixels, so that a task and `is_familiar` share one pass."""
-    done = {at: model.encoder.encode_tiles(each) for at, each in enumerate(visuals) if isinstance(each, Tiles)}
-    stills = {at: each for at, each in enumerate(visuals) if isinstance(each, Tensor) and each.shape[1] == 1}
-    if stills:
-        encoded = _encode(model, torch.cat(list(stills.values())))
-        parts = zip(*(each.split([len(views) for views in stills.values()]) for each in encoded), strict=True)
-        done |= {at: type(encoded)(*own) for at, own in zip(stills, parts, strict=True)}
-    return [done.get(at, each) for at, each in enumerate(visuals)]
-
-
 def _encode(model: UniPerceiver, pixels: Tensor) -> EncodedImage | States:
     return model.encoder.encode_image(Segment(pixels, captions.image_route("")).to(model.device))
 

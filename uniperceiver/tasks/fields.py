@@ -89,6 +89,9 @@ class Fields(Replying):
             return extraction(reading, self.card.calibration)
         return extraction(reading, self.known.calibration, self.known.fields)
 
+    def result(self, reply: Reply) -> Extraction:
+        return self.extraction(self._reading(reply))
+
     def _read_all(self, model: UniPerceiver, records: Sequence[Record]) -> list[Reading]:
         return list(chain(*self.map_batches(records, lambda some: self.read_documents(model, self.load(some)))))
 

@@ -6,13 +6,14 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from uniperceiver.data.records import Record
 from uniperceiver.errors import InputError
-from uniperceiver.generation.loop import Decoder
+from uniperceiver.generation.loop import Decoder, Decoders
 from uniperceiver.generation.reply import FinishReason, Reply
 from uniperceiver.inputs.conversation import Conversation
 from uniperceiver.inputs.pages import pages_of
@@ -120,6 +121,27 @@ class Replying(Task):
     def new_reply(self, generator: torch.Generator | None = None) -> Reply:
         return Reply(self.card.decoding, self.config.text.end_id, generator=generator)
 
+    def begin(
+        self,
+        decoders: Decoders,
+        model: UniPerceiver,
+        visuals: Sequence[Visual],
+        conversations: Sequence[Conversation],
+        generator: torch.Generator | None = None,
+    ) -> list[Reply]:
+        """Let a reply to each conversation join a batch. Those with equally many tiles are read together, unpadded."""
+        replies: dict[int, Reply] = {}
+        visuals = self.through_tower(visuals) if self.config.chat else visuals
+        decoder = decoders.get(model.batch_key(self.card), lambda: model.decoder(self.card))
+        for views, owners in view_batches([middle_view(each) for each in visuals], self.group):
+            joining = [self.new_reply(generator) for _ in owners]
+            decoders.make_room(decoder, len(joining))
+            decoder.add(self._read(model, views, [conversations[owner] for owner in owners]), joining)
+            replies = dict(zip(owners, joining, strict=True)) | replies
+            if not self.config.image.connector:  # Other numbers of frames cannot join this batch.
+                decoder.finish()
+        return [replies[index] for index in range(len(visuals))]
+
     def replies(
         self,
         model: UniPerceiver,
@@ -127,17 +149,13 @@ class Replying(Task):
         conversations: Sequence[Conversation],
         generator: torch.Generator | None = None,
     ) -> list[Reply]:
-        """Conversations with equally many tiles are read together, so none is padded. Then all decode in one batch."""
-        replies: dict[int, Reply] = {}
-        decoder = model.decoder(self.card)
-        for views, owners in view_batches([middle_view(each) for each in visuals], self.group):
-            joining = [self.new_reply(generator) for _ in owners]
-            decoder.add(self._read(model, views, [conversations[owner] for owner in owners]), joining)
-            replies = dict(zip(owners, joining, strict=True)) | replies
-            if not self.config.image.connector:  # Other numbers of frames cannot join this batch.
-                decoder.finish()
-        decoder.finish()
-        return [replies[index] for index in range(len(visuals))]
+        replies = self.begin(decoders := Decoders(), model, visuals, conversations, generator)
+        decoders.finish()
+        return replies
+
+    def result(self, reply: Reply) -> Any:
+        """What a prediction gives for a finished reply."""
+        return GeneratedText.of(self._text(reply), reply)
 
     def generate(
         self,
@@ -213,7 +231,8 @@ class Replying(Task):
     def _read(self, model: UniPerceiver, visuals: Visual, conversations: Sequence[Conversation]) -> list[Segment]:
         image, *texts = self.prefix(visuals, conversations)
         if isinstance(visuals, Tiles):
-            image = replace(image, data=model.encoder.encode_tiles(visuals).data)
+            image = replace(image, data=model.encoder.encode_tiles(visuals, self.card.route_name).data)
+            image = self.cache.pictures(image)
         return [each.to(model.device) for each in (image, *texts)]
 
     def _text(self, reply: Reply) -> str:

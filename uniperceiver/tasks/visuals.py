@@ -40,6 +40,11 @@ class VisualLoader:
         self.is_fixed = card.media == "image" and augment == Augment()
         """Whether training sees a file exactly as evaluation does."""
 
+    @property
+    def view(self) -> tuple[object, ...]:
+        """What decides the pixels that a file gives."""
+        return self.format, self.card.crop, self.card.clips
+
     def views(self, source: ImageInput) -> Visual:
         """All views that a prediction averages over."""
         return torch.cat(
@@ -97,6 +102,10 @@ class TileLoader(VisualLoader):
         super().__init__(format, card, augment)
         self.most = most
 
+    @property
+    def view(self) -> tuple[object, ...]:
+        return *super().view, self.card.resolution > self.format.size and (self.card.resolution, self.card.enlarge)
+
     def views(self, source: ImageInput) -> Tiles:
         return self._all_pages(source, lambda page: load_tiles(page, self.format, self.card))
 
@@ -123,6 +132,19 @@ class TileLoader(VisualLoader):
                     "lower resolution, or fewer pages."
                 )
         return join_tiles(pages, separate=False)
+
+
+def read_ahead(
+    loader: VisualLoader, sources: Sequence[Any], size: int
+) -> Iterator[tuple[Sequence[Any], list[Visual | InputError]]]:
+    """The sources, `size` at a time, with their views. The next ones are decoded while the caller works."""
+    chunks = [sources[start : start + size] for start in range(0, len(sources), size)]
+    with ThreadPoolExecutor(1) as pool:
+        read = loader.views_of_all(chunks[0]) if chunks else []
+        for at, chunk in enumerate(chunks, start=1):
+            coming = pool.submit(loader.views_of_all, chunks[at] if at < len(chunks) else [])
+            yield chunk, read
+            read = coming.result()
 
 
 def concatenate(visuals: Sequence[Visual]) -> Visual:

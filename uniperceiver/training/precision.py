@@ -7,17 +7,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from uniperceiver.moe.matmul import HAS_BF16
+
 Precision = Literal["fp32", "bf16", "fp16", "auto"]
 
 
 def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     if precision != "auto":
         return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
-    # Emulated bf16 is many times slower than fp32.
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
+        native = device.type == "cpu" and HAS_BF16
     return torch.bfloat16 if native else torch.float32
 
 

@@ -1,0 +1,168 @@
+"""Several tasks of one base model: from one look, in one batch, in int8, combined, and as activated LoRAs."""
+
+import json
+
+import peft
+import pytest
+import torch
+import transformers as hf
+from outside_models import written
+from PIL import Image
+from test_adapt import adapt, outputs
+from test_chat_runs import run, write_rows
+
+from uniperceiver import InputError, Predictor, UniPerceiver, combine, export_task
+from uniperceiver.cli import main
+from uniperceiver.generation.loop import Decoder
+from uniperceiver.model.encoder import Encoder
+from uniperceiver.moe.int8 import has_int8
+
+needs_int8 = pytest.mark.skipif(not has_int8(), reason="needs oneDNN's int8 product")
+
+
+@pytest.fixture(scope="module")
+def apart(outside, data, tmp_path_factory):
+    """By name, results that were trained apart, with unlike ranks and segments."""
+    root, start = tmp_path_factory.mktemp("apart"), outside["idefics3"]
+    rows = write_rows(root / "data", [{"image": f"{n}.png", "fields": {"odd": bool(n % 2)}} for n in range(8)])
+    run("fields", start, rows, root / "fields", "TASKS.fields.RESOLUTION 24")
+    return {
+        "text": adapt("captions", start, data, root / "text", "NAME text MOE.SEGMENTS text MOE.RANK 2"),
+        "caption": adapt("captions", start, data, root / "all", "MOE.RANK 3 MOE.NUM_EXPERTS 3 MOE.LAYERS [3]"),
+        "vqa": adapt("answers", start, data, root / "vqa", "MOE.SEGMENTS text"),
+        "fields": root / "fields",
+    }
+
+
+@pytest.fixture(scope="module")
+def combined(apart, tmp_path_factory):
+    out = tmp_path_factory.mktemp("combined")
+    assert main(["combine", *map(str, apart.values()), "--out", str(out)]) == 0
+    return out
+
+
+@pytest.fixture
+def files(data):
+    return sorted((data / "classes").glob("*/[67].png"))
+
+
+def alone(model, name, files, **options):
+    predictor = Predictor.from_pretrained(model, batch_size=1, **options)
+    if name == "vqa":
+        return predictor.answer(files, "why", task=name, max_tokens=20)
+    return (predictor.extract if name == "fields" else predictor.caption)(files, task=name, max_tokens=20)
+
+
+def assert_same(found, expected):
+    for a, b in zip(found, expected, strict=True):
+        numbers = [each.logprobs if isinstance(each, str) else list(each.confidence.values()) for each in (a, b)]
+        assert getattr(a, "fields", a) == getattr(b, "fields", b) and a.familiar == b.familiar
+        assert numbers[0] == pytest.approx(numbers[1], abs=1e-3)
+
+
+def test_together_equals_alone_and_combined_equals_separate(apart, combined, files, monkeypatch):
+    looks, batches, encode, step = [], [], Encoder.encode_image, Decoder.step
+    monkeypatch.setattr(Encoder, "encode_image", lambda self, image: looks.append(len(image)) or encode(self, image))
+    monkeypatch.setattr(Decoder, "step", lambda self: batches.append({x.task for x in self.replies}) or step(self))
+    names = ["text", "caption", "vqa", "base"]
+    rows = Predictor.from_pretrained(combined).run(files, names, question="why", max_tokens=20, resolution=24)
+    assert sum(looks) == len(files) and set(names) in batches
+    rows = Predictor.from_pretrained(combined).run(files, list(apart), question="why", max_tokens=20)
+    for name, model in apart.items():
+        assert_same([row[name] for row in rows], alone(model, name, files))
+
+
+def test_the_command_gives_each_task_its_own_row(combined, files, tmp_path, capsys):
+    (bad := tmp_path / "bad.png").write_text("no picture")
+    assert main(["run", str(combined), str(files[0]), str(bad), "--tasks", "text", "fields", "--json"]) == 1
+    (row,) = map(json.loads, capsys.readouterr().out.splitlines())
+    for name, command in (("text", "caption"), ("fields", "extract")):
+        main([command, str(combined), str(files[0]), "--as", name, "--json"])
+        assert {"file": row["file"], **row["tasks"][name]} == json.loads(capsys.readouterr().out)
+    assert main(["run", str(combined), str(files[0]), "--tasks", "vqa"]) == 1
+    assert "needs --question" in capsys.readouterr().err
+
+
+def test_pictures_reach_the_disk_only_if_asked(apart, files, store, monkeypatch):
+    expected = alone(apart["text"], "text", files)
+    assert not store.exists()
+    assert_same(alone(apart["text"], "text", files, cache=True), expected)
+    monkeypatch.setattr(Encoder, "encode_image", None)
+    assert_same(alone(apart["text"], "text", files, cache=True), expected)
+
+
+def test_a_second_task_on_the_same_pictures_encodes_nothing(outside, data, tmp_path, store, monkeypatch):
+    first = adapt("captions", outside["idefics3"], data, tmp_path / "first", "SOLVER.MAX_ITER 1")
+    monkeypatch.setattr(Encoder, "encode_image", None)
+    second = adapt("answers", first, data, tmp_path / "second", "SOLVER.MAX_ITER 1 MOE.RANK 7")
+    assert UniPerceiver.from_pretrained(second).config.experts.ranks == (4, 7)
+
+
+def test_names_and_bases_must_fit_and_a_task_can_be_dropped(apart, combined, outside, data, files, tmp_path):
+    other = adapt("captions", outside["idefics3"], data, tmp_path / "other", "SEED 1 SOLVER.MAX_ITER 2")
+    with pytest.raises(InputError, match="a task called caption. Rename one: NEW_NAME="):
+        combine([combined, other], tmp_path / "clash")
+    with pytest.raises(InputError, match="different base models: .*idefics3 and .*smolvlm"):
+        combine([combined, outside["smolvlm"]], tmp_path / "bases")
+    names = combine([combined, apart["vqa"], ("new", other)], tmp_path / "fewer", without=["fields", "text"])
+    assert names == ["caption", "vqa", "new"]
+    assert_same(alone(tmp_path / "fewer", "new", files), alone(other, "caption", files))
+    assert len(UniPerceiver.from_pretrained(tmp_path / "fewer").config.experts.stages) == 3
+
+
+def test_contrastive_results_combine(outside, data, files, tmp_path):
+    parts = [adapt(recipe, outside["siglip"], data, tmp_path / recipe) for recipe in ("search", "classes")]
+    combine(parts, tmp_path / "both")
+    torch.testing.assert_close(outputs(tmp_path / "both", data, "retrieval"), outputs(parts[0], data, "retrieval"))
+    rows = Predictor.from_pretrained(tmp_path / "both").run(files, ["classification", "retrieval"], texts=["red"])
+    for row, scores in zip(rows, Predictor.from_pretrained(parts[1]).classify(files), strict=True):
+        assert row["classification"] == pytest.approx(scores, abs=1e-4) and list(row["retrieval"]) == ["red"]
+
+
+def test_an_activated_lora_writes_what_we_write(apart, outside, files, tmp_path):
+    card = export_task(apart["text"], tmp_path / "adapter", format="peft")
+    base = hf.AutoModelForImageTextToText.from_pretrained(outside["idefics3"])
+    model, processor = (
+        peft.PeftModel.from_pretrained(base, tmp_path / "adapter"),
+        hf.AutoProcessor.from_pretrained(tmp_path / "adapter", backend="pil"),
+    )
+    ours = alone(apart["text"], "text", files)
+    assert [written(model, processor, Image.open(each), card.prompt, 20) for each in files] == ours
+    assert ours != alone(apart["text"], "base", files)
+    combine([tmp_path / "adapter", apart["vqa"]], tmp_path / "both")
+    assert_same(alone(tmp_path / "both", "text", files), ours)
+    with pytest.raises(InputError, match="PEFT needs a fixed text.*MOE.SEGMENTS all"):
+        export_task(apart["vqa"], tmp_path / "refused", format="peft")
+
+
+@needs_int8
+def test_a_task_runs_in_the_dtype_that_it_was_taught_in(apart, files):
+    def sureness(**options):
+        return [each.confidence["/odd"] for each in alone(apart["fields"], "fields", files, **options)]
+
+    assert sureness() == sureness(dtype="int8") != sureness(dtype="float32")
+    assert sureness() == pytest.approx(sureness(dtype="float32"), abs=0.1)
+    assert_same(alone(apart["fields"], "base", files), alone(apart["fields"], "base", files, dtype="float32"))
+
+
+@needs_int8
+@pytest.mark.parametrize("model", ["siglip", "trained"])
+def test_int8_features_are_near_the_reference(outside, trained, files, model):
+    folder = trained if model == "trained" else outside[model]
+    exact, rounded = (Predictor.from_pretrained(folder, dtype=dtype).embed(files) for dtype in ("float32", "int8"))
+    assert not exact.equal(rounded) and (exact * rounded).sum(dim=1).min() > 0.995
+
+
+@needs_int8
+def test_weights_that_are_stored_in_bf16_widen_when_a_float_pass_needs_them(outside, files, tmp_path):
+    hf.AutoModel.from_pretrained(outside["siglip"]).bfloat16().save_pretrained(tmp_path)
+    for path in outside["siglip"].glob("*[rn]_config.json"):
+        (tmp_path / path.name).write_bytes(path.read_bytes())
+    (tmp_path / "tokenizer.json").write_bytes((outside["siglip"] / "tokenizer.json").read_bytes())
+    model, pixels = UniPerceiver.from_pretrained(tmp_path, dtype=torch.int8), torch.randn(2, 3, 24, 24)
+    with torch.no_grad():
+        rounded = model.get_image_features(pixels)
+    assert torch.bfloat16 in {each.dtype for each in model.parameters()}
+    exact = model.get_image_features(pixels)
+    assert exact.equal(UniPerceiver.from_pretrained(tmp_path).get_image_features(pixels))
+    assert (exact * rounded).sum(dim=1).min() > 0.995

@@ -1,0 +1,141 @@
+"""The weights that each route predicts with, made ready once: merged, packed, or rounded to int8."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from uniperceiver.layers.block import Choices
+from uniperceiver.model.config import BASE
+from uniperceiver.model.routing import Routing
+from uniperceiver.model.weight_cache import WeightCache
+from uniperceiver.moe.fused import Choice, Projection, Unmerged
+from uniperceiver.moe.int8 import Int8, has_int8
+from uniperceiver.moe.matmul import Packed, uses_onednn
+from uniperceiver.segments import Route
+
+if TYPE_CHECKING:
+    from uniperceiver.model.encoder import Encoder
+
+_KEPT_ROUTES = 8
+"""Of a model with many tasks, whose prepared experts would otherwise double their memory."""
+
+
+class Prepared:
+    def __init__(self, encoder: "Encoder") -> None:
+        self.encoder = encoder
+        self.int8: bool | None = None
+        """For all tasks. None leaves it to each one's card."""
+        self.is_narrow = False
+        """Whether base weights are still as they were stored, in bf16, which is all that int8 needs of them."""
+        self._chosen: WeightCache[tuple[object, ...], Choices] = WeightCache()
+        self._laid_out: WeightCache[object, Any] = WeightCache()
+
+    def clear(self) -> None:
+        self._chosen.clear()
+
+    def is_int8(self, task: str) -> bool:
+        """Passes with gradients never are. Nor are those on a GPU, or in half precision."""
+        cards, table = self.encoder.config.tasks, self.encoder.word_table
+        wanted = any(x.route_name == task and x.dtype == "int8" for x in cards) if self.int8 is None else self.int8
+        return wanted and table.is_cpu and table.dtype == torch.float32 and has_int8()
+
+    def widen_for(self, task: str) -> None:
+        if self.is_narrow and (self.encoder.training or torch.is_grad_enabled() or not self.is_int8(task)):
+            self.is_narrow = False
+            for weight in self._base_weights():
+                weight.data = weight.data.to(self.encoder.word_table.dtype)
+
+    def base_routing(self, route: Route) -> Routing:
+        """For a pass, without gradients, in which the route meets no experts."""
+        return Routing({route: self._bases(route, Int8 if self.is_int8(route.task) else None)}, torch.zeros(()))
+
+    def _bases(self, route: Route, layout: type[Int8 | Packed] | None) -> list[Choices]:
+        """In each layer, the one copy of the base weights in this layout. Only a tower that writes is `Packed`."""
+        config, choices = self.encoder.config, [Choices()] * self.encoder.config.depth
+        known = self._laid_out.valid_for(self._base_weights()) if layout else {}
+        for layer in range(config.first_layer(route), config.depth):
+            tower = config.tower_name(config.runs_on(route.modality, layer))
+            if layout is Int8 or (layout is Packed and tower != "image"):
+                if (layer, tower, layout) not in known:
+                    known[layer, tower, layout] = self.encoder.blocks[layer].laid_out(tower, layout)  # type: ignore[operator]
+                choices[layer] = known[layer, tower, layout]
+        return choices
+
+    def word_table(self) -> Int8:
+        known = self._laid_out.valid_for(self._base_weights())
+        if "words" not in known:
+            known["words"] = Int8(self.encoder.word_table, None)
+        return known["words"]
+
+    def routing(self, routes: Sequence[Route]) -> Routing:
+        """The experts of taught tasks are never merged, since a copy of the weights for each would add up."""
+        encoder, config, table = self.encoder, self.encoder.config, self.encoder.word_table
+        known, experts, choices = self._chosen.valid_for(encoder) if len(encoder.gates) else {}, config.experts, {}
+        if experts.stages and len(known) > _KEPT_ROUTES * config.depth:
+            known.clear()
+        packs = encoder.group is None and len(encoder.gates) and uses_onednn(table)
+        writing = {experts.route_key(route) for route in routes if packs and route.attributes.is_causal} - {BASE}
+        for route in routes:
+            self.widen_for(route.task)
+            name, unmerged = experts.route_key(route), bool(experts.stages)
+            layout = Int8 if self.is_int8(route.task) else Packed if name in writing else None
+            bases = self._bases(route, layout if unmerged or layout is Int8 else None)
+            towers = [config.expert_tower(route, layer) for layer in range(config.depth)]
+            keys = [(at, tower, name, layout, table.device, table.dtype) for at, tower in enumerate(towers)]
+            if any(tower and key not in known for key, tower in zip(keys, towers, strict=True)):
+                for at, chosen in enumerate(encoder.gates([route]).choices[route]):
+                    if (tower := towers[at]) and keys[at] not in known:
+                        own = None if layout is Packed and tower == "image" else layout
+                        known[keys[at]] = encoder.blocks[at].prepare(tower, chosen, bases[at], own, unmerged)  # type: ignore[operator]
+            choices[route] = [known[key] if key[1] else base for key, base in zip(keys, bases, strict=True)]
+        return Routing(choices, torch.zeros(()))
+
+    def shares_batches(self) -> bool:
+        """Whether rows of different tasks can take one step together."""
+        config = self.encoder.config
+        return bool(config.experts.stages) and not config.experts.folded and config.vocabulary == "tied"
+
+    def _projections(self) -> Iterator[Projection]:
+        return (x for block in self.encoder.blocks for each in block.towers.values() for x in each.projections())  # type: ignore[union-attr, operator]
+
+    def _base_weights(self) -> list[Tensor]:
+        weights = (each for layer in self._projections() for each in (layer.weight, layer.bias) if each is not None)
+        return [*weights, self.encoder.word_table]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Packed weights cannot be copied or pickled."""
+        return vars(self) | {"_chosen": WeightCache(), "_laid_out": WeightCache()}
+
+
+class Mixed:
+    """The experts of several routes side by side, for a batch in which each row uses those of one."""
+
+    def __init__(self, prepared: Prepared, routes: Sequence[Route]) -> None:
+        self.routes, self._layers = list(routes), []
+        for layer in zip(*prepared.routing(routes).choices.values(), strict=True):
+            self._layers.append([_side_by_side(choices) for choices in zip(*layer, strict=True)])
+
+    def routing(self, rows: Sequence[Route]) -> Routing:
+        """The segments are to have the route of the first row."""
+        owners, masks = torch.tensor([self.routes.index(route) for route in rows]), {}
+
+        def masked(choice: Choice, ranks: tuple[int, ...]) -> Choice:
+            if not isinstance(choice, Unmerged):
+                return choice
+            if ranks not in masks:
+                parts = torch.arange(len(ranks)).repeat_interleave(torch.tensor(ranks))
+                masks[ranks] = (owners[:, None, None] == parts).to(choice.a.device)
+            return choice._replace(mask=masks[ranks])
+
+        choices = [Choices(*(masked(*each) for each in layer)) for layer in self._layers]
+        return Routing({rows[0]: choices}, torch.zeros(()))
+
+
+def _side_by_side(choices: Sequence[Choice]) -> tuple[Choice, tuple[int, ...]]:
+    """Also gives the rank that each brought."""
+    if not (updates := [each for each in choices if isinstance(each, Unmerged)]):
+        return choices[0], ()
+    a, b = torch.cat([each.a for each in updates]), torch.cat([each.b for each in updates], dim=1)
+    return Unmerged(a, b, updates[0].base), tuple(len(x.a) if isinstance(x, Unmerged) else 0 for x in choices)
