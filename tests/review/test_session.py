@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
+from safetensors.torch import load_file
 
 from uniperceiver import InputError, Predictor
 from uniperceiver.data import Source, read_records
 from uniperceiver.fields.blanks import blank_page
+from uniperceiver.fields.confidence import Extraction
 from uniperceiver.review.job import Job
 from uniperceiver.review.labels import LabelFile, earlier_value
 from uniperceiver.review.queue import Queue, sketch
@@ -73,6 +75,15 @@ def test_a_taught_model_suggests_what_it_predicts_and_the_file_is_data(trained, 
         assert (record.label or record.answers[0]) == record.file.parent.name
 
 
+def test_a_field_that_a_cut_reply_lacks_is_doubtful(outside, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(Predictor, "extract", lambda *_, **__: [Extraction({"a": "1"}, {"/a": 0.95}, "length")])
+    review = Review(str(outside["idefics3"]), [data / "classes/red/0.png"], tmp_path / "labels.jsonl")
+    with review.opened(Job.typed("fields", ["a", "b/c"])):
+        review.work()
+        found = review.queue.suggestions[review.take("a")]
+    assert found.confidence == {"/a": 0.95, "/b~1c": 0} and "cut off" in found.notes[0]
+
+
 def test_the_benchmark_counts_keys():
     keys = runpy.run_path(BENCHMARK)["keys"]
     cases = {"CORNER SHOP": 0, "CORNER SH0P": 1, "THE CORNER SHOP": 1, "": 11, "xyz": 11}
@@ -107,6 +118,7 @@ def test_the_benchmark_labels_trains_and_encodes_each_picture_once(outside, data
         (tmp_path / f"{split}.jsonl").write_text("\n".join(rows))
     paths = [str(tmp_path / name) for name in ("pool.jsonl", "test.jsonl", "out")]
     options = f"--order {order} --model {outside['idefics3']} --rounds 2 --size 6 --train SOLVER.EPOCHS 1"
+    monkeypatch.setenv("UNIPERCEIVER_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(sys, "argv", ["labelling.py", *paths, *options.split()])
     for _ in range(2):  # The second finds everything done.
         runpy.run_path(BENCHMARK, run_name="__main__")
@@ -116,3 +128,5 @@ def test_the_benchmark_labels_trains_and_encodes_each_picture_once(outside, data
     assert second["characters"] == sum(len(row["fields"]["colour"]) for row in labels) >= second["hinted"]
     scores = json.loads((tmp_path / f"out/{order}.review/round_2/eval.json").read_text())["fields"]
     assert (second["test_accuracy"], scores["n"]) == (scores["accuracy"], 3)
+    entries = [load_file(each) for each in (tmp_path / "cache/frozen").glob("*.safetensors")]
+    assert sum("places" in each for each in entries) == (15 if order == "ours" else 12) + 3 + 2  # Two blank pages.

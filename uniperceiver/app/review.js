@@ -271,7 +271,7 @@ function showStatus(status) {
   $("failure").textContent = status.problem;
   const row = (tag, cells) => make("tr", {}, ...cells.map((cell) => make(tag, {}, `${cell}`)));
   const lines = rounds.map((x) => row("td", [x.name, x.labels, score(x.before), score(x.after), x.held_out, percent(x.accepted)]));
-  const heading = row("th", [rounds[0]?.metric, "Labels", "Before", "After", "Scored on", "Accepted"]);
+  const heading = row("th", ["Model", "Labels", `Before (${rounds[0]?.metric})`, "After", "Scored on", "Accepted"]);
   $("rounds").replaceChildren(...(lines.length ? [heading, ...lines] : []));
   $("model").textContent = `Suggestions come from ${status.path}`;
   $("unreadable").hidden = !unreadable.length;

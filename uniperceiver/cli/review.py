@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -53,6 +54,7 @@ def run(options: argparse.Namespace) -> int:
     keys = [*(["MODEL.DEVICE", options.device] if options.device else []), *options.train]
     review = Review(options.model, files, out, task=options.trained_task, keys=keys, ahead=options.ahead)
     with listen(options.host, options.port) as listener, review.opened(_job(options)):
+        logging.getLogger("uniperceiver.tasks.replies").setLevel(logging.ERROR)  # The page names each cut reply.
         return serve_page(listener, partial(build_server, review=review))
 
 

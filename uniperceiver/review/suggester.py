@@ -9,14 +9,20 @@ from typing import Any, NamedTuple
 from uniperceiver.config.load import Config
 from uniperceiver.data import Record
 from uniperceiver.errors import InputError
-from uniperceiver.fields.schema import conform
+from uniperceiver.fields.schema import conform, properties_of
+from uniperceiver.fields.values import leaves
 from uniperceiver.inference.abilities import caveat
+from uniperceiver.inference.devices import pick_device
 from uniperceiver.inference.predictor import Predictor
 from uniperceiver.inference.results import doubts
 from uniperceiver.inputs.tiles import most_detail
 from uniperceiver.model import BASE
+from uniperceiver.moe.int8 import has_int8
 from uniperceiver.review.job import KEYS, Job
 from uniperceiver.run.build_tasks import with_resolution_for
+from uniperceiver.tasks import Cache
+from uniperceiver.tasks.frozen import Frozen, frozen_parts
+from uniperceiver.training.precision import compute_dtype
 
 
 class Suggestion(NamedTuple):
@@ -28,11 +34,22 @@ class Suggestion(NamedTuple):
     notes: Sequence[str] = ()
 
 
+def _load(model: str, recipe: Config, job: Job) -> Predictor:
+    """Its frozen layers work in the recipe's precision, so that each finds in the store what the other has encoded."""
+    device = pick_device(recipe.MODEL.DEVICE)
+    is_int8 = recipe.TASKS[job.kind].DTYPE == "int8" and device.type == "cpu" and has_int8()
+    keeps = recipe.DATALOADER.CACHE_IMAGES
+    predictor = Predictor.from_pretrained(model, device=device, dtype="int8" if is_int8 else None, cache=keeps)
+    dtype = compute_dtype(recipe.SOLVER.PRECISION, device)
+    predictor.cache = Cache(Frozen(predictor.model, predictor.store, frozen_parts(predictor.model), dtype))
+    return predictor
+
+
 class Suggester:
     """A model and its task for a job, which it refuses if it cannot do it. It sees the `files` as the `recipe` will."""
 
     def __init__(self, model: str, job: Job, task: str | None, recipe: Config, files: Sequence[Path]) -> None:
-        self.predictor, self.job = Predictor.from_pretrained(model, device=recipe.MODEL.DEVICE), job
+        self.predictor, self.job = _load(model, recipe, job), job
         config, format = self.predictor.model.config, self.predictor.processor.image_format
         self._reader = self.predictor.fields_task(json.loads(job.schema), task) if job.kind == "fields" else None
         card = self._reader.card if self._reader else config.card(job.kind, "image", task, job.labels)
@@ -53,8 +70,9 @@ class Suggester:
         predictor, job, task, resolution = self.predictor, self.job, self.task, self.resolution
         result: Any
         if job.kind == "fields":
-            (result,) = predictor.extract(file, json.loads(job.schema), task=task, resolution=resolution)
-            value, confidence = result.fields, result.confidence
+            (result,) = predictor.extract(file, schema := json.loads(job.schema), task=task, resolution=resolution)
+            lacking = {key: 0.0 for key in properties_of(schema) if key not in result.fields}  # As a cut reply does.
+            value, confidence = result.fields, result.confidence | leaves(lacking)
         elif job.kind == "classification":
             (result,) = predictor.classify(file, labels, task=task)
             value, confidence = max(result, key=result.__getitem__), {"": max(result.values())}
