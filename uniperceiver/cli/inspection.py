@@ -46,7 +46,8 @@ def inspect(options: argparse.Namespace) -> int:
     if options.data_root and (history is None or options.files):
         raise InputError("--data-root is for the held-out data of a run. Leave it out with a model or with files.")
     folder = find_folder(options.source) if history is None else model_of(source)
-    model = None if folder is None else UniPerceiver.from_pretrained(folder, device=pick_device(options.device))
+    device = pick_device(options.device)
+    model = None if folder is None else UniPerceiver.from_pretrained(folder, device=device, dtype=None)
     tasks, notes, task_types = [], [], load_task_types(options.plugin)
     if folder is None or model is None:
         notes.append("The run holds no model yet, so there are no experts or predictions to show.")
