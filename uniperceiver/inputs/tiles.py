@@ -27,9 +27,9 @@ def check_resolution(resolution: int, format: ImageFormat, name: str) -> None:
         raise InputError(f"{name} is {resolution}, but must lie between {format.size}, which is one view, and {most}.")
 
 
-def tiles_across(image: Image.Image, format: ImageFormat) -> int:
-    """How many tiles along its long side keep a picture's own detail."""
-    return math.ceil(max(image.size) / (SLACK * format.size))
+def tiles_across(image: Image.Image, format: ImageFormat, zoom: float = 1.0) -> int:
+    """How many tiles along its long side keep a picture's own detail, times `zoom`."""
+    return math.ceil(zoom * max(image.size) / (SLACK * format.size))
 
 
 def own_resolution(image: Image.Image, format: ImageFormat) -> int:

@@ -114,7 +114,7 @@ class Network(nn.Module):
         a classifier, -1 is a label that it lacks.
         """
         if targets is None:
-            return matmul_for(self.config, "text")(inputs, self.encoder.word_table, None).float()
+            return matmul_for(self.config, "text")(inputs, self.encoder.prepared.cast_table(), None).float()
         # Half precision resolves a cosine to about 0.004, which a scale of 100 would turn into large errors.
         with full_precision(inputs.device):
             inputs = inputs.float()
@@ -150,7 +150,7 @@ class Network(nn.Module):
     def word_scorer(self, card: TaskCard) -> Callable[[Tensor], Tensor]:
         """From features [n, F] to logits [n, V]."""
         if self.config.vocabulary == "tied" and self.is_int8(card.route_name):
-            return self.encoder.prepared.word_table()
+            return self.encoder.prepared.int8_table()
         if self.config.vocabulary == "tied":
             return lambda features: self.similarity(features, None, card.temperature_name)
         table = self.vocabularies.get(card.route_name).float()

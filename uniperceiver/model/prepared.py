@@ -12,7 +12,7 @@ from uniperceiver.model.routing import Routing
 from uniperceiver.model.weight_cache import WeightCache
 from uniperceiver.moe.fused import Choice, Projection, Unmerged
 from uniperceiver.moe.int8 import Int8, has_int8
-from uniperceiver.moe.matmul import Packed, uses_onednn
+from uniperceiver.moe.matmul import Packed, matmul_dtype, uses_onednn
 from uniperceiver.segments import Route
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Prepared:
         self.int8: bool | None = None
         """For all tasks. None leaves it to each one's card."""
         self.is_narrow = False
-        """Whether base weights are still as they were stored, in bf16, which is all that int8 needs of them."""
+        """Whether base weights are held in bf16, which is all that int8 and autocast need of them."""
         self._chosen: WeightCache[tuple[object, ...], Choices] = WeightCache()
         self._laid_out: WeightCache[object, Any] = WeightCache()
 
@@ -41,8 +41,17 @@ class Prepared:
         wanted = any(x.route_name == task and x.dtype == "int8" for x in cards) if self.int8 is None else self.int8
         return wanted and table.is_cpu and table.dtype == torch.float32 and has_int8()
 
+    def narrow(self) -> None:
+        """Hold in bf16 the frozen weights that lose nothing by it, which autocast would convert in every step."""
+        for weight in (each.weight for each in self._projections()):
+            if weight is not None and not weight.requires_grad and weight.bfloat16().to(weight.dtype).equal(weight):
+                weight.data, self.is_narrow = weight.data.bfloat16(), True
+
     def widen_for(self, task: str) -> None:
-        if self.is_narrow and (self.encoder.training or torch.is_grad_enabled() or not self.is_int8(task)):
+        """Before a pass that needs the base weights in fp32."""
+        if not self.is_narrow or matmul_dtype(self.encoder.word_table) == torch.bfloat16:
+            return
+        if self.encoder.training or torch.is_grad_enabled() or not self.is_int8(task):
             self.is_narrow = False
             for weight in self._base_weights():
                 weight.data = weight.data.to(self.encoder.word_table.dtype)
@@ -63,7 +72,15 @@ class Prepared:
                 choices[layer] = known[layer, tower, layout]
         return choices
 
-    def word_table(self) -> Int8:
+    def cast_table(self) -> Tensor:
+        """The word table in the precision of products. A frozen one is converted once, not by autocast in each step."""
+        table = self.encoder.word_table
+        if not self.is_narrow or table.requires_grad:
+            return table
+        known, dtype = self._laid_out.valid_for(self._base_weights()), matmul_dtype(table)
+        return known[dtype] if dtype in known else known.setdefault(dtype, table.to(dtype))
+
+    def int8_table(self) -> Int8:
         known = self._laid_out.valid_for(self._base_weights())
         if "words" not in known:
             known["words"] = Int8(self.encoder.word_table, None)

@@ -12,7 +12,7 @@ from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.moe.gates import Decision
 from uniperceiver.moe.int8 import Int8
-from uniperceiver.moe.matmul import Matmul, Packed, full_precision, linear, suits_onednn
+from uniperceiver.moe.matmul import Matmul, Packed, full_precision, linear, matmul_dtype, suits_onednn
 
 
 class FusedExperts(nn.Module):
@@ -87,7 +87,7 @@ class FusedExperts(nn.Module):
         if choice.base is not None:
             return update.add_(choice.base(x, rows))
         weight, bias = _own_rows(*self.base(), rows)
-        if weight.element_size() >= 4:
+        if weight.element_size() >= 4 and matmul_dtype(x).itemsize >= 4:
             return self.matmul(x, weight, bias) + update
         # A small update would vanish if it were added to a rounded product, so it joins the sum before the rounding.
         start = (update if bias is None else update + bias).reshape(-1, len(weight))

@@ -50,6 +50,10 @@ class Parallelism:
     def grid(self) -> int:
         return self.tensor[0] * self.tensor[1]
 
+    @property
+    def splits_weights(self) -> bool:
+        return max(self.expert, self.shard, self.grid, self.pipeline) > 1
+
     def data_ranks(self, world: int) -> int:
         return world // (self.pipeline * self.grid)
 

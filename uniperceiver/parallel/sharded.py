@@ -100,7 +100,7 @@ def parallelize(
             shard_block(block, mesh)
     fill(None)
     encoder.group = mesh.data if max(plan.expert, plan.shard) > 1 else None
-    if max(plan.expert, plan.shard, plan.grid, plan.pipeline) > 1:  # Only whole weights are rounded.
+    if plan.splits_weights:  # Only whole weights are rounded.
         encoder.prepared.int8 = False
     if plan.pipeline > 1:
         relay_between_stages(encoder.blocks, mesh)

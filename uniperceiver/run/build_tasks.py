@@ -39,6 +39,8 @@ from uniperceiver.tasks.replies import Replying
 LEAST_MAX_TOKENS = 24
 FEW_CAPTIONS = 5000
 _LEAST_CHAT_TOKENS = 256
+_FIELDS_ZOOM = 1.125
+"""Small print is read better if each of a tile's tokens has fewer letters to hold."""
 _MEASURED = 200
 """Texts or pictures."""
 
@@ -269,18 +271,19 @@ def _size(text: str) -> int:
 def with_resolution_for(card: TaskCard, records: Sequence[Record], format: ImageFormat, limit: int) -> TaskCard:
     """The card, with a resolution that keeps the detail of nine pictures in ten, up to the model's `limit`."""
     files = list(dict.fromkeys(file for record in evenly_spaced(records, _MEASURED) for file in record.files))
-    across = sorted(min(count * format.size, limit) for count in _tiles_across(files, format))
+    zoom = _FIELDS_ZOOM if card.kind == "fields" else 1.0
+    across = sorted(min(count * format.size, limit) for count in _tiles_across(files, format, zoom))
     if not across:
         return card
     resolution = across[len(across) * 9 // 10]
     # Where all fill that many tiles, a fixed size costs nothing, and other libraries can then be set to the same.
-    return replace(card, resolution=resolution, enlarge=across[0] == resolution)
+    return replace(card, resolution=resolution, enlarge=across[0] == resolution or zoom > 1)
 
 
-def _tiles_across(files: Sequence[Path], format: ImageFormat) -> Iterator[int]:
+def _tiles_across(files: Sequence[Path], format: ImageFormat, zoom: float) -> Iterator[int]:
     for file in files:
         with suppress(InputError):  # A clip is not cut into tiles, and a bad file is reported when it is reached.
-            yield tiles_across(load_image(pages_of(file)[0]), format)
+            yield tiles_across(load_image(pages_of(file)[0]), format, zoom)
 
 
 def _warn_of_few_captions(task: Task, samples: Sequence[Record]) -> None:

@@ -82,6 +82,12 @@ class Solver:
         self.sharded, self.config, device = sharded, config, sharded.mesh.device
         self.parameters = {name: sharded.parts[name].value for name in sharded.trainable if name in sharded.parts}
         self.dtype = compute_dtype(config.precision, device)
+        if (
+            self.dtype == torch.bfloat16
+            and sharded.model.config.experts.stages
+            and not sharded.mesh.plan.splits_weights
+        ):
+            sharded.model.encoder.prepared.narrow()
         self.lamb_steps = 0
         """LAMB has one count for all parameters, where AdamW has one for each."""
         self.loss_scale = LossScale(self.dtype, device)
