@@ -28,8 +28,9 @@ def check_resolution(resolution: int, format: ImageFormat, name: str) -> None:
 
 
 def tiles_across(image: Image.Image, format: ImageFormat, zoom: float = 1.0) -> int:
-    """How many tiles along its long side keep a picture's own detail, times `zoom`."""
-    return math.ceil(zoom * max(image.size) / (SLACK * format.size))
+    """How many tiles along its long side keep a picture's own detail. One that needs several gets `zoom` times it."""
+    across = max(image.size) / (SLACK * format.size)
+    return math.ceil(across * zoom if across > 1 else across)
 
 
 def own_resolution(image: Image.Image, format: ImageFormat) -> int:

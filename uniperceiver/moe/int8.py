@@ -7,10 +7,11 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from uniperceiver.moe.matmul import full_precision
+from uniperceiver.moe.matmul import full_precision, linear
 
 _MIXED = 32
 """Neighbouring inputs that are mixed by an orthogonal matrix, which spreads an outlier over all of them."""
+_MIDDLE = torch.tensor(128.5, device="cpu")
 _ROWS_AT_ONCE = 256
 """Of a weight, so that rounding it stays in the processor's cache."""
 
@@ -22,23 +23,23 @@ class Int8:
         self.mixer, self.zeros = _hadamard(weight.shape[1]), torch.zeros(1, dtype=torch.long)
         self.bias = None if bias is None else bias.detach().float()
         parts = [self._round(part, _weight_limit()) for part in weight.detach().split(_ROWS_AT_ONCE)]
-        self.scales = torch.cat([scales for _, scales in parts])[:, 0]
-        self.packed = torch.ops.onednn.qlinear_prepack(torch.cat([each.to(torch.int8) for each, _ in parts]), None)
+        self.scales = torch.cat([largest for _, largest in parts])[:, 0].clamp_(min=1e-30) / (_weight_limit() * 127)
+        rounded = torch.cat([(each.sub_(128) * (largest > 0)).to(torch.int8) for each, largest in parts])
+        self.packed = torch.ops.onednn.qlinear_prepack(rounded, None)
 
     def __call__(self, x: Tensor, rows: slice | None = None) -> Tensor:
         """[..., in] to [..., out], or to the output `rows`. The layout cannot be sliced, so all are computed."""
-        rounded, scales = self._round(x, 127)
-        y = _product(rounded.add_(128).to(torch.uint8), self.packed, self.scales, self.zeros)
-        y = y.mul_(scales) if self.bias is None else torch.addcmul(self.bias, y, scales, out=y)
-        y = y.view(*x.shape[:-1], y.shape[1])
+        rounded, largest = self._round(x, 127)
+        y = _product(rounded.to(torch.uint8), self.packed, self.scales, self.zeros)
+        y = y.mul_(largest) if self.bias is None else torch.addcmul(self.bias, y, largest, out=y)
         return y if rows is None else y[..., rows]
 
     def _round(self, x: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-        """Whole numbers [n, in] up to `limit`, and the scale [n, 1] of each row."""
+        """Whole numbers [..., in] within `limit` of 128, and the size [..., 1] that each row has at the limit."""
         with full_precision(x.device):
-            mixed = torch.mm(x.float().reshape(-1, self.mixer.shape[0]), self.mixer).view(-1, x.shape[-1])
-        scales = mixed.abs().amax(dim=1, keepdim=True).clamp_(min=1e-30).div_(limit)
-        return mixed.div_(scales).round_().to(torch.int16), scales
+            mixed = linear(x.float().reshape(-1, self.mixer.shape[0]), self.mixer).view(x.shape)
+        largest = mixed.abs().amax(dim=-1, keepdim=True)  # Where it is 0, so is the product, whatever the numbers are.
+        return torch.addcdiv(_MIDDLE, mixed, largest, value=limit, out=mixed).to(torch.int16), largest
 
 
 def has_int8() -> bool:
@@ -48,8 +49,8 @@ def has_int8() -> bool:
 
 def _product(x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
     """x is unsigned, with its zero at 128: on signed inputs oneDNN may fall back to a kernel that takes minutes."""
-    if not x.shape[0]:
-        return scales.new_empty(0, len(scales))
+    if not x.numel():
+        return scales.new_empty(*x.shape[:-1], len(scales))
     return torch.ops.onednn.qlinear_pointwise.default(
         x, 1.0, 128, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
     )

@@ -39,7 +39,7 @@ from uniperceiver.tasks.replies import Replying
 LEAST_MAX_TOKENS = 24
 FEW_CAPTIONS = 5000
 _LEAST_CHAT_TOKENS = 256
-_FIELDS_ZOOM = 1.125
+_FIELDS_ZOOM = 1.25
 """Small print is read better if each of a tile's tokens has fewer letters to hold."""
 _MEASURED = 200
 """Texts or pictures."""
@@ -87,6 +87,10 @@ def build_tasks(
         if start.config.generates(card.kind) and config.TASKS[card.name].DECODE.MAX_TOKENS is None:
             cards[at] = _with_room_for(card, splits[card.name].train, tokenizer, start.config)
     architecture = describe_model(config, start, cards, tokenizer, training=training)
+    if begun and (stages := begun.config.experts).stages == architecture.experts.stages:  # Its checkpoints have these.
+        architecture = replace(
+            architecture, experts=replace(architecture.experts, ranks=stages.ranks, apart=stages.apart)
+        )
     processor = UniPerceiverProcessor(replace(start.image_format, size=architecture.image.size), tokenizer)
 
     tasks = []
