@@ -23,6 +23,7 @@ from uniperceiver.fields.confidence import KnownField, KnownValues
 from uniperceiver.generation.grammar import Follower
 from uniperceiver.generation.loop import Decoder
 from uniperceiver.model.cards import Calibration
+from uniperceiver.tasks.frozen import Frozen
 
 for module in ("fastapi", "prometheus_client", "openai"):
     pytest.importorskip(module, reason="needs the serve and dev extras")
@@ -112,7 +113,7 @@ def metric(client, name):
 
 @contextmanager
 def held_steps(monkeypatch):
-    """Each step of the engine waits for a permit. Yields what gives permits, and the tasks of each step."""
+    """Each step of the engine waits for a permit. Yields what gives permits, and the number of replies in each step."""
     permits, batches, step = threading.Semaphore(0), [], Decoder.step
 
     def held(decoder):
@@ -155,6 +156,16 @@ def test_the_base_model_captions_chats_and_extracts(client, predictor, taught):
         assert isinstance(stream.get_final_completion().choices[0].message.parsed, tidy)
     asked = {"model": "base", "messages": about(first, "JSON"), "max_tokens": 4}
     assert ask(client, False, **asked, response_format={"type": "json_object"})[0].startswith("{")
+
+
+def test_a_picture_that_was_seen_lately_is_not_encoded_again(taught, monkeypatch):
+    encoded, encode, (first, second) = [], Frozen._through_tower, taught[1][:2]
+    monkeypatch.setattr(Frozen, "_through_tower", lambda own, some, *x: encoded.extend(some) or encode(own, some, *x))
+    dialogue = [*about(first, "what"), {"role": "assistant", "content": "red"}, *about(second, "and this")]
+    with serving(Predictor.from_pretrained(taught[0], device="cpu", dtype="float32")) as client:
+        for task, messages in (("caption", about(first)), ("fields", about(first)), ("vqa", dialogue)):
+            ask(client, False, model=task, messages=messages, max_tokens=2, extra_body={"resolution": 48})
+    assert len(encoded) == 2
 
 
 def test_known_values_reach_the_text_streamed_or_not(taught, monkeypatch):
@@ -266,8 +277,8 @@ def test_only_those_with_the_key_and_no_other_site_get_in(predictor, capsys):
     assert main(["serve", "nowhere", "--host", "0.0.0.0"]) == 1 and "needs a key" in capsys.readouterr().err
 
 
-@pytest.mark.xfail(run=False, reason="each task has a decoder of its own")
-def test_tasks_share_a_batch_and_a_client_that_hangs_up_frees_its_place(predictor, taught, monkeypatch):
+def test_tasks_share_a_batch_and_a_client_that_hangs_up_frees_its_place(taught, monkeypatch):
+    predictor = Predictor.from_pretrained(taught[0], device="cpu", dtype="float32")
     with serving(predictor, requests=2) as client, held_steps(monkeypatch) as (permits, batches):
         first = client.chat.completions.create(**ENDLESS, stream=True)
         with ThreadPoolExecutor() as pool:

@@ -40,6 +40,8 @@ def _one_task(options: argparse.Namespace) -> int:
     kind = kinds.get(options.format, "a checkpoint like")
     lines = [f"Wrote the task {result.task} into {options.out}, as {kind} {result.starting_model}."]
     lines += [f"It was trained with the prompt: {result.prompt}"] if result.prompt else []
+    if options.format == "gguf":
+        lines.append("Older builds of llama.cpp and Ollama need pictures resized first. See docs/deployment.md#gguf.")
     emit(options.json, {"out": str(options.out), **result._asdict()}, "\n".join(lines))
     return 0
 

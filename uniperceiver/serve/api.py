@@ -76,7 +76,8 @@ class Routes:
         """A unit vector for each text or picture."""
         vectors, tokens = await self._call(partial(self._service.embeddings, body))
         arrays = (each.float().numpy().astype("<f4") for each in vectors)
-        encoded = [base64.b64encode(x).decode() if body.encoding_format == "base64" else x.tolist() for x in arrays]
+        is_base64 = body.encoding_format == "base64"
+        encoded = [base64.b64encode(each.tobytes()).decode() if is_base64 else each.tolist() for each in arrays]
         data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(encoded)]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return JSONResponse({"object": "list", "model": body.model, "data": data, "usage": usage})

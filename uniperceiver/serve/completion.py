@@ -40,11 +40,16 @@ class Piece:
 
 class Completion:
     def __init__(
-        self, request: ChatRequest, task: Replying, conversation: Conversation, visual: Visual, prompt_tokens: int
+        self,
+        request: ChatRequest,
+        task: Replying,
+        conversation: Conversation,
+        pictures: list[Visual],
+        prompt_tokens: int,
     ) -> None:
         self.task, self.prompt_tokens = task, prompt_tokens
         self._stops, self._wants_logprobs = request.stop, request.logprobs
-        self._conversation, self._visual = conversation, [visual]
+        self._conversation, self._pictures = conversation, pictures
         self._reply = task.new_reply(None if request.seed is None else torch.Generator().manual_seed(request.seed))
         self._likeliest: dict[int, list[tuple[int, float]]] = {}
         self._top = request.top_logprobs
@@ -54,8 +59,13 @@ class Completion:
 
     async def start(self, engine: Engine, ended: threading.Event) -> AsyncIterator[Piece]:
         """Returns when the reply has joined the batch."""
-        report = partial(asyncio.get_running_loop().call_soon_threadsafe, _keep_newest, self._reports)
-        engine.submit(Job(self.task, self._conversation, self._visual.pop(), self._reply, ended, report))
+        loop = asyncio.get_running_loop()
+
+        def report(newest: Progress | Exception) -> None:
+            loop.call_soon_threadsafe(_keep_newest, self._reports, newest)
+
+        engine.submit(Job(self.task, self._conversation, self._pictures, self._reply, ended, report))
+        self._pictures = []
         return self._pieces(await self._next())
 
     async def _next(self) -> Progress:
@@ -80,7 +90,7 @@ class Completion:
             progress = await self._next()
         extras = verdicts(progress)
         if isinstance(self.task, Fields):
-            found = self.task.extraction(self.task._reading(self._reply))
+            found = self.task.result(self._reply)
             extras["confidence"] = found.confidence
             text = json.dumps(found.fields, ensure_ascii=False) if is_revised else text
         reason = "stop" if has_stopped else progress.finish_reason

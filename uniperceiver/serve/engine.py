@@ -19,7 +19,7 @@ from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import evaluating
 from uniperceiver.tasks.familiarity import is_familiar, known_pictures
 from uniperceiver.tasks.replies import Replying
-from uniperceiver.tasks.visuals import Visual
+from uniperceiver.tasks.visuals import Visual, middle_view
 
 Result = TypeVar("Result")
 
@@ -38,8 +38,8 @@ class Progress:
 class Job:
     task: Replying
     conversation: Conversation
-    visual: Visual | None
-    """None once it has been read."""
+    pictures: list[Visual]
+    """Emptied once they have been read."""
     reply: Reply
     ended: threading.Event
     """Set when nobody waits for the reply any longer."""
@@ -102,15 +102,15 @@ class Engine:
                     self._step(key)
 
     def _admit(self, job: Job) -> None:
-        assert job.visual is not None
-        card, visual, job.visual = job.task.card, job.visual, None
+        task, card, pictures, job.pictures = job.task, job.task.card, job.pictures, []
         try:
+            # Each is kept by itself, since a dialogue shows its pictures again with every turn.
             encodes = self.model.config.chat or known_pictures(self.model, card)
-            (visual,) = job.task.through_tower([visual]) if encodes else [visual]
+            visual = shown(task, task.through_tower(pictures) if encodes else pictures)
             job.familiar = is_familiar(self.model, card, visual)
             key = self.model.batch_key(card)
             decoder = self._decoders.get(key) or self.model.decoder(card)
-            decoder.add(job.task._read(self.model, visual, [job.conversation]), [job.reply])
+            decoder.add(task.encoded(self.model, visual, [job.conversation]), [job.reply])
         except Exception as error:
             return job.report(error)
         self._decoders[key], self.running[job.reply] = decoder, job
@@ -137,6 +137,13 @@ class Engine:
         if not job.ended.is_set():
             progress = Progress(reply.tokens, reply.logprobs, reply.finish_reason, job.familiar)
             job.report(progress if is_final else Progress())
+
+
+def shown(task: Replying, pictures: list[Visual]) -> Visual:
+    """The one view of them all that a reply follows."""
+    joined = task.visuals.join(pictures)
+    assert joined is not None
+    return middle_view(joined)
 
 
 def _contained(

@@ -15,11 +15,12 @@ from uniperceiver.model import BASE, TaskCard
 from uniperceiver.model.cards import Calibration
 from uniperceiver.segments import Tiles
 from uniperceiver.serve.completion import Completion, Piece, verdicts
+from uniperceiver.serve.engine import shown
 from uniperceiver.serve.limits import DATA_ADDRESS, Limits, Refusal
 from uniperceiver.serve.protocol import ChatRequest, ClassifyRequest, EmbeddingRequest, ImagePart, TextPart
 from uniperceiver.tasks import TASK_TYPES, Fields, task_class
 from uniperceiver.tasks.replies import Replying
-from uniperceiver.tasks.visuals import TooManyTiles, Visual, middle_view
+from uniperceiver.tasks.visuals import TooManyTiles, Visual
 
 _GREEDY: dict[str, Any] = {"sample": False, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
 _OF_CHOOSING = {"model", "messages", "user", "stream", "stream_options", "temperature", "seed"}
@@ -75,14 +76,14 @@ class Service:
         if isinstance(task, Fields) and [each.text for each in asked.messages] != [prompt]:
             # What a task has learned of its own confidence holds for its own prompt only.
             task.card, task.known = replace(task.card, calibration=Calibration()), None
-        visual = self._visual(task, asked)
-        if isinstance(visual, Tiles):
+        pictures = self._pictures(task, asked)
+        if isinstance(visual := shown(task, pictures), Tiles):
             count = len(task.tokens(visual, [asked])[0].ids)
         else:
             count = len(task.tokenizer.encode(asked.messages[-1].text))
         if count >= self.config.text.max_length:
             raise self._too_long()
-        return Completion(request, task, asked, visual, count)
+        return Completion(request, task, asked, pictures, count)
 
     def choice(self, request: ChatRequest) -> Piece:
         """The reply of a task that chooses among its classes or answers. Runs the model."""
@@ -111,6 +112,7 @@ class Service:
     def classes(self, request: ClassifyRequest) -> list[dict[str, Any]]:
         """A row for each input. Runs the model."""
         self.limits.check_texts(request.labels or ())
+        scores: Sequence[dict[str, float]]
         if self.config.cards("text_classification", "text", self.checked(request.model))[0].media == "text":
             self.limits.check_texts(request.input)
             scores = self.predictor.classify_text(request.input, request.labels, task=request.model)
@@ -180,7 +182,7 @@ class Service:
     def _with_options(self, card: TaskCard, options: dict[str, Any]) -> TaskCard:
         return with_options(self.config, self.predictor.processor.image_format, card, options)
 
-    def _visual(self, task: Replying, asked: Conversation) -> Visual:
+    def _pictures(self, task: Replying, asked: Conversation) -> list[Visual]:
         pictures: list[Visual] = []
         for file in asked.pictures if self.config.chat else [_only_picture(asked)]:
             try:
@@ -190,9 +192,7 @@ class Service:
             tiles = sum(each.places.shape[1] for each in pictures if isinstance(each, Tiles))
             if tiles and tiles * self.config.tile_tokens >= self.config.text.max_length:
                 raise self._too_long()
-        joined = task.visuals.join(pictures)
-        assert joined is not None
-        return middle_view(joined)
+        return pictures
 
     def _too_long(self) -> Refusal:
         message = (

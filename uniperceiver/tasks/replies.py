@@ -136,7 +136,7 @@ class Replying(Task):
         for views, owners in view_batches([middle_view(each) for each in visuals], self.group):
             joining = [self.new_reply(generator) for _ in owners]
             decoders.make_room(decoder, len(joining))
-            decoder.add(self._read(model, views, [conversations[owner] for owner in owners]), joining)
+            decoder.add(self.encoded(model, views, [conversations[owner] for owner in owners]), joining)
             replies = dict(zip(owners, joining, strict=True)) | replies
             if not self.config.image.connector:  # Other numbers of frames cannot join this batch.
                 decoder.finish()
@@ -173,7 +173,7 @@ class Replying(Task):
         """One reply in pieces, as they become final. The last has the `finish_reason`."""
         decoder, decoding, shown = model.decoder(self.card), self.card.decoding, ""
         reply = self.new_reply(generator)
-        decoder.add(self._read(model, middle_view(visual), [conversation]), [reply])
+        decoder.add(self.encoded(model, middle_view(visual), [conversation]), [reply])
         while reply.finish_reason is None:
             # A character whose bytes are spread over several tokens waits for the last of them.
             text = self._text(reply).rstrip("\ufffd").rstrip()
@@ -195,7 +195,7 @@ class Replying(Task):
         ids = [self.reply_ids(text) for text in texts]
 
         def shares(views: Visual, owners: list[int]) -> Tensor:
-            prefix = self._read(model, views, [conversations[owner] for owner in owners])
+            prefix = self.encoded(model, views, [conversations[owner] for owner in owners])
             return decoder.log_likelihoods(prefix, ids).softmax(dim=1)
 
         return torch.stack([rows.mean(dim=0) for rows in over_views(visuals, shares, self.group)]).cpu()
@@ -228,7 +228,7 @@ class Replying(Task):
         texts = sum(_bytes(each.text) + _MARKUP for each in asked.messages)
         return texts + pages * tiles * (self.config.tile_tokens + _MARKUP)
 
-    def _read(self, model: UniPerceiver, visuals: Visual, conversations: Sequence[Conversation]) -> list[Segment]:
+    def encoded(self, model: UniPerceiver, visuals: Visual, conversations: Sequence[Conversation]) -> list[Segment]:
         image, *texts = self.prefix(visuals, conversations)
         if isinstance(visuals, Tiles):
             image = replace(image, data=model.encoder.encode_tiles(visuals, self.card.route_name).data)
