@@ -85,6 +85,7 @@ def prepare(recipe: str, learned: Sequence[Record], scored: Sequence[Record], ou
     file.write_text("\n".join(lines), encoding="utf-8")
     keys = f"TASKS.{task}.BATCH_SIZE {size} SOLVER.MAX_ITER {STEPS} SOLVER.PATIENCE 0 SOLVER.EVAL_PERIOD 0"
     keys += f" SOLVER.WARMUP_ITERS {STEPS // 10} SOLVER.BEST_BY score SOLVER.PRECISION fp32"
+    keys += " SOLVER.BASE_LR 1e-3 MOE.RANK 4"
     keys += f" EVAL.BEFORE false MOE.LAYERS all MODEL.DEVICE cpu MODEL.WEIGHTS {START}"
     config = load_config(f"adapt/{recipe}", [*keys.split(), "DATA", str(file), "OUTPUT_DIR", str(out / recipe)])
     sharded, _, (data,) = build(config)

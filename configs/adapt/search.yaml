@@ -5,11 +5,18 @@ MODEL:
   WEIGHTS: google/siglip-base-patch16-224
 
 MOE:
-  # What the layers below make of an image is computed once, and cached.
+  # With the whole image tower frozen, a step only looks its features up, and can afford many negatives.
+  TOWERS: [text]
+  # What the layers below make of a text is computed once, and cached.
   LAYERS: last_quarter
+  RANK: 8
 
 TASKS:
   retrieval:
     TYPE: retrieval
-    BATCH_SIZE: 32
-    VAL_LIMIT: 200
+    BATCH_SIZE: auto
+    VAL_LIMIT: 500
+
+SOLVER:
+  BASE_LR: auto
+  EPOCHS: 10

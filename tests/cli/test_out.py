@@ -62,11 +62,11 @@ def test_cells(tmp_path):
     fields = {"file": "=1+1", "sum": "-5.00", "@x": "-2+3", "lines": [{"n": 1}, {"n": 2}], "note": "two\nlines"}
     confidence = {"/file": 0.5, "/lines/0/n": 0.9, "/lines/1/n": 0.7}
     row = {"file": "=a.png", "fields": fields, "confidence": confidence, "finish_reason": "stop"}
-    RowFile(tmp_path / "out.csv", "fields", None, list(fields)).add(row)
+    RowFile(tmp_path / "out.csv", "fields", None, {"fields": list(fields)}).add(row)
     (cells,) = read(tmp_path / "out.csv")
     assert [cells[name] for name in ("file", "fields/file", "sum", "'@x")] == ["'=a.png", "'=1+1", "-5.00", "'-2+3"]
     assert json.loads(cells["lines"]) == fields["lines"] and cells["confidence/lines"] == "0.7"
-    assert RowFile(tmp_path / "out.csv", "fields", None, list(fields)).has(row)
+    assert RowFile(tmp_path / "out.csv", "fields", None, {"fields": list(fields)}).has(row)
 
 
 @pytest.mark.parametrize(

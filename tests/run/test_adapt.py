@@ -20,6 +20,8 @@ from uniperceiver.loading.locating import find_folder
 from uniperceiver.model import Clips
 from uniperceiver.model.captions import image_route, word_route
 from uniperceiver.moe import matmul
+from uniperceiver.run.build_solver import build_solver_config
+from uniperceiver.run.train import build
 from uniperceiver.segments import Route, Segment
 from uniperceiver.store import DiskStore
 from uniperceiver.tasks.frozen import Frozen
@@ -281,3 +283,18 @@ def test_the_model_with_the_lowest_validation_loss_is_kept(outside, data, tmp_pa
         count += sum(map(len, texts))
     logged = projects.logged(tmp_path)[-1]["val/caption/loss"]
     assert logged > total / count if is_unchanged else logged == pytest.approx(total / count, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("photos", "towers", "batch"), [(20, "text", 8), (300, "text", 30), (3000, "text", 256), (3000, "image,text", 32)]
+)
+def test_search_takes_its_batch_and_rate_from_the_amount_of_data(outside, tmp_path, photos, towers, batch):
+    rows = [{"file": f"{index}.png", "captions": ["a wall"]} for index in range(photos)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for row in rows:
+        (tmp_path / row["file"]).write_text(row["file"])  # They are never decoded.
+    keys = f"DATA {tmp_path}/rows.jsonl MODEL.WEIGHTS {outside['siglip']} MOE.TOWERS [{towers}] SOLVER.PATIENCE 0"
+    config = load_config("adapt/search", f"{keys} TASKS.retrieval.VAL_FRACTION 0".split())
+    sharded, _, tasks = build(config)
+    assert tasks[0].batch_size == batch
+    assert build_solver_config(config, sharded.model.config, tasks).base_lr == pytest.approx(3e-3 * batch / 256)

@@ -188,4 +188,8 @@ def test_siglip_says_when_no_label_fits(outside, data, tmp_path, capsys):
         source.save_pretrained(shutil.copytree(outside["siglip"], tmp_path / name))
         assert main(["classify", str(tmp_path / name), str(file), "--labels", *COLOURS]) == 0
         assert ("(no label fits)" in capsys.readouterr().out) == (name == "no")
+        assert main(["classify", str(tmp_path / name), str(file), "--labels", *COLOURS, "--json"]) == 0
+        absolute = json.loads(capsys.readouterr().out)["absolute"]
+        assert list(absolute) == COLOURS
+        assert torch.tensor(max(absolute.values())).logit().item() == pytest.approx(log_odds, abs=1e-3)
     assert Predictor.from_pretrained(outside["clip"]).classify(file, COLOURS)[0].fits is None

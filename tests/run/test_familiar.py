@@ -13,6 +13,7 @@ from test_adapt import adapt
 
 from uniperceiver import Predictor
 from uniperceiver.cli import main
+from uniperceiver.config import load_config, train
 from uniperceiver.model.encoder import Encoder
 from uniperceiver.tasks.familiarity import _means, compare, fit_familiarity
 
@@ -118,3 +119,47 @@ def test_the_commands_say_so(classifier, walls, tmp_path, capsys):
     assert main([*command[:2], str(tmp_path / "bad.png"), *command[2:], "--out", str(tmp_path / "out.csv")]) == 1
     with (tmp_path / "out.csv").open(encoding="utf-8-sig") as file:
         assert [row["familiar"] for row in csv.DictReader(file)] == ["", "true", "false"]
+
+
+def rows_of(capsys, *command):
+    assert main([*map(str, command), "--json"]) == 0
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+def test_auto_gives_each_file_what_its_own_task_gives(chat, walls, capsys):
+    red, green, blue = files = one_of_each(walls)
+    rows = rows_of(capsys, "answer", chat, *files, "--question", "what?", "--as", "auto")
+    assert rows[0] == {"task": "caption"} | rows_of(capsys, "caption", chat, red)[0]
+    assert rows[1] == {"task": "vqa"} | rows_of(capsys, "answer", chat, green, "--question", "what?")[0]
+    assert [row["familiar"] for row in rows] == [True, True, False]
+    assert main(["caption", str(chat), str(green), str(blue), "--as", "auto"]) == 0
+    sorted_only, strange, *_ = capsys.readouterr().out.splitlines()
+    assert sorted_only == f"{green} [vqa]"
+    assert strange.startswith(f"{blue} (unlike the training pictures of every task) [")
+
+
+def test_auto_writes_the_columns_of_all_tasks_and_goes_on(chat, walls, tmp_path):
+    rows = [{"image": str(file), "fields": {"colour": "blue"}} for file in walls.glob("blue/classes/*/*")]
+    (tmp_path / "fields.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    keys = f"DATA {tmp_path}/fields.jsonl MODEL.WEIGHTS {chat} OUTPUT_DIR {tmp_path}/run SOLVER.MAX_ITER 1"
+    train(load_config("adapt/fields", f"{keys} SOLVER.PRECISION fp32 TASKS.fields.DECODE.MAX_TOKENS 24".split()))
+    (tmp_path / "bad.png").write_text("no picture")
+    files, out = [str(each) for each in (tmp_path / "bad.png", *one_of_each(walls))], tmp_path / "out.csv"
+    for some in (files[:2], files):
+        assert main(["extract", str(tmp_path / "run"), *some, "--as", "auto", "--out", str(out)]) == 1
+    with out.open(encoding="utf-8-sig") as file:
+        found = list(csv.DictReader(file))
+    assert [row["task"] for row in found] == ["", "caption", "vqa", "fields"] and found[0]["error"]
+    assert {"caption", "colour", "confidence/colour"} <= found[0].keys()
+    assert [bool(row["finish_reason"]) for row in found] == [False, True, False, True]
+
+
+def test_of_tasks_taught_on_the_same_pictures_the_kind_asked_for_is_picked(classifier, walls, tmp_path):
+    predictor = Predictor.from_pretrained(adapt("search", classifier, walls / "red", tmp_path, "SOLVER.MAX_ITER 0"))
+    for kind in ("retrieval", "classification"):
+        assert predictor.pick_tasks(one_of_each(walls)[0], kind) == [(kind, kind, True)]
+
+
+def test_auto_is_refused_where_no_task_remembers_pictures(outside, walls, capsys):
+    assert main(["caption", str(outside["idefics3"]), str(one_of_each(walls)[0]), "--as", "auto"]) == 1
+    assert "No task of this model remembers" in capsys.readouterr().err

@@ -91,8 +91,11 @@ def _show(pieces: "Iterator[GeneratedText]", as_json: bool) -> str:
 
     parts = []
     for piece in pieces:
+        if not parts and piece.familiar is False:
+            logger.warning("This is unlike the training pictures.")
         parts.append(piece)
         print("" if as_json else printable(piece), end="", flush=True)
-    emit(as_json, {"reply": "".join(parts), "finish_reason": parts[-1].finish_reason}, "")
+    row, familiar = {"reply": "".join(parts), "finish_reason": parts[-1].finish_reason}, parts[-1].familiar
+    emit(as_json, row if familiar is None else {**row, "familiar": familiar}, "")
     warn_of_cut(parts[-1:])
     return "".join(parts)

@@ -40,7 +40,12 @@ def add_predictor_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_argument(parser)
     add_dtype_argument(parser)
     parser.add_argument("--batch-size", type=int, default=16, metavar="N")
-    parser.add_argument("--as", dest="trained_task", metavar="NAME", help="the task to use, or `base` for none")
+    parser.add_argument(
+        "--as",
+        dest="trained_task",
+        metavar="NAME",
+        help="the task to use; `base` for none, `auto` to pick one for each file",
+    )
     parser.add_argument("--cache", action="store_true", help="keep the encoded pictures on disk, as training does")
     parser.add_argument("--json", action="store_true", help="print one JSON object per line")
 

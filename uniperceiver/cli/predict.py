@@ -4,27 +4,31 @@ import argparse
 import json
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from textwrap import indent
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from uniperceiver.cli.auto import Predict, Sorted, methods, outcomes, sort_and_read
 from uniperceiver.cli.common import add_predictor_arguments, load_predictor
 from uniperceiver.cli.output import emit, ranked
-from uniperceiver.errors import InputError, UnreadableInputs
+from uniperceiver.errors import InputError
 from uniperceiver.fields.values import leaves
 from uniperceiver.inputs.media_files import find_media
 from uniperceiver.progress import ProgressBar
 
+if TYPE_CHECKING:
+    from uniperceiver.inference.predictor import Predictor
+
 _REQUEST = ("trained_task", "prompt", "question", "answers", "labels", "template", "texts", "schema", "tasks")
 _KEYS = {"caption": "caption", "vqa": "answer", "fields": "fields", "classification": "scores", "retrieval": "scores"}
 _DOUBTS = {"familiar": "unlike the training pictures", "fits": "no label fits"}
-_REMARKS = ("finish_reason", *_DOUBTS)
+_REMARKS = ("finish_reason", "absolute", *_DOUBTS)
 
 Key = str | dict[str, str]
-"""What holds the result in a row, or that of each of several tasks."""
+"""What holds the result in a row, or that of each of several tasks. `task` where that is picked for each file."""
 
 logger = logging.getLogger(__name__)
 
@@ -107,34 +111,51 @@ def decoding_options(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def caption(options: argparse.Namespace) -> int:
-    predict = partial(load_predictor(options).caption, prompt=options.prompt, **decoding_options(options))
-    return _for_files(options, "caption", predict)
+    predictor = load_predictor(options)
+    predict = partial(predictor.caption, prompt=options.prompt, **decoding_options(options))
+    return _as_task(options, predictor, "caption", predict)
 
 
 def classify(options: argparse.Namespace) -> int:
-    predictor, task = load_predictor(options), options.trained_task
-    return _for_files(
-        options, "scores", lambda files: predictor.classify(files, options.labels, template=options.template, task=task)
-    )
+    predictor = load_predictor(options)
+    predict = partial(predictor.classify, labels=options.labels, template=options.template)
+    return _as_task(options, predictor, "classification", predict)
 
 
 def match(options: argparse.Namespace) -> int:
     predictor = load_predictor(options)
-    return _for_files(options, "scores", lambda files: predictor.match(files, options.texts, task=options.trained_task))
+    return _as_task(options, predictor, "retrieval", partial(predictor.match, texts=options.texts))
 
 
 def answer(options: argparse.Namespace) -> int:
     predictor, asked = load_predictor(options), {"question": options.question, "answers": options.answers}
-    return _for_files(options, "answer", partial(predictor.answer, **asked, **decoding_options(options)))
+    return _as_task(options, predictor, "vqa", partial(predictor.answer, **asked, **decoding_options(options)))
 
 
 def extract(options: argparse.Namespace) -> int:
-    from uniperceiver.fields.schema import properties_of
-
     predictor, limits = load_predictor(options), {"max_tokens": options.max_tokens, "resolution": options.resolution}
-    names = list(properties_of(predictor.fields_task(options.schema, options.trained_task).schema))
-    predict = partial(predictor.extract, schema=options.schema, task=options.trained_task, **limits)
-    return _for_files(options, "fields", predict, names)
+    return _as_task(options, predictor, "fields", partial(predictor.extract, schema=options.schema, **limits))
+
+
+def _as_task(options: argparse.Namespace, predictor: "Predictor", kind: str, predict: Predict) -> int:
+    """Predict with the task that `--as` names, or with the one that it picks for each file."""
+    from uniperceiver.fields.schema import properties_of
+    from uniperceiver.inference.sorting import remembering_tasks
+
+    def fields(name: str | None) -> list[str]:
+        return list(properties_of(predictor.fields_task(getattr(options, "schema", None), name).schema))
+
+    name = options.trained_task
+    if name != "auto" or any(card.name == name for card in predictor.model.config.tasks):
+        columns = {"fields": fields(name)} if kind == "fields" else {}
+        return _for_files(options, _KEYS[kind], partial(predict, task=name), columns)
+    columns, ways = {_KEYS[kind]: []} if kind in ("caption", "vqa") else {}, methods(predictor, kind, predict)
+    given = getattr(options, "labels", None) or getattr(options, "texts", None)
+    for card in (card for card in remembering_tasks(predictor.model) if card.kind in ways):
+        key, labels = _KEYS[card.kind], given if given and card.kind == kind else card.labels
+        names = fields(card.name) if key == "fields" else labels if key == "scores" else ()
+        columns[key] = list(dict.fromkeys([*columns.get(key, ()), *names]))
+    return _for_files(options, "task", partial(sort_and_read, predictor, kind, predict), columns)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -145,15 +166,13 @@ def run(options: argparse.Namespace) -> int:
     predictor, asked = load_predictor(options), {"question": options.question, "texts": options.texts}
     keys = {name: _KEYS[card.kind] for name, card in predictor.cards(options.tasks, **asked).items()}
     limits = {"max_tokens": options.max_tokens, "resolution": options.resolution}
-    return _for_files(options, keys, partial(predictor.run, tasks=options.tasks, **asked, **limits))
+    return _for_files(options, keys, partial(predictor.run, tasks=options.tasks, **asked, **limits), {})
 
 
-def _for_files(
-    options: argparse.Namespace, key: Key, predict: Callable[[list[Any]], Sequence[Any]], names: list[str] | None = None
-) -> int:
+def _for_files(options: argparse.Namespace, key: Key, predict: Predict, columns: Mapping[str, list[str]]) -> int:
     """Give a result for each page as it comes. A bad one is reported and passed over, and the status is then 1.
 
-    `extract` reads the pages of a file together. Under torchrun, the ranks take the files in turn.
+    `extract` and `--as auto` read the pages of a file together. Under torchrun, the ranks take the files in turn.
     """
     from uniperceiver.cli.rows import RowFile
     from uniperceiver.inputs.pages import pages_of
@@ -161,13 +180,15 @@ def _for_files(
     request = {name: value for name, value in vars(options).items() if name in _REQUEST}
     request["model"] = os.path.realpath(options.model) if os.path.exists(options.model) else options.model
     out = (
-        None if options.out is None else RowFile(options.out, key if isinstance(key, str) else "tasks", request, names)
+        None
+        if options.out is None
+        else RowFile(options.out, key if isinstance(key, str) else "tasks", request, columns)
     )
     failed = out.earlier_errors if out else 0
     files = islice(
         find_media(options.files), int(os.environ.get("RANK", 0)), None, int(os.environ.get("WORLD_SIZE", 1))
     )
-    is_whole = "fields" in ([key] if isinstance(key, str) else key.values())
+    is_whole = key == "task" or "fields" in ([key] if isinstance(key, str) else key.values())
     pages = (page for file in files for page in ([file] if is_whole else pages_of(file)))
     waiting = (page for page in pages if not (out and out.has(_place(page))))
     if out:
@@ -177,11 +198,7 @@ def _for_files(
         )
     with ProgressBar("Files") as bar:
         while chunk := list(islice(waiting, options.batch_size)):
-            try:
-                results = predict(chunk)
-            except UnreadableInputs as error:
-                results = error.results
-            for page, result in zip(chunk, results, strict=True):
+            for page, result in zip(chunk, outcomes(predict, chunk), strict=True):
                 row = _place(page) | _outcome(key, result)
                 if "error" in row:
                     logger.error("%s", result)
@@ -204,8 +221,11 @@ def _place(page: Any) -> dict[str, Any]:
 def _outcome(key: Key, result: Any) -> dict[str, Any]:
     if isinstance(result, InputError):
         return {"error": str(result)}
+    if isinstance(result, Sorted):
+        own = {} if result.result is None else _outcome(_KEYS[result.pick.kind], result.result)
+        return {"task": result.pick.task} | own | {"familiar": result.pick.familiar}
     if isinstance(key, dict):
-        return {"tasks": {name: _outcome(own, result[name]) for name, own in key.items()}}
+        return {"tasks": {name: _outcome(each, result[name]) for name, each in key.items()}}
     row = {"fields": result.fields, "confidence": result.confidence} if key == "fields" else {key: result}
     return row | {name: value for name in _REMARKS if (value := getattr(result, name, None)) is not None}
 
@@ -215,7 +235,14 @@ def _as_text(name: str, key: Key, result: Any, options: argparse.Namespace) -> s
         return "\n".join(
             [name, *(indent(_as_text(task, own, result[task], options), "  ") for task, own in key.items())]
         )
-    name += "".join(f" ({doubt})" for flag, doubt in _DOUBTS.items() if getattr(result, flag, None) is False)
+    if isinstance(result, Sorted):
+        pick, result = result
+        name += f" [{pick.task}]" if pick.familiar else f" (unlike the training pictures of every task) [{pick.task}]"
+        if result is None:
+            return name
+        key = _KEYS[pick.kind]
+    else:
+        name += "".join(f" ({doubt})" for flag, doubt in _DOUBTS.items() if getattr(result, flag, None) is False)
     if key == "scores":
         return ranked(name, result, None if getattr(options, "labels", None) or getattr(options, "texts", None) else 5)
     if key != "fields":

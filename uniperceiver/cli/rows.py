@@ -31,13 +31,14 @@ class RowFile:
     Args:
         key: what holds the result in a row.
         request: all that decides the results. A file that answers another is refused.
-        names: for a result with several values, those that get a column each. By default the first result's.
+        columns: for each key that may hold a result, the names of its values, which get a column each; none for a
+            text. By default they are those of the first result.
     """
 
-    def __init__(self, path: Path, key: str, request: object, names: list[str] | None = None) -> None:
+    def __init__(self, path: Path, key: str, request: object, columns: Mapping[str, list[str]] | None = None) -> None:
         if path.suffix.lower() not in (".jsonl", ".csv"):
             raise InputError(f"--out {path} must end in .jsonl or .csv.")
-        self.path, self.key, self.names, self.is_csv = path, key, names, path.suffix.lower() == ".csv"
+        self.path, self.key, self.columns, self.is_csv = path, key, columns or {}, path.suffix.lower() == ".csv"
         path.parent.mkdir(parents=True, exist_ok=True)
         self._lock, self._waiting = FileLock(path.with_name(f".{path.name}.lock")), list[dict[str, Any]]()
         with self._lock:
@@ -61,8 +62,8 @@ class RowFile:
         return self._digest({**row, "file": _cell(row["file"])} if self.is_csv else row) in self._done
 
     def add(self, row: dict[str, Any]) -> None:
-        if self.is_csv and self.names is None and isinstance(row.get(self.key), dict):
-            self.names = list(row[self.key])
+        if self.is_csv and not self.columns and isinstance(row.get(self.key), dict):
+            self.columns = {self.key: list(row[self.key])}
         self._waiting.append(row)
         if not self.is_csv or "error" not in row:  # An error does not show the columns.
             self.flush()
@@ -74,9 +75,11 @@ class RowFile:
             file.write(text.encode(errors="backslashreplace") if rows else b"")
 
     def _as_csv(self, rows: list[dict[str, Any]]) -> str:
-        own = [self.key] if self.names is None else [self._column(name) for name in self.names]
-        own += [f"confidence/{name}" for name in self.names or () if self.key == "fields"]
-        header = ["file", "page", *map(_cell, own), *["finish_reason"] * (self.key != "scores"), "error"]
+        columns = self.columns or ({} if self.key in _REMARKS else {self.key: []})
+        own = [each for key, names in columns.items() for each in [_column(key, name) for name in names] or [key]]
+        own += [f"confidence/{name}" for name in columns.get("fields", ())]
+        own += ["finish_reason"] * bool(columns.keys() - {"scores"})
+        header = ["file", "page", *map(_cell, dict.fromkeys(own)), "error"]
         with self.path.open(encoding="utf-8-sig", newline="") as file:
             stored = next(csv.reader(file), None)
         if stored is None:  # Errors alone do not show which remarks later rows will have.
@@ -91,14 +94,11 @@ class RowFile:
         writer.writerows(cells)
         return text.getvalue()
 
-    def _column(self, name: str) -> str:
-        return f"{self.key}/{name}" if name in _OWN_COLUMNS or name.startswith("confidence/") else name
-
     def _flat(self, row: dict[str, Any]) -> dict[str, Any]:
         """A list or an object stays in one cell, as JSON, and has the confidence of its least sure value."""
         flat = {name: value for name, value in row.items() if not isinstance(value, dict)}
-        if isinstance(row.get(self.key), dict):
-            flat |= {self._column(name): value for name, value in row[self.key].items()}
+        for key in (key for key in self.columns if isinstance(row.get(key), dict)):
+            flat |= {_column(key, name): value for name, value in row[key].items()}
         for pointer, chance in row.get("confidence", {}).items():
             name = f"confidence/{pointer.split('/')[1].replace('~1', '/').replace('~0', '~')}"
             flat[name] = min(chance, flat.get(name, 1.0))
@@ -145,6 +145,10 @@ class RowFile:
 
     def _foreign(self) -> InputError:
         return InputError(f"{self.path} holds something other than this command's results. Name another file.")
+
+
+def _column(key: str, name: str) -> str:
+    return f"{key}/{name}" if name in _OWN_COLUMNS or name.startswith("confidence/") else name
 
 
 def _cell(value: Any) -> str:

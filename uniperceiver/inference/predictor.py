@@ -42,6 +42,7 @@ from uniperceiver.inference.inputs import (
     records_to_score,
 )
 from uniperceiver.inference.results import LabelScores, with_familiar
+from uniperceiver.inference.sorting import Pick, pick_task, remembering_tasks
 from uniperceiver.inputs.conversation import Conversation
 from uniperceiver.loading.locating import at_revision, find_folder
 from uniperceiver.loading.model import UniPerceiver
@@ -240,6 +241,17 @@ class Predictor:
                 raise InputError(f"None of these tasks takes {option}.")
         return cards
 
+    def pick_tasks(self, inputs: Inputs, kind: str | None = None) -> list[Pick]:
+        """For each input, the taught task that finds it most familiar. In a tie, one of this `kind` goes first."""
+        model, files, cards = self.model, MediaInputs(inputs), remembering_tasks(self.model)
+        with evaluating(model):
+            for media in files.places:
+                card = min(cards, key=lambda card: card.media != media)
+                viewer = self._task(TASK_TYPES[card.kind], replace(card, resolution=0))  # Tiles would go unused.
+                for places, views in files.read(media, viewer, self.batch_size):
+                    files.keep(places, [pick_task(model, cards, each, kind) for each in viewer.through_tower(views)])
+        return files.results()
+
     def chat(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -309,10 +321,11 @@ class Predictor:
                 classifier = self._task(Classification, replace(card, template=template or card.template))
                 encoded = self._labels(classifier, labels)
                 for places, pixels in files.read(media, classifier, self.batch_size):
-                    probabilities, fitting = classifier.judge(self.model, pixels, encoded)
+                    probabilities, absolute = classifier.judge(self.model, pixels, encoded)
                     files.keep(places, rows := _scores(encoded.names, probabilities))
-                    for scores, fits in zip(rows, fitting, strict=True):
-                        scores.fits = fits
+                    if absolute is not None:
+                        for scores, own in zip(rows, _scores(encoded.names, absolute), strict=True):
+                            scores.absolute = dict(own)
 
     def match(self, inputs: Inputs, texts: Sequence[str], *, task: str | None = None) -> list[LabelScores]:
         """The cosine of each input with each text."""

@@ -1,9 +1,13 @@
 """Results that are plain values, and also say how far they can be trusted."""
 
+import math
 from typing import Any
 
 from uniperceiver.fields.confidence import Extraction
 from uniperceiver.tasks.replies import GeneratedText
+
+_LEAST_FITTING = 1 / (1 + math.exp(9))
+"""SigLIP learned to pick one caption out of tens of thousands, so even a right label mostly has odds far below even."""
 
 
 class LabelScores(dict[str, float]):
@@ -11,8 +15,13 @@ class LabelScores(dict[str, float]):
 
     familiar: bool | None = None
     """Whether the picture is like those that the task was taught on, if it remembers them."""
-    fits: bool | None = None
-    """Whether any of the labels describes the picture, if the model can tell."""
+    absolute: dict[str, float] | None = None
+    """Each label's own probability, whatever the others are, from a model that was trained with a sigmoid."""
+
+    @property
+    def fits(self) -> bool | None:
+        """Whether any of the labels describes the picture, if the model can tell."""
+        return None if self.absolute is None else max(self.absolute.values()) > _LEAST_FITTING
 
 
 def with_familiar(result: Any, familiar: bool | None) -> Any:

@@ -20,6 +20,7 @@ from uniperceiver.training.solver import SolverConfig, steps_per_epoch
 
 _LONGEST_EVAL_PERIOD = 500
 _USUAL_EPOCHS = 5
+_AUTO_RATE, _AUTO_RATE_BATCH = 3e-3, 256
 _HIGHEST_TOWER_RATE, _TOWER_RATE = 1e-4, 1e-5
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,13 @@ def build_recompute(config: Config) -> Recompute:
     return Recompute(config.RECOMPUTE.BLOCKS, config.RECOMPUTE.ACTIVATIONS, config.RECOMPUTE.PER_RANK)
 
 
-def with_tower_rates(config: Config, model: UniPerceiver) -> Config:
+def _base_rate(config: Config, tasks: Sequence[TaskData]) -> float:
+    """Small batches give noisy steps, which undo what a pretrained model knows unless they are smaller too."""
+    share = min(max(data.batch_size for data in tasks if data.train) / _AUTO_RATE_BATCH, 1)
+    return _AUTO_RATE * share if config.SOLVER.BASE_LR == "auto" else config.SOLVER.BASE_LR
+
+
+def with_tower_rates(config: Config, model: UniPerceiver, tasks: Sequence[TaskData]) -> Config:
     """A rate that suits new weights wrecks a pretrained tower, so one that trains is slowed unless it has a factor."""
     solver, factors = config.SOLVER, dict(config.SOLVER.LR_FACTORS)
     scales = parameter_groups(model, solver.WEIGHT_DECAY, solver.LAYER_DECAY, factors)
@@ -47,7 +54,8 @@ def with_tower_rates(config: Config, model: UniPerceiver) -> Config:
         if model.config.side(side).tower is None or model.config.experts.stages or side in factors:
             continue
         tower = {name: model.get_parameter(name) for name in select(model, side, "")}
-        rates = {name: solver.BASE_LR * scales[name][0] for name in tower if tower[name].requires_grad}
+        rate = _base_rate(config, tasks)
+        rates = {name: rate * scales[name][0] for name in tower if tower[name].requires_grad}
         fast = sum(tower[name].numel() for name in rates if rates[name] > _HIGHEST_TOWER_RATE)
         if 2 * fast > sum(each.numel() for each in tower.values()):
             factors[side] = _TOWER_RATE / max(rates.values())
@@ -71,6 +79,7 @@ def build_solver_config(config: Config, model: ModelConfig, tasks: Sequence[Task
         raise InputError("A pipeline never has a whole batch's features at once, so SOLVER.NEGATIVES cannot be batch.")
     values = {field.name: solver[field.name.upper()] for field in fields(SolverConfig) if field.name.upper() in solver}
     values |= _periods(config, tasks) | {
+        "base_lr": _base_rate(config, tasks),
         "betas": tuple(solver.BETAS),
         "lr_factors": dict(solver.LR_FACTORS),
         "accumulate": plan.microbatches(_accumulate(config, tasks)),

@@ -117,7 +117,7 @@ def _build_trainer(
     check_trainable(model, tasks)
     on_first(world, lambda: check_files(tasks))
     if not goes_on:
-        config = with_tower_rates(config, model)
+        config = with_tower_rates(config, model, tasks)
         on_first(world, lambda: write_config(config, folder))
     solver = build_solver_config(config, model.config, tasks)
     sharded = load_weights(config, model, weights, build_mesh(config, model.config, device), training=True)

@@ -111,8 +111,9 @@ class Completion:
 
 
 def verdicts(result: object) -> dict[str, Any]:
-    """Those of `familiar` and `fits` that the task can give."""
-    return {name: value for name in ("familiar", "fits") if (value := getattr(result, name, None)) is not None}
+    """Those of `familiar`, `fits` and `absolute` that the task can give."""
+    names = ("familiar", "fits", "absolute")
+    return {name: value for name in names if (value := getattr(result, name, None)) is not None}
 
 
 def cut_at_stop(tokenizer: TextTokenizer, tokens: Sequence[int], stops: Sequence[str]) -> tuple[str, int, bool]:

@@ -20,9 +20,6 @@ from uniperceiver.tasks.labelled import EncodedLabels, LabelledTask
 from uniperceiver.tasks.replies import Replying
 from uniperceiver.tasks.visuals import Visual, over_views
 
-_LEAST_LOG_ODDS = -9.0
-"""SigLIP learned to pick one caption out of tens of thousands, so even a right label mostly has odds far below even."""
-
 
 class Classification(LabelledTask):
     need = "label"
@@ -91,14 +88,14 @@ class Classification(LabelledTask):
 
     def judge(
         self, model: UniPerceiver, visuals: Sequence[Visual], labels: EncodedLabels
-    ) -> tuple[Tensor, list[bool | None]]:
-        """Those probabilities, and for each visual whether any label fits it, if the model can tell."""
+    ) -> tuple[Tensor, Tensor | None]:
+        """Those probabilities, and each label's own [n, labels] in its best view, if the model has a sigmoid."""
         route, bias = self.image_route(), self.card.logit_bias
         rows = over_views(
             visuals, lambda views, _: self.label_logits(model, [Segment(views, route)], labels), self.group
         )
-        fits = [None if bias is None else views.max().item() + bias > _LEAST_LOG_ODDS for views in rows]
-        return torch.stack([views.softmax(dim=1).mean(dim=0) for views in rows]).cpu(), fits
+        own = None if bias is None else (torch.stack([views.amax(dim=0) for views in rows]) + bias).sigmoid().cpu()
+        return torch.stack([views.softmax(dim=1).mean(dim=0) for views in rows]).cpu(), own
 
     def evaluate(self, model: UniPerceiver, records: Sequence[Record]) -> Evaluation:
         truth = self.label_indices(records)
@@ -124,6 +121,6 @@ class ChatClassification(Replying, Classification):
 
     def judge(
         self, model: UniPerceiver, visuals: Sequence[Visual], labels: EncodedLabels
-    ) -> tuple[Tensor, list[bool | None]]:
+    ) -> tuple[Tensor, Tensor | None]:
         asked = [Conversation.about(None, self.card.prompt)] * len(visuals)
-        return self.probabilities(model, visuals, asked, self.worded(labels.names)), [None] * len(visuals)
+        return self.probabilities(model, visuals, asked, self.worded(labels.names)), None

@@ -36,6 +36,7 @@ class GeneratedText(str):
 
     finish_reason: FinishReason | None = None
     logprobs: tuple[float, ...] = ()
+    familiar: bool | None = None
 
     @classmethod
     def of(cls, text: str, reply: Reply) -> "GeneratedText":
