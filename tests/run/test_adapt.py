@@ -136,7 +136,9 @@ def test_cached_texts_give_the_plain_features_and_a_damaged_one_is_encoded_again
 
 
 def test_only_an_untouched_start_is_called_base(outside, data, tmp_path):
-    model = adapt("search", outside["siglip"], data, tmp_path, "MOE.RANK 0 MOE.ROUTER none SOLVER.MAX_ITER 1")
+    model = adapt(
+        "search", outside["siglip"], data, tmp_path, "MOE.RANK 0 MOE.TOWERS [] MOE.ROUTER none SOLVER.MAX_ITER 1"
+    )
     assert [card.name for card in Predictor.from_pretrained(model).model.config.tasks] == [
         "retrieval",
         "classification",

@@ -181,7 +181,7 @@ def test_a_plain_export_gives_the_fitted_probabilities(fitted, outside, data, tm
 
 def test_siglip_says_when_no_label_fits(outside, data, tmp_path, capsys):
     file, source = pictures(data)[0], hf.SiglipModel.from_pretrained(outside["siglip"])
-    texts = [f"This is a photo of {colour}." for colour in COLOURS]
+    texts = [f"this is a photo of {colour}." for colour in COLOURS]
     best = (cosines(source, outside["siglip"], [Image.open(file)], texts) * source.logit_scale.exp()).max().item()
     for name, log_odds in {"yes": -8.9, "no": -9.1}.items():
         source.logit_bias.data.fill_(log_odds - best)

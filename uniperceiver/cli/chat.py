@@ -89,7 +89,7 @@ def _show(pieces: "Iterator[GeneratedText]", as_json: bool) -> str:
     """Print a reply as it comes, and return it."""
     from uniperceiver.tasks.replies import warn_of_cut
 
-    parts = []
+    parts: list[GeneratedText] = []
     for piece in pieces:
         if not parts and piece.familiar is False:
             logger.warning("This is unlike the training pictures.")

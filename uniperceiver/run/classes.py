@@ -79,7 +79,7 @@ def report_doubts(trainer: Trainer, doubts: Doubts) -> None:
         on_first(trainer.mesh.world, partial(write_json, path, rows))
         lines = ["  {file}: labelled {label}, but looks like {likelier} ({probability:.2f})".format(**x) for x in rows]
         if lines:
-            heading = f"{len(rows)} training labels of {name} may be wrong. {path} has them all, the clearest first."
+            heading = f"Of the training labels of {name}, {len(rows)} may be wrong. {path} lists them, clearest first."
             logger.info("%s", "\n".join([heading, *lines[:_SHOWN]]))
         else:
             logger.info("No training label of %s looks wrong.", name)

@@ -87,9 +87,8 @@ def report_changes(tasks: Sequence[TaskData], before: Scores, after: Scores) -> 
             *(name, metric, old, new, new - old, len(data.test), doubt),
         )
         if data.train and not new > old:
-            logger.warning(
-                "Training did not help %s. More or cleaner data, or another SOLVER.BASE_LR, may do better.", data.name
-            )
+            rate = "" if data.by_folds else ", or another SOLVER.BASE_LR,"
+            logger.warning("Training did not help %s. More or cleaner data%s may do better.", data.name, rate)
 
 
 def write_card(config: Config, trainer: Trainer, scores: Scores) -> None:
