@@ -91,7 +91,7 @@ def test_a_chat_model_packs_its_base_weights_once_and_writes_the_same(stages, da
 
 def test_a_pretrained_model_scores_words_as_its_source_does(stages, monkeypatch):
     monkeypatch.setattr(matmul, "_LEAST_WEIGHTS", 1)
-    monkeypatch.setattr(matmul, "_onednn", None)
+    monkeypatch.setattr(matmul, "onednn_linear", None)
     model = UniPerceiver.from_pretrained(stages["base"]).requires_grad_(False)
     table = model.encoder.word_table
     with torch.no_grad():

@@ -30,7 +30,7 @@ from uniperceiver.moe import Load
 from uniperceiver.moe.matmul import matmul_dtype
 from uniperceiver.segments import EncodedImage, Modality, Route, Segment, States, Tiles, first_tensor, to_device
 
-_CPU_PATCHES = 2048
+_CPU_PATCHES = 1024
 """In one pass of a frozen tower. With more, a CPU spends its time fetching fresh memory."""
 _GPU_IMAGES = 16
 

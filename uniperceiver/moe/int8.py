@@ -7,11 +7,11 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from uniperceiver.moe.matmul import full_precision, linear
+from uniperceiver.moe.matmul import full_precision, onednn_linear
 
 _MIXED = 32
 """Neighbouring inputs that are mixed by an orthogonal matrix, which spreads an outlier over all of them."""
-_MIDDLE = torch.tensor(128.5, device="cpu")
+_FEW_BLOCKS = 2048
 _ROWS_AT_ONCE = 256
 """Of a weight, so that rounding it stays in the processor's cache."""
 
@@ -36,10 +36,13 @@ class Int8:
 
     def _round(self, x: Tensor, limit: int) -> tuple[Tensor, Tensor]:
         """Whole numbers [..., in] within `limit` of 128, and the size [..., 1] that each row has at the limit."""
+        blocks = x.float().reshape(-1, self.mixer.shape[0])
+        is_long = blocks.shape[0] > _FEW_BLOCKS  # Then the passes over memory count, and else the number of calls.
         with full_precision(x.device):
-            mixed = linear(x.float().reshape(-1, self.mixer.shape[0]), self.mixer).view(x.shape)
-        largest = mixed.abs().amax(dim=-1, keepdim=True)  # Where it is 0, so is the product, whatever the numbers are.
-        return torch.addcdiv(_MIDDLE, mixed, largest, value=limit, out=mixed).to(torch.int16), largest
+            mixed = (onednn_linear if is_long else torch.mm)(blocks, self.mixer).view(x.shape)
+        # Where this is 0, so is the product, whatever the numbers are.
+        largest = mixed.amax(-1, True).maximum(-mixed.amin(-1, True)) if is_long else mixed.abs().amax(-1, True)
+        return mixed.mul_(largest.reciprocal().mul_(limit)).add_(128.5).to(torch.int16), largest
 
 
 def has_int8() -> bool:

@@ -47,10 +47,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.shape[:-1].numel() not in _FEW_ROWS:
         return F.linear(x, weight, bias)
     if len(weight) > _MOST_SWAPPED:
-        return _onednn(x, weight, bias)
+        return onednn_linear(x, weight, bias)
     # oneDNN repacks its second operand in every call, so that is the place for the small one.
     # A third axis keeps the copy from PyTorch's routine for transposes, which is slow on narrow ones.
-    output = _onednn(weight, x.flatten(0, -2)).T[None].contiguous().view(*x.shape[:-1], -1)
+    output = onednn_linear(weight, x.flatten(0, -2)).T[None].contiguous().view(*x.shape[:-1], -1)
     return output if bias is None else output.add_(bias)
 
 
@@ -77,7 +77,9 @@ class Packed:
 
     def __call__(self, x: Tensor, rows: slice | None = None) -> Tensor:
         """[..., in] to [..., out], or to the output `rows`. The layout cannot be sliced, so all are computed."""
-        output = _onednn(x, self.weight, self.bias) if x.numel() else x.new_empty(*x.shape[:-1], self.weight.shape[0])
+        output = (
+            onednn_linear(x, self.weight, self.bias) if x.numel() else x.new_empty(*x.shape[:-1], self.weight.shape[0])
+        )
         return output if rows is None else output[..., rows]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -85,5 +87,5 @@ class Packed:
         return Packed, (self.weight.to_dense(), self.bias)
 
 
-def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")

@@ -17,6 +17,9 @@ Activation = Literal["gelu", "gelu_new", "quick_gelu", "relu", "silu"]
 
 Step = Callable[[Tensor], Tensor]
 
+_INT8_ROWS = 512
+"""At once. With more, a CPU would spend longer fetching fresh memory than multiplying."""
+
 
 def activate(x: Tensor, activation: Activation, *, inplace: bool = False) -> Tensor:
     """Overwriting x spares a CPU the fresh pages of a second large tensor."""
@@ -60,6 +63,10 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor, up: Choice = None, down: Choice = None) -> Tensor:
         """[..., in] to [..., out]."""
+        if is_int8(up) and x.shape[:-1].numel() > _INT8_ROWS and getattr(up, "mask", None) is None:
+            return torch.cat([self.forward(part, up, down) for part in x.flatten(0, -2).split(_INT8_ROWS)]).view(
+                x.shape
+            )
         return self.through(x, partial(self.up, choice=up), self.norm, partial(self.down, choice=down), is_int8(up))
 
     def through(self, x: Tensor, up: Step, norm: Step | None, down: Step, rounds: bool = False) -> Tensor:
