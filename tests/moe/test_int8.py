@@ -28,6 +28,13 @@ def test_an_outlier_does_not_drown_the_other_inputs(monkeypatch):
     assert mixed < min(error() / 2, 0.08)
 
 
+def test_inputs_in_two_bytes_leave_only_the_rounding_of_the_weights():
+    weight, x = torch.randn(50, 64), torch.randn(3, 2, 64)
+    layer = Int8(weight, None)
+    expected = x @ layer.fine()(torch.eye(64))
+    assert (layer.fine()(x) - expected).norm() < (layer(x) - expected).norm() / 50
+
+
 def test_no_overflow_without_vnni():
     code = f"import runpy; assert runpy.run_path({__file__!r})['error']() < 0.08"
     subprocess.run(

@@ -20,7 +20,7 @@ _SCORES_AT_ONCE = 1 << 20
 _BEAMS_AT_ONCE = 64
 _BF16_WITHOUT_AMX = HAS_BF16 and not torch.cpu.get_capabilities().get("amx_bf16")
 INT8_ATTENTION = torch.bfloat16 if HAS_BF16 else torch.float32
-"""The precision of attention, and of its cache, between projections in int8."""
+"""The precision of attention between projections whose inputs are rounded to one byte."""
 
 
 def attend(queries: Tensor, keys_values: KeysValues, mask: Tensor | None) -> Tensor:

@@ -20,7 +20,7 @@ from uniperceiver.layers.attention import (
     split_heads,
 )
 from uniperceiver.moe import MLP, Decision, FusedExperts, Load, TokenMoE
-from uniperceiver.moe.fused import Choice, Layout, Projection, is_int8, lay_out
+from uniperceiver.moe.fused import Choice, Layout, Projection, int8_of, lay_out
 from uniperceiver.segments import Modality, Route
 
 ALL = slice(None)
@@ -95,7 +95,7 @@ class Block(nn.Module):
         continues = cache is not None and cache.buffer is not None
         front = [] if continues or prompt is None else [self._deep_prompt(prompt, spans[0], own[0][0].shape[0])]
         if cache is not None:
-            added = join([*front, *offered], own[0][0].dtype)
+            added = join([*front, *offered], own[-1][0].dtype)
             past = cache.extend(added, keep=added[0].shape[2] - spans[-1].probes)
         attention = attend_sparsely if continues and cache is not None and cache.is_sparse else attend
 
@@ -186,9 +186,9 @@ class Branch(nn.Module):
             assert span.keys_values is not None
             return None, span.keys_values
         x, choice, rows, edge = self.norm1(span.states), span.choices.qkv, span.rows, self.heads * self.head_width
-        if rows == ALL or is_int8(choice):
+        if (int8 := int8_of(choice)) or rows == ALL:
             packed = self.qkv(x, choice)
-            packed = packed.to(INT8_ATTENTION) if is_int8(choice) else packed
+            packed = packed.to(INT8_ATTENTION) if int8 and not int8.is_fine else packed
             queries, packed = packed.split([edge, 2 * self.kv_heads * self.head_width], dim=2)
             queries = queries if rows in (ALL, None) else queries[:, rows]
         else:  # The q/kv split, on whole experts that are merged once for both products.

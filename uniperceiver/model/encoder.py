@@ -190,8 +190,7 @@ class Encoder(nn.Module):
     def _for_block(self, span: Span, done: Pass, index: int, layer: int, routing: Routing) -> Span:
         """A laid-out span with what it brings to one block."""
         if isinstance(image := done.segments[index][0].data, EncodedImage):
-            stored = image.keys_values[:, layer - done.first_layers[index]]
-            stored = stored if self.prepared.is_int8(span.route.task) else stored.to(matmul_dtype(self.word_table))
+            stored = image.keys_values[:, layer - done.first_layers[index]].to(matmul_dtype(self.word_table))
             return span._replace(rows=None, keys_values=(stored[:, 0], stored[:, 1]))
         rows = self.output_rows(done, index) if layer == self.config.depth - 1 else ALL
         return span._replace(states=done.states[index], rows=rows, choices=routing.choices[span.route][layer])

@@ -70,6 +70,8 @@ class Prepared:
                 if (layer, tower, layout) not in known:
                     known[layer, tower, layout] = self.encoder.blocks[layer].laid_out(tower, layout)  # type: ignore[operator]
                 choices[layer] = known[layer, tower, layout]
+                if layout is Int8 and route.attributes.is_causal:
+                    choices[layer] = Choices(*(x.fine() if isinstance(x, Int8) else x for x in choices[layer]))
         return choices
 
     def cast_table(self) -> Tensor:
@@ -83,7 +85,7 @@ class Prepared:
     def int8_table(self) -> Int8:
         known = self._laid_out.valid_for(self._base_weights())
         if "words" not in known:
-            known["words"] = Int8(self.encoder.word_table, None)
+            known["words"] = Int8(self.encoder.word_table, None).fine()
         return known["words"]
 
     def routing(self, routes: Sequence[Route]) -> Routing:
@@ -100,7 +102,8 @@ class Prepared:
             layout = Int8 if self.is_int8(route.task) else Packed if name in writing else None
             bases = self._bases(route, layout if unmerged or layout is Int8 else None)
             towers = [config.expert_tower(route, layer) for layer in range(config.depth)]
-            keys = [(at, tower, name, layout, table.device, table.dtype) for at, tower in enumerate(towers)]
+            is_fine = layout is Int8 and route.attributes.is_causal
+            keys = [(at, tower, name, layout, is_fine, table.device, table.dtype) for at, tower in enumerate(towers)]
             if any(tower and key not in known for key, tower in zip(keys, towers, strict=True)):
                 for at, chosen in enumerate(encoder.gates([route]).choices[route]):
                     if (tower := towers[at]) and keys[at] not in known:

@@ -179,8 +179,9 @@ def lay_out(weight: Tensor, bias: Tensor | None, layout: Layout) -> Int8 | Packe
     return layout(weight, bias) if layout is Int8 or (layout and suits_onednn(weight)) else None
 
 
-def is_int8(choice: Choice) -> bool:
-    return isinstance(choice.base if isinstance(choice, Unmerged) else choice, Int8)
+def int8_of(choice: Choice) -> Int8 | None:
+    base = choice.base if isinstance(choice, Unmerged) else choice
+    return base if isinstance(base, Int8) else None
 
 
 class Dense(nn.Linear):

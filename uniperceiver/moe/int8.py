@@ -1,6 +1,6 @@
-"""Products in 8-bit integers on a CPU, by oneDNN's operator. Each output and each token has a scale of its own, so a
-row's result does not depend on its batch."""
+"""Products in 8-bit integers on a CPU, by oneDNN's operator. Each output and each token has a scale of its own."""
 
+import copy
 import functools
 from contextlib import suppress
 
@@ -11,6 +11,8 @@ from uniperceiver.moe.matmul import full_precision, onednn_linear
 
 _MIXED = 32
 """Neighbouring inputs that are mixed by an orthogonal matrix, which spreads an outlier over all of them."""
+_FINE_LIMIT, _FINE_ZERO = 127 * 256, torch.tensor(128 * 256 + 128.5, device="cpu")
+"""Each of the two bytes, the low one first, has its zero at 128."""
 _FEW_BLOCKS = 2048
 _ROWS_AT_ONCE = 256
 """Of a weight, so that rounding it stays in the processor's cache."""
@@ -22,27 +24,46 @@ class Int8:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self.mixer, self.zeros = _hadamard(weight.shape[1]), torch.zeros(1, dtype=torch.long)
         self.bias = None if bias is None else bias.detach().float()
-        parts = [self._round(part, _weight_limit()) for part in weight.detach().split(_ROWS_AT_ONCE)]
-        self.scales = torch.cat([largest for _, largest in parts])[:, 0].clamp_(min=1e-30) / (_weight_limit() * 127)
-        rounded = torch.cat([(each.sub_(128) * (largest > 0)).to(torch.int8) for each, largest in parts])
+        self.is_fine = False
+        rounded, self.scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight))
+        for at in range(0, len(weight), _ROWS_AT_ONCE):
+            mixed, largest = self._mixed(weight.detach()[at : at + _ROWS_AT_ONCE])
+            steps = largest.clamp_(min=1e-30).div_(_weight_limit())
+            rounded[at : at + _ROWS_AT_ONCE], self.scales[at : at + _ROWS_AT_ONCE] = (
+                mixed.div_(steps).round_(),
+                steps[:, 0],
+            )
         self.packed = torch.ops.onednn.qlinear_prepack(rounded, None)
+
+    def fine(self) -> "Int8":
+        """The same weights, for inputs in two bytes. On few rows that costs little: reading the weights bounds it.
+
+        With one byte, the least change to an input changes how later ones round, and so at times which token wins.
+        """
+        other = copy.copy(self)
+        other.is_fine = True
+        return other
 
     def __call__(self, x: Tensor, rows: slice | None = None) -> Tensor:
         """[..., in] to [..., out], or to the output `rows`. The layout cannot be sliced, so all are computed."""
-        rounded, largest = self._round(x, 127)
-        y = _product(rounded.to(torch.uint8), self.packed, self.scales, self.zeros)
+        mixed, largest = self._mixed(x)  # Where the largest is 0, so is the product, whatever a row is rounded to.
+        if self.is_fine:
+            whole = torch.addcdiv(_FINE_ZERO, mixed, largest, value=_FINE_LIMIT).to(torch.int32)
+            both = whole.unsqueeze(-1).view(torch.uint8).narrow(-1, 0, 2).movedim(-1, 0).contiguous()
+            y = torch.add(*_product(both, _FINE_LIMIT, self.packed, self.scales, self.zeros).unbind(), alpha=256)
+        else:
+            whole = mixed.mul_(127 / largest).add_(128.5).to(torch.int16)
+            y = _product(whole.to(torch.uint8), 127, self.packed, self.scales, self.zeros)
         y = y.mul_(largest) if self.bias is None else torch.addcmul(self.bias, y, largest, out=y)
         return y if rows is None else y[..., rows]
 
-    def _round(self, x: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-        """Whole numbers [..., in] within `limit` of 128, and the size [..., 1] that each row has at the limit."""
+    def _mixed(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """[..., in], and the largest size in each row, [..., 1]."""
         blocks = x.float().reshape(-1, self.mixer.shape[0])
         is_long = blocks.shape[0] > _FEW_BLOCKS  # Then the passes over memory count, and else the number of calls.
         with full_precision(x.device):
             mixed = (onednn_linear if is_long else torch.mm)(blocks, self.mixer).view(x.shape)
-        # Where this is 0, so is the product, whatever the numbers are.
-        largest = mixed.amax(-1, True).maximum(-mixed.amin(-1, True)) if is_long else mixed.abs().amax(-1, True)
-        return mixed.mul_(largest.reciprocal().mul_(limit)).add_(128.5).to(torch.int16), largest
+        return mixed, mixed.amax(-1, True).maximum(-mixed.amin(-1, True)) if is_long else mixed.abs().amax(-1, True)
 
 
 def has_int8() -> bool:
@@ -50,12 +71,12 @@ def has_int8() -> bool:
     return torch.backends.mkldnn.is_available() and hasattr(torch.ops.onednn, "qlinear_prepack") and _weight_limit() > 0
 
 
-def _product(x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+def _product(x: Tensor, limit: int, packed: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
     """x is unsigned, with its zero at 128: on signed inputs oneDNN may fall back to a kernel that takes minutes."""
     if not x.numel():
         return scales.new_empty(*x.shape[:-1], len(scales))
     return torch.ops.onednn.qlinear_pointwise.default(
-        x, 1.0, 128, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
+        x, 1 / limit, 128, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
     )
 
 
@@ -74,6 +95,6 @@ def _weight_limit() -> int:
     with suppress(RuntimeError):  # oneDNN has no kernel for this CPU.
         for limit in (127, 63):
             packed = torch.ops.onednn.qlinear_prepack(torch.full((64, 64), limit, dtype=torch.int8), None)
-            if (_product(largest, packed, torch.ones(64), zeros) == 64 * 127 * limit).all():
+            if (_product(largest, 1, packed, torch.ones(64), zeros) == 64 * 127 * limit).all():
                 return limit
     return 0

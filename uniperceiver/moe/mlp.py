@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from uniperceiver.errors import InputError, suggest
-from uniperceiver.moe.fused import Choice, Projection, is_int8
+from uniperceiver.moe.fused import Choice, Projection, int8_of
 
 Activation = Literal["gelu", "gelu_new", "quick_gelu", "relu", "silu"]
 """Named as in transformers: `gelu` is exact, and `gelu_new` is the tanh approximation."""
 
 Step = Callable[[Tensor], Tensor]
 
-_INT8_ROWS = 512
+_INT8_ROWS = 256
 """At once. With more, a CPU would spend longer fetching fresh memory than multiplying."""
 
 
@@ -63,11 +63,13 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor, up: Choice = None, down: Choice = None) -> Tensor:
         """[..., in] to [..., out]."""
-        if is_int8(up) and x.shape[:-1].numel() > _INT8_ROWS and getattr(up, "mask", None) is None:
+        if int8_of(up) and x.shape[:-1].numel() > _INT8_ROWS and getattr(up, "mask", None) is None:
             return torch.cat([self.forward(part, up, down) for part in x.flatten(0, -2).split(_INT8_ROWS)]).view(
                 x.shape
             )
-        return self.through(x, partial(self.up, choice=up), self.norm, partial(self.down, choice=down), is_int8(up))
+        return self.through(
+            x, partial(self.up, choice=up), self.norm, partial(self.down, choice=down), bool(int8_of(up))
+        )
 
     def through(self, x: Tensor, up: Step, norm: Step | None, down: Step, rounds: bool = False) -> Tensor:
         """The same steps on other weights, such as those of many experts at once."""
