@@ -4,7 +4,9 @@ import argparse
 import logging
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 from uniperceiver.cli.common import add_device_argument, add_dtype_argument, add_model_argument
 from uniperceiver.errors import InputError, import_extra
@@ -53,9 +55,11 @@ def run(options: argparse.Namespace) -> int:
     from uniperceiver.serve.service import Service
 
     with listen(options.host, options.port) as listener:
-        predictor = Predictor.from_pretrained(
-            options.model, device=options.device, dtype=options.dtype, batch_size=options.batch_size
+        load = partial(
+            Predictor.from_pretrained, device=options.device, dtype=options.dtype, batch_size=options.batch_size
         )
+        with ThreadPoolExecutor(1) as pool:  # PyTorch's threads end with this one. Idle, they slow the engine's.
+            predictor = pool.submit(load, options.model).result()
         service = Service(predictor, Limits(**given), options.trained_task, options.resolution)
         # uvicorn finishes what it has accepted, and then raises the signal again.
         signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -17,7 +17,7 @@ Activation = Literal["gelu", "gelu_new", "quick_gelu", "relu", "silu"]
 
 Step = Callable[[Tensor], Tensor]
 
-_INT8_ROWS = 256
+_INT8_ROWS = 512
 """At once. With more, a CPU would spend longer fetching fresh memory than multiplying."""
 
 

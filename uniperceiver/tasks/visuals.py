@@ -47,9 +47,8 @@ class VisualLoader:
 
     def views(self, source: ImageInput) -> Visual:
         """All views that a prediction averages over."""
-        return torch.cat(
-            [load_views(page, self.format, self.card.clips, self.card.crop) for page in self._pages(source)]
-        )
+        pages = [load_views(page, self.format, self.card.clips, self.card.crop) for page in self._pages(source)]
+        return pages[0] if len(pages) == 1 else torch.cat(pages)
 
     def training_view(self, file: Path, key: tuple[object, ...], decoded: DecodedImages | None = None) -> Visual:
         """One view, whose random choices depend on `key` alone. The caller restores the ambient generators."""
