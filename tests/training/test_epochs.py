@@ -48,7 +48,7 @@ def scripted(monkeypatch):
 )
 def test_periods_follow_the_amount_of_data(data, tmp_path, train, val, expected):
     config = projects.configure(data, tmp_path, ["caption"], "SOLVER.EPOCHS 3 SOLVER.WARMUP_ITERS null")
-    tasks = [SimpleNamespace(name="caption", train=range(train), val=range(val), batch_size=8)]
+    tasks = [SimpleNamespace(name="caption", train=range(train), val=range(val), batch_size=8, by_folds=False)]
     solver = build_solver_config(config, ModelConfig(), tasks)
     assert (solver.max_iter, solver.warmup_iters, solver.eval_period) == expected
 

@@ -240,7 +240,7 @@ def _with_stage(experts: ExpertConfig, start: ModelConfig, trained: Sequence[Tas
             logger.info("Continuing the task %s of the starting model.", card.name)
     stage = len(start.experts.stages)
     ranks = (*map(experts.rank_of, range(stage)), rank)
-    # A task gains nothing from other tasks' experts, and would get slower with each. An adapter is where it starts.
+    # Gates on other tasks' experts would make a task slower with each of those. An adapter is where it starts.
     apart = (*experts.apart, *[stage] * (stage > 0 and not is_adapter(start.experts)))
     return replace(experts, tasks=(), stages=(*start.experts.stages, names), ranks=ranks, apart=apart)
 
