@@ -43,6 +43,8 @@ class MemoryStore:
             return self._entries.get(key)
 
     def put(self, key: str, entry: Entry, *, needed: bool = False) -> None:
+        if _size(entry) > self.limit / 2:  # It would drive out all the rest.
+            return
         with self._lock:
             self.size += _size(entry) - _size(self._entries.pop(key, {}))
             self._entries[key] = {name: each.clone() for name, each in entry.items()}  # A view would keep its batch.
@@ -66,7 +68,7 @@ class DiskStore:
             self.limit = math.nan
         if not self.limit >= 0:
             raise InputError(f"UNIPERCEIVER_CACHE_GB is {gigabytes!r}, but must be a number of gigabytes, such as 50.")
-        self._added = 0
+        self._added, self._is_trimmed = 0, False
         self._hold: BaseFileLock | None = None
 
     def path(self, key: str) -> Path:
@@ -90,8 +92,8 @@ class DiskStore:
             if needed or (self._added + _size(entry) <= self.limit and self.free() > _SPARED_BYTES):
                 self._added += temporary.write_bytes(save(entry, {"crc32": _crc32(entry)}))
                 temporary.replace(self.path(key))
-        if self._hold is None and self._added > self.limit / 20:  # Prediction has no end at which to do it.
-            self._added = 0
+        if self._hold is None and (not self._is_trimmed or self._added > self.limit / 20):
+            self._added, self._is_trimmed = 0, True  # Prediction has no end at which to do it.
             self.trim(self.limit)
 
     def free(self) -> int:

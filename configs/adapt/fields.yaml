@@ -8,8 +8,6 @@ MOE:
   RANK: 16
   NUM_EXPERTS: 1
   TOP_K: 1
-  # A document has three times the tokens of its fields, and those then need no backward pass.
-  SEGMENTS: text
 
 TASKS:
   fields:

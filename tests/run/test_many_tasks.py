@@ -11,7 +11,7 @@ from PIL import Image
 from test_adapt import adapt, outputs
 from test_chat_runs import run, write_rows
 
-from uniperceiver import InputError, Predictor, UniPerceiver, combine, export_task
+from uniperceiver import InputError, Predictor, UniPerceiver, combine, export_task, fold
 from uniperceiver.cli import main
 from uniperceiver.generation.loop import Decoder
 from uniperceiver.model.encoder import Encoder
@@ -166,3 +166,31 @@ def test_weights_that_are_stored_in_bf16_widen_when_a_float_pass_needs_them(outs
     exact = model.get_image_features(pixels)
     assert exact.equal(UniPerceiver.from_pretrained(tmp_path).get_image_features(pixels))
     assert (exact * rounded).sum(dim=1).min() > 0.995
+
+
+@needs_int8
+def test_int8_writes_what_it_writes_alone_with_whole_and_folded_experts(trained, files, tmp_path):
+    fold(trained, tmp_path / "folded")
+    for model in (trained, tmp_path / "folded"):
+        together = Predictor.from_pretrained(model, dtype="int8").caption(files, max_tokens=20)
+        assert together == alone(model, "caption", files, dtype="int8") == alone(trained, "caption", files)
+
+
+def test_continued_fields_keep_their_segments(apart, outside, tmp_path):
+    def text_only(folder):
+        return UniPerceiver.from_pretrained(folder).config.experts.text_only
+
+    rows, keys = apart["fields"].parent / "data/rows.jsonl", "SOLVER.MAX_ITER 0 TASKS.fields.VAL_FRACTION 0"
+    run("fields", outside["idefics3"], rows, tmp_path / "all", f"{keys} MOE.SEGMENTS all")
+    run("fields", tmp_path / "all", rows, tmp_path / "again", f"{keys} NAME fields")
+    assert (text_only(apart["fields"]), text_only(tmp_path / "again")) == (("fields",), ())
+
+
+def test_adapters_of_others_combine_under_new_names(outside, files, tmp_path):
+    for rank in (2, 5):
+        base = hf.AutoModelForImageTextToText.from_pretrained(outside["idefics3"])
+        settings = peft.LoraConfig(r=rank, target_modules=r".*text_model.*\.(q|up)_proj", init_lora_weights=False)
+        peft.get_peft_model(base, settings).save_pretrained(tmp_path / f"r{rank}")
+    combine([(name, tmp_path / name) for name in ("r2", "r5")], tmp_path / "both")
+    for name in ("r2", "r5"):
+        assert_same(alone(tmp_path / "both", f"{name}_caption", files), alone(tmp_path / name, "caption", files))

@@ -83,7 +83,7 @@ KEYS: dict[str, Key] = {
     "MOE.BASE": Key(bool, None, "Merged experts are differences from a weight that all routes share. `false` gives the paper's whole experts and gate. By default `true`, unless the starting model or the resumed run has those, or `GATE_ACTIVATION` is set.", field="experts.base"),
     "MOE.RANK": _model("experts.rank", "Above 0, an expert is an update of this rank to a base weight, and all that a starting model came with is frozen.", high=4096),
     "MOE.TOWERS": Key(str, [], "The towers that get low-rank experts. By default both; with a connector, the text tower.", ("image", "text")),
-    "MOE.SEGMENTS": Key(str, None, "In a chat model, `text` leaves the pictures' tokens to the base weights, so they need no backward pass. `all` gives them the task's experts too. By default `all`, or what a continued task had.", ("text", "all")),
+    "MOE.SEGMENTS": Key(str, None, "In a chat model, `text` leaves the pictures' tokens to the base weights, so they need no backward pass. `all` gives them the task's experts too. By default `text` for new fields, what a continued task had, or else `all`.", ("text", "all")),
     "MOE.LAYERS": Key(int, "every_other", "The layers with experts, counted from 0. Low-rank experts in a starting model default to `all`.", ("all", "every_other", "every_fourth", "last_quarter"), many=True, field="experts.layers"),
     "MOE.ATTENTION": _model("experts.attention", "Merged experts in the QKV and attention output projections."),
     "MOE.MLP": _model("experts.mlp", "Experts in both MLP projections."),

@@ -54,7 +54,7 @@ def combine(
 ) -> list[str]:
     """Write a model with the tasks of all, but `without` those named. Returns their names.
 
-    A model with one task may be given as a pair, whose first part is a new name for that task.
+    A model may be given as a pair, whose first part is a new name for its task, or a prefix for those of several.
     """
     out, pairs = vacant_folder(out), [each if isinstance(each, tuple) else (None, each) for each in models]
     folders = [find_folder(model) for _, model in pairs]
@@ -97,22 +97,23 @@ def _tasks_of(
         )
     for key in (key for key in base if key != _FRAMES and not weights[key].equal(base[key].float())):
         raise InputError(f"{given} changes {key} of its base model, which would change the other tasks too.")
-    if name is not None and (len(cards) > 1 or name == BASE or not name.replace("-", "_").isidentifier()):
-        raise InputError(f"{name}={given}: a name, other than {BASE}, is a word, and is for a model with one task.")
+    if name is not None and (name == BASE or not name.replace("-", "_").isidentifier()):
+        raise InputError(f"{name}={given}: a new name must be one word, other than {BASE}.")
     known = read_known(folder.parent, cards)
     for card in cards:
         if card.kind not in types:
             raise InputError(f"The task {card.name} of {given} is of the kind {card.kind}: give its --plugin.")
         with evaluating(model):
             updates = expert_updates(model, task_class(types[card.kind], config)(card, config, processor).routes())
+        renamed = card.name if name is None else name if len(cards) == 1 else f"{name}_{card.name}"
         found.append(
             _Taught(
-                replace(card, name=name or card.name, route=""),
+                replace(card, name=renamed, route=""),
                 updates,
                 weights.get(f"logit_scales.{card.temperature_name}"),
                 weights.get(classifier_weight(card.name)),
                 card.route_name in config.experts.text_only,
-                replace(known[card.name], task=name or card.name) if card.name in known else None,
+                replace(known[card.name], task=renamed) if card.name in known else None,
             )
         )
     return found

@@ -80,7 +80,7 @@ AnyTask = TypeVar("AnyTask", bound=Task)
 Writing = tuple[MediaInputs, Media, Replying, Sequence[str]]
 """Inputs, which of them a task is to reply to, and any questions."""
 
-_FILES_AT_ONCE = 4
+_FILES_AT_ONCE = 2
 """For several tasks. What was made of them must still be in memory when the last task comes to them."""
 
 logger = logging.getLogger(__name__)
@@ -548,11 +548,11 @@ class Predictor:
         return self._kept((task.card, *names), partial(task.encode_labels, self.model, names))
 
     def _kept(self, key: tuple[object, ...], encode: Callable[[], Result]) -> Result:
-        """Texts are encoded once for many calls. Those of the last two are kept: for images, and for clips."""
+        """Texts are encoded once for many calls. The last are kept: for each task, or for images and for clips."""
         known = self._texts.valid_for(self.model)
         if (key := (*key, self.model.device, self.model.dtype)) not in known:
             known[key] = encode()
-            for old in list(known)[:-2]:
+            for old in list(known)[: -max(2, len(self.model.config.tasks))]:
                 known.pop(old, None)
         return known[key]
 

@@ -95,7 +95,9 @@ class Block(nn.Module):
         continues = cache is not None and cache.buffer is not None
         front = [] if continues or prompt is None else [self._deep_prompt(prompt, spans[0], own[0][0].shape[0])]
         if cache is not None:
-            added = join([*front, *offered], own[-1][0].dtype)
+            # Under int8 a picture's keys are in bf16, and the words that will follow them need more.
+            dtype = torch.float32 if cache.room and int8_of(spans[0].choices.qkv) else own[-1][0].dtype
+            added = join([*front, *offered], dtype)
             past = cache.extend(added, keep=added[0].shape[2] - spans[-1].probes)
         attention = attend_sparsely if continues and cache is not None and cache.is_sparse else attend
 
@@ -105,7 +107,7 @@ class Block(nn.Module):
             states, load = None, None
             if asked is not None:
                 branch, sources = self.branch(span.tower), own if span.tower == "image" else offered
-                seen = past if continues else join([*front, *(sources[index] for index in span.sees)], asked.dtype)
+                seen = join([past] if continues else [*front, *(sources[index] for index in span.sees)], asked.dtype)
                 # A frozen tower cannot adapt to noise, and must give what its cached outputs would.
                 learns = self.training and any(parameter.requires_grad for parameter in branch.parameters())
                 states, load = branch(span, asked, seen, attention, self.dropout * learns, paths if learns else None)

@@ -264,12 +264,9 @@ class Encoder(nn.Module):
         return min(max(_CPU_PATCHES // patches, 1), _GPU_IMAGES) if self.word_table.is_cpu else _GPU_IMAGES
 
     def encode_tiles(self, tiles: Tiles, task: str) -> Tiles:
-        """With states in place of pixels. A few go at a time, so that a long document takes no more memory than a page.
-
-        Ranks that split the weights must all make the same passes, so there the tiles stay as they are.
-        """
+        """With states in place of pixels. A few go at a time, so that a long document takes little memory."""
         shown = tiles.places[:, :, 0] > 0
-        if isinstance(tiles.data, States) or self.group is not None or not shown.any():
+        if isinstance(tiles.data, States) or not shown.any():
             return tiles
         parts = []
         for rows, columns in (some.T for some in shown.nonzero().split(self.images_at_once)):

@@ -70,8 +70,7 @@ class Prepared:
                 if (layer, tower, layout) not in known:
                     known[layer, tower, layout] = self.encoder.blocks[layer].laid_out(tower, layout)  # type: ignore[operator]
                 choices[layer] = known[layer, tower, layout]
-                if layout is Int8 and route.attributes.is_causal:
-                    choices[layer] = Choices(*(x.fine() if isinstance(x, Int8) else x for x in choices[layer]))
+                choices[layer] = _fine(choices[layer]) if route.attributes.is_causal else choices[layer]
         return choices
 
     def cast_table(self) -> Tensor:
@@ -91,7 +90,8 @@ class Prepared:
     def routing(self, routes: Sequence[Route]) -> Routing:
         """The experts of taught tasks are never merged, since a copy of the weights for each would add up."""
         encoder, config, table = self.encoder, self.encoder.config, self.encoder.word_table
-        known, experts, choices = self._chosen.valid_for(encoder) if len(encoder.gates) else {}, config.experts, {}
+        experts, choices = config.experts, {}
+        known = self._chosen.valid_for(encoder) if len(encoder.gates) or experts.folded else {}
         if experts.stages and len(known) > _KEPT_ROUTES * config.depth:
             known.clear()
         packs = encoder.group is None and len(encoder.gates) and uses_onednn(table)
@@ -109,6 +109,7 @@ class Prepared:
                     if (tower := towers[at]) and keys[at] not in known:
                         own = None if layout is Packed and tower == "image" else layout
                         known[keys[at]] = encoder.blocks[at].prepare(tower, chosen, bases[at], own, unmerged)  # type: ignore[operator]
+                        known[keys[at]] = _fine(known[keys[at]]) if is_fine else known[keys[at]]
             choices[route] = [known[key] if key[1] else base for key, base in zip(keys, bases, strict=True)]
         return Routing(choices, torch.zeros(()))
 
@@ -151,6 +152,11 @@ class Mixed:
 
         choices = [Choices(*(masked(*each) for each in layer)) for layer in self._layers]
         return Routing({rows[0]: choices}, torch.zeros(()))
+
+
+def _fine(choices: Choices) -> Choices:
+    """Generated text is read in two bytes."""
+    return Choices(*(each.fine() if isinstance(each, Int8) else each for each in choices))
 
 
 def _side_by_side(choices: Sequence[Choice]) -> tuple[Choice, tuple[int, ...]]:

@@ -166,7 +166,7 @@ def _describe_experts(
     was_trained_whole = start.experts.rank and not start.experts.stages
     if experts.rank and adapts and not was_trained_whole:  # `build_model` then freezes all that `start` came with.
         staged = _with_stage(experts, start, trained, config.MOE.RANK or experts.rank) if training else None
-        return start.experts if staged is None else _with_segments(config, staged, model)
+        return start.experts if staged is None else _with_segments(config, staged, model, trained)
     if config.MOE.SEGMENTS == "text":
         raise InputError("MOE.SEGMENTS text needs low-rank experts on a chat model: set MOE.RANK and MODEL.WEIGHTS.")
     if was_trained_whole and training and config.MOE.RANK:
@@ -245,10 +245,16 @@ def _with_stage(experts: ExpertConfig, start: ModelConfig, trained: Sequence[Tas
     return replace(experts, tasks=(), stages=(*start.experts.stages, names), ranks=ranks, apart=apart)
 
 
-def _with_segments(config: Config, experts: ExpertConfig, model: ModelConfig) -> ExpertConfig:
-    if config.MOE.SEGMENTS is None:
+def _with_segments(
+    config: Config, experts: ExpertConfig, model: ModelConfig, trained: Sequence[TaskCard]
+) -> ExpertConfig:
+    """A task that goes on, or starts from an adapter, keeps its segments. New fields take the text's alone."""
+    names, stage = experts.stages[-1], len(experts.stages) - 1
+    is_new = all(experts.stages_of(name) == [stage] for name in names) and (not stage or stage in experts.apart)
+    suits_text = is_new and all(card.kind == "fields" for card in trained) and "image" not in experts.towers
+    if config.MOE.SEGMENTS is None and not suits_text:
         return experts
-    names, is_text = experts.stages[-1], config.MOE.SEGMENTS == "text"
+    is_text = config.MOE.SEGMENTS != "all"
     if is_text and not (model.chat and "text" in experts.towers and "image" not in config.MOE.TOWERS):
         raise InputError("MOE.SEGMENTS text needs a chat model, with experts in its text tower. Or set it to all.")
     others = tuple(name for name in experts.text_only if name not in names)

@@ -81,8 +81,8 @@ class Frozen:
         """Stands for everything but the input on which an entry depends."""
         config, known = self.model.config, self._digests[part].valid_for(self.parts[part])
         if not known:
-            weights = (each.detach().float() for each in self.parts[part])
-            known[None] = digest("", *weights) if isinstance(self.store, DiskStore) else uuid4().hex
+            weights = (digest("", each.detach().float()) for each in self.parts[part])
+            known[None] = digest(list(weights)) if isinstance(self.store, DiskStore) else uuid4().hex
         side: Any = "image" if part == "tower" else "text"
         tower = replace(config.image, max_frames=1) if part == "tower" else config.text
         shape = replace(tower, feature_dropout=0.0), config.shape(side), config.lead, config.text.lead_id
@@ -104,7 +104,7 @@ class Frozen:
             return self._through_tower([own[at] for at in missing], task, with_keys)
 
         entries = self._kept(self.keys(own, task, with_keys=with_keys), encode, needed) if rows else []
-        done = dict(zip(rows, map(as_visual, entries), strict=True))
+        done = {at: as_visual(entry).to(self.model.device) for at, entry in zip(rows, entries, strict=True)}
         return [done.get(at, each) for at, each in enumerate(visuals)]
 
     def pictures(self, image: Segment) -> Segment:
@@ -113,9 +113,10 @@ class Frozen:
         is_shared = "prefix" in self.parts and (
             config.experts.router == "none" or not config.experts.apply_to(image.route)
         )
-        if not (is_shared and isinstance(data, States) and image.read is None and len(image)):
+        if not (is_shared and isinstance(data, States) and len(image)) or image.read is not None:
             return image
-        assert tokens is not None and tiles is not None
+        if tokens is None or tiles is None:  # It is pooled, as in search, and no text follows it.
+            return image
         real, name = tokens != PAD, self.name("prefix", image.route.task)
         keys = [digest(name, tokens[at][real[at]], data.states[at][tiles[at]]) for at in range(len(image))]
 

@@ -231,7 +231,8 @@ class Replying(Task):
 
     def encoded(self, model: UniPerceiver, visuals: Visual, conversations: Sequence[Conversation]) -> list[Segment]:
         image, *texts = self.prefix(visuals, conversations)
-        if isinstance(visuals, Tiles):
+        # Ranks that split the weights must all make the same passes, so there the tiles stay as they are.
+        if isinstance(visuals, Tiles) and model.encoder.group is None:
             image = replace(image, data=model.encoder.encode_tiles(visuals, self.card.route_name).data)
             image = self.cache.pictures(image)
         return [each.to(model.device) for each in (image, *texts)]
