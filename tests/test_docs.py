@@ -1,8 +1,15 @@
 """The manual's examples, run as a reader would type them, in a folder with a briefly trained demo."""
 
+import csv
+import json
 import re
 import shlex
 import shutil
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
@@ -15,6 +22,7 @@ from uniperceiver.config import load_config
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+TUTORIAL = ROOT / "docs/tutorial.md"
 SHORT = ["SOLVER.MAX_ITER", "2", "TASKS.caption.DECODE.MAX_TOKENS", "3"]
 
 
@@ -89,3 +97,65 @@ def test_examples_on_the_demo_run(reader, monkeypatch, name):
         assert main(arguments) == 0, arguments
     for block in blocks(page, "python"):
         exec(block, {})
+
+
+def test_the_readme_has_the_whole_tutorial():
+    steps = commands(TUTORIAL)
+    assert steps and [each for each in commands(PAGES[0]) if each in steps] == steps
+    assert blocks(PAGES[0], "python") == blocks(TUTORIAL, "python")
+
+
+@contextmanager
+def started(arguments):
+    """A command that serves, on a free port until Ctrl-C. Gives its address."""
+    assert f"http://127.0.0.1:{_parse(arguments).port}" in TUTORIAL.read_text(encoding="utf-8")
+    command = [sys.executable, "-m", "uniperceiver", *arguments, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        (watchdog := threading.Timer(300, process.kill)).start()
+        try:
+            yield next(found[0] for line in process.stderr if (found := re.search(r"http://[\d.:]+", line)))
+            process.send_signal(signal.SIGINT)
+            said = process.communicate()[1]
+            assert process.returncode == 0, said
+        finally:
+            watchdog.cancel()
+            process.kill()
+
+
+@pytest.mark.slow
+def test_the_tutorial_leads_from_scans_to_a_served_model(outside, data, tmp_path, monkeypatch):
+    """A tiny random model stands in for SmolVLM, and learns one set of values by heart."""
+    httpx, *_ = map(pytest.importorskip, ("httpx", "openai", "fastapi", "prometheus_client"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    scans, model = shutil.copytree(data / "classes/red", tmp_path / "scans"), str(outside["idefics3"])
+    Path("new_scans").mkdir()
+    shutil.copy(data / "classes/red/0.png", "new_scans/001.jpg")
+    review, train, extract, serve = commands(TUTORIAL)
+    values = {"company": "red", "date": "green", "total": "blue"}
+
+    assert review[1] == load_config(_parse(train).config_file).MODEL.WEIGHTS
+    with started([review[0], model, *review[2:]]) as address:
+
+        def call(action, **more):
+            body = {"action": action, "tab": "one", **more}
+            return httpx.post(f"{address}/call", json=body, timeout=60).raise_for_status().json()
+
+        page = call("state")
+        assert list(page["job"]["blank"]) == list(values)
+        while page["picture"]:
+            page = call("accept", name=page["picture"]["name"], value=values, suggested=None, by="start", again=False)
+    assert page["status"]["labelled"] == len(list(scans.iterdir()))
+
+    keys = "SOLVER.MAX_ITER 120 SOLVER.BASE_LR 0.02 SOLVER.EVAL_PERIOD 120 TASKS.fields.DECODE.MAX_TOKENS 64"
+    assert main([*train, "MODEL.WEIGHTS", model, *keys.split()]) == 0
+    assert main(extract) == 0
+    (row,) = csv.DictReader(Path("results.csv").read_text(encoding="utf-8-sig").splitlines())
+    assert {name: row[name] for name in values} == values and "familiar" in row
+
+    (client,), names = blocks(TUTORIAL, "python"), {}
+    with started(serve) as address:
+        exec(client.replace(f"http://127.0.0.1:{_parse(serve).port}", address), names)
+    assert json.loads(names["reply"].choices[0].message.content) == values
+    confidence = {f"/{name}": float(row[f"confidence/{name}"]) for name in values}
+    assert names["reply"].confidence == pytest.approx(confidence, abs=1e-3)
