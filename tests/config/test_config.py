@@ -80,7 +80,7 @@ def test_an_optional_path_is_set_and_cleared(load, value, expected):
         (f"{TASK}    LABELS: [*a]", "Quote text that starts with"),
         (f"{TASK}SOLVER: 3", "SOLVER is a section"),
         (f"{TASK}SOLVER: {{BETAS: [0.9, x]}}", "SOLVER.BETAS must be a list"),
-        (f"{TASK}SOLVER: {{BASE_LR: .nan}}", "SOLVER.BASE_LR must be a number"),
+        (f"{TASK}SOLVER: {{BASE_LR: .nan}}", "SOLVER.BASE_LR must be auto or a number"),
         (f"{TASK}MOE: {{ROUTER: atribute}}", r"Did you mean attribute\?"),
         (f"{TASK}    BATCH_SIZE: 0", "at least 1"),
         (f"{TASK}    DECODE: {{BEAMS: 5}}", "no effect on a classification task"),

@@ -82,7 +82,9 @@ def test_saving_writes_a_card_and_keeps_one_that_is_there(tmp_path):
 @pytest.mark.parametrize(("start", "base"), [("google/siglip", "google/siglip"), ("/home/alice/models/siglip", None)])
 def test_the_card_of_one_task_names_its_starting_model(tmp_path, start, base):
     reference = Reference(start, base and "c" * 40, "")
-    write_task_card(tmp_path, replace(CARDS[1], prompt="Say <what> it is."), reference, "peft", [], chat=True)
+    write_task_card(
+        tmp_path, replace(CARDS[1], prompt="Say <what> it is."), reference, "peft", [], chat=True, activated=False
+    )
     found = ModelCard.load(tmp_path / "README.md")
     assert (found.data.base_model, found.data.library_name) == (base, "peft")
     assert "alice" not in found.content and r"Say \<what\> it is." in found.text

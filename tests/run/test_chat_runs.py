@@ -173,7 +173,8 @@ def test_sparse_fields_have_room_for_their_nulls_and_are_not_scored_in_sample(ou
     rows = [{"image": f"{at}.png", "fields": {f"field_number_{at}": True}} for at in range(12)]
     fitted_on, fit = [], fields.fit_known
     monkeypatch.setattr(fields, "fit_known", lambda *given: fitted_on.append(len(given[0])) or fit(*given))
-    run("fields", outside["idefics3"], write_rows(tmp_path / "data", rows), tmp_path / "run", "SOLVER.MAX_ITER 1")
+    keys = "SOLVER.MAX_ITER 1 TASKS.fields.RESOLUTION 24"
+    run("fields", outside["idefics3"], write_rows(tmp_path / "data", rows), tmp_path / "run", keys)
     scored = json.loads((tmp_path / "run/predictions/fields.json").read_text())
     assert all(row["finish_reason"] == "stop" and len(row["fields"]) == 12 for row in scored)
     assert fitted_on == [len(scored) - 1] * len(scored) + [len(scored)]

@@ -257,16 +257,16 @@ def test_an_idle_expert_stays_as_it_is_and_reshards(tmp_path):
         slow("DATALOADER.CACHE_IMAGES false SOLVER.PRECISION fp16", ["PARALLEL.EXPERT 2 PARALLEL.SHARD 2"], 2e-2),
     ],
 )
-def test_a_frozen_pretrained_tower(data, tmp_path, extra, layouts, tolerance):
+def test_a_frozen_pretrained_tower(data, tmp_path, store, extra, layouts, tolerance):
     from test_image_cache import tower  # Not at the top, or every rank would import transformers.
 
     base = f"{tower(tmp_path / 'tower')} {STEADY} SOLVER.MAX_ITER 2 SOLVER.EVAL_PERIOD 1 {extra}"
     files = [projects.write_config(data, tmp_path / str(n), ["caption", "vqa"]) for n in range(len(layouts) + 1)]
-    run_all([(files[0], base, None)])
     on_ranks(2, run_all, [(file, f"{base} {layout}", None) for file, layout in zip(files[1:], layouts, strict=True)])
+    run_all([(files[0], base, None)])
     for file in files[1:]:
         assert_same_run(file.parent, files[0].parent, tolerance)
-        assert (file.parent / "run/cache").exists() == (not extra)
+    assert store.exists() == (not extra)
 
 
 def poison_always(solver, _):

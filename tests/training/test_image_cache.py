@@ -54,7 +54,9 @@ def test_entries_are_keyed_by_weights_preprocessing_and_content(data, tmp_path, 
     assert encoded("edited", overrides) == 1
     assert encoded("cropped", f"{overrides} TASKS.caption.CROP 0.5") == 20  # The white one looks as it did.
     assert encoded("other", tower(tmp_path / "other_tower", seed=1)) == 21
-    assert encoded("augmented", f"{overrides} TASKS.caption.AUGMENT.FLIP 0.5") == 0
+    entries = set(store.glob("*.safetensors"))
+    encoded("augmented", f"{overrides} TASKS.caption.AUGMENT.FLIP 0.5 TASKS.caption.CROP 0.7")
+    assert set(store.glob("*.safetensors")) == entries
 
 
 def test_keys_that_would_break_a_tower_are_refused(data, tmp_path):

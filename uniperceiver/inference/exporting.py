@@ -72,10 +72,11 @@ def export_task(
     loaded, processor = UniPerceiver.from_pretrained(folder), UniPerceiverProcessor.from_pretrained(folder)
     with evaluating(loaded):
         ours = _merged_updates(loaded, folder, first)
-        doer, remarks = task_class(TASK_TYPES[card.kind], config)(card, config, processor), list[str]()
+        doer, remarks, scale = task_class(TASK_TYPES[card.kind], config)(card, config, processor), list[str](), 0.0
         ours |= expert_updates(loaded, doer.routes())
         if isinstance(doer, Classification) and card.fitted:
-            ours, remarks = with_classifier(ours, loaded, doer)
+            ours, scale, remarks = with_classifier(ours, loaded, doer)
+            card = replace(card, logit_bias=None)
     layers = source_layers(config, family := whole_model(base))
     updates = {theirs: (a, b[rows]) for name, (a, b) in ours.items() for theirs, rows in layers[name].items()}
     activation = _activation(loaded, processor, card)
@@ -90,6 +91,7 @@ def export_task(
             described = {
                 "base": asdict(source.seen_from(out)),
                 "task": asdict(replace(card, route="", temperature="", fitted=False)),
+                "logit_scale": scale,
             }
             write_json(temporary / TASK_FILE, described)
         else:

@@ -11,8 +11,11 @@ from uniperceiver.tasks import Classification
 _PROJECTION = "encoder.heads.text.projection"
 
 
-def with_classifier(updates: Updates, model: UniPerceiver, task: Classification) -> tuple[Updates, list[str]]:
-    """With an update that takes each class name to its class vector. Also returns what users have to know of it."""
+def with_classifier(updates: Updates, model: UniPerceiver, task: Classification) -> tuple[Updates, float, list[str]]:
+    """With an update that takes each class name to its class vector.
+
+    Also returns the logit scale that gives the task's probabilities, and what users have to know.
+    """
     card = task.card
     named, whole = (each.double() for each in task.class_vectors(model))
     states = model.encode([task.own_targets], project=False)
@@ -33,7 +36,7 @@ def with_classifier(updates: Updates, model: UniPerceiver, task: Classification)
         notes.append(
             f"For the task's calibrated probabilities, take a softmax of the logits times {length / scale:.4f}."
         )
-    return {**updates, _PROJECTION: (torch.cat([first_a, a]), torch.cat([first_b, b], dim=1))}, notes
+    return {**updates, _PROJECTION: (torch.cat([first_a, a]), torch.cat([first_b, b], dim=1))}, length, notes
 
 
 def _equally_long(vectors: Tensor, direction: Tensor, least: float) -> Tensor:

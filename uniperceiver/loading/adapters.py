@@ -71,6 +71,11 @@ def converted_adapter(adapter: Repository, settings: Mapping[str, Any], base: Pa
         # Only blocks have experts. A change elsewhere is merged, so that the base model is no longer to be had.
         outside = {name: b @ a for name, (a, b) in updates.items() if not _EXPERT.match(name) and b.any()}
         weights |= {f"{name}.weight": stored[f"{name}.weight"].float() + change for name, change in outside.items()}
+        scale = restore(float, (adapter.json(TASK_FILE) or {}).get("logit_scale", 0.0), f"{TASK_FILE}: logit_scale")
+        if scale > 0:  # Of a classifier that was fitted.
+            own, weights["logit_scales.fitted"] = [replace(own[0], temperature="fitted")], torch.tensor(scale).log()
+            most = max(config.max_logit_scale, 2 * scale)
+            config = replace(config, temperatures=(*config.temperatures, "fitted"), max_logit_scale=most)
         config = replace(config, tasks=(*own, *(() if outside else config.tasks)))
         if (frames := max(card.clips.frames for card in own)) > config.image.max_frames:
             config = replace(config, image=replace(config.image, max_frames=frames))
