@@ -57,7 +57,8 @@ class Pair:
     def __init__(self, name, resolution):
         self.ours, self.resolution = Predictor.from_pretrained(name, device="cpu"), resolution
         self.theirs = hf.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32).eval()
-        self.processor = hf.AutoProcessor.from_pretrained(name, backend="pil")
+        self.processor = hf.AutoProcessor.from_pretrained(name)  # SmolVLM2's part for video has no PIL backend.
+        self.processor.image_processor = hf.AutoImageProcessor.from_pretrained(name, backend="pil")
         config = self.ours.model.config
         self.task = ChatVQA(
             replace(config.card("vqa"), resolution=resolution, enlarge=True), config, self.ours.processor
