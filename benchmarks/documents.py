@@ -58,6 +58,8 @@ def extract(receipts: int, device: torch.device, dtype: torch.dtype, scratch: Pa
         some = [task.visuals.views(file) for file in files[:3]]
         replies = task.replies(ours.model, some, [Conversation.about(None, PROMPT)] * len(some))
     (peer, processor), tokens = _peer(device, dtype), sum(len(each.tokens) for each in replies) // len(replies)
+    views = _inputs(processor, files[:1]).pixel_values.shape[1]
+    assert views == some[0].places.shape[1], "The two sides do not see the same tiles."  # type: ignore[union-attr]
     _generate(peer, processor, files[:1], 2)
 
     def run() -> object:
@@ -194,8 +196,7 @@ def _fastest(device: torch.device, dtype: torch.dtype) -> torch.dtype:
 
 
 def _peer(device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
-    model, processor = load(_fastest(device, dtype))
-    processor.image_processor.do_image_splitting, processor.image_processor.size = True, {"longest_edge": RESOLUTION}
+    model, processor = load(_fastest(device, dtype), RESOLUTION)
     processor.tokenizer.padding_side = "left"
     return model.to(device), processor
 

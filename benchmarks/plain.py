@@ -20,9 +20,11 @@ EPOCHS, BATCH = 2, 20
 """The recipe's: a step has 4 photos with 5 captions each."""
 
 
-def load(dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
+def load(dtype: torch.dtype = torch.float32, resolution: int = 0) -> tuple[Any, Any]:
+    """With a `resolution`, the processor cuts pictures into tiles."""
     model = AutoModelForImageTextToText.from_pretrained(NAME, dtype=dtype)
-    return model, AutoProcessor.from_pretrained(NAME, do_image_splitting=False)
+    options = {"size": {"longest_edge": resolution}} if resolution else {"do_image_splitting": False}
+    return model, AutoProcessor.from_pretrained(NAME, **options)
 
 
 def asked(processor: Any, images: list[Image.Image], prompt: str = PROMPT) -> Any:
