@@ -173,7 +173,10 @@ def test_a_dense_model_of_our_own_stays_available_as_base(data, tmp_path):
 def test_cached_equals_uncached_and_resumed_equals_uninterrupted(outside, data, tmp_path, recipe, family, request):
     whole = request.getfixturevalue("stages")["caption"] if recipe == "captions" else None
     whole = whole or request.getfixturevalue("contrastive")["siglip"].parents[1] / "first/model"
-    assert DiskStore().files()
+    with pytest.MonkeyPatch.context() as patch:  # That run must have left every picture in the cache.
+        patch.setattr("uniperceiver.model.encoder.Encoder.encode_image", None)
+        warm = request.getfixturevalue("tmp_path_factory").mktemp("warm")
+        adapt(recipe, outside[family], data, warm, "SOLVER.MAX_ITER 0")
     keys = "DATALOADER.CACHE_IMAGES false SOLVER.CHECKPOINT_PERIOD 3"
     adapt(recipe, outside[family], data, tmp_path, keys)
     shutil.rmtree(tmp_path / "model")

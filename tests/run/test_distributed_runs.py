@@ -262,11 +262,19 @@ def test_a_frozen_pretrained_tower(data, tmp_path, store, extra, layouts, tolera
 
     base = f"{tower(tmp_path / 'tower')} {STEADY} SOLVER.MAX_ITER 2 SOLVER.EVAL_PERIOD 1 {extra}"
     files = [projects.write_config(data, tmp_path / str(n), ["caption", "vqa"]) for n in range(len(layouts) + 1)]
-    on_ranks(2, run_all, [(file, f"{base} {layout}", None) for file, layout in zip(files[1:], layouts, strict=True)])
+    runs = [(file, f"{base} {layout}", None) for file, layout in zip(files[1:], layouts, strict=True)]
+    on_ranks(2, run_all_with_cache, store.parent, runs)
+    assert any(store.glob("*.safetensors")) == (not extra)
+    shutil.rmtree(store, ignore_errors=True)  # The reference encodes for itself.
     run_all([(files[0], base, None)])
     for file in files[1:]:
         assert_same_run(file.parent, files[0].parent, tolerance)
-    assert store.exists() == (not extra)
+
+
+def run_all_with_cache(place, runs):
+    """Ranks are forked from a process that has not seen this test's variables."""
+    os.environ["UNIPERCEIVER_CACHE"] = str(place)
+    run_all(runs)
 
 
 def poison_always(solver, _):
