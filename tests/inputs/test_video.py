@@ -3,6 +3,7 @@ import json
 import random
 import struct
 from fractions import Fraction
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -259,10 +260,24 @@ def test_a_cut_off_file_is_named(tmp_path, name):
     whole = path.read_bytes()
     path.write_bytes(whole + b"a trailer that players ignore" * ("mp4" in name))
     check_video(path)
-    for length in range(len(whole) // 4, len(whole) * 3 // 4, len(whole) // 13):
+    with av.open(path) as container:
+        between = [packet.pos for packet in container.demux() if packet.size][5:15]
+    for length in (*range(len(whole) // 4, len(whole) * 3 // 4, len(whole) // 13), *between):
         path.write_bytes(whole[:length])
         with pytest.raises(InputError, match=f"{name} is (damaged, )?cut off"):
             check_video(path)
+
+
+@pytest.mark.parametrize("format", ["matroska", "avi", "flv"])
+def test_a_streamed_recording_states_no_size_and_is_whole(tmp_path, format):
+    with open(tmp_path / "a.video", "wb") as file:
+        pipe = SimpleNamespace(write=file.write)
+        with av.open(pipe, "w", format=format) as container:
+            stream = container.add_stream("libx264", rate=25, width=64, height=32)
+            for array in numbered(20):
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(array)))
+            container.mux(stream.encode())
+    assert numbers(tmp_path / "a.video", [0, 19]) == [0, 19]
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.ts"])

@@ -111,7 +111,11 @@ def open_container(source: File) -> "Iterator[InputContainer]":
                 file,
                 "r",
                 options={"max_pixels": str(MAX_FRAME_PIXELS)},
-                container_options={"format_whitelist": CONTAINERS, "protocol_whitelist": "none"},
+                container_options={
+                    "format_whitelist": CONTAINERS,
+                    "protocol_whitelist": "none",
+                    "flv_full_metadata": "1",
+                },
                 metadata_errors="ignore",
             ) as container,
         ):

@@ -17,7 +17,7 @@ from PIL import Image
 
 from uniperceiver.errors import InputError
 from uniperceiver.inputs.colours import HLG, PQ, tone_map
-from uniperceiver.inputs.media_files import MAX_FRAME_PIXELS, File, in_memory, name_of, open_container
+from uniperceiver.inputs.media_files import MAX_FRAME_PIXELS, File, in_memory, name_of, open_container, open_media
 from uniperceiver.model import Clips
 
 MAX_FRAMES = 5_000_000
@@ -28,6 +28,7 @@ DEFAULT_FPS = 30.0
 """The rate of an array of frames, and of a file that gives neither times nor a rate."""
 
 _SEEK_BEYOND = 16  # Fewer frames than this are quicker to decode than to skip.
+_MATROSKA_SEGMENT = bytes.fromhex("18538067")
 
 BROADCAST = ("mpeg", "mpegts")
 """Containers with no index, which may start and stop anywhere."""
@@ -89,7 +90,7 @@ def scan_video(path: File) -> Video:
     with _open_video(path) as (container, stream):
         tick, stated_fps = float(stream.time_base or 0), float(stream.guessed_rate or DEFAULT_FPS)
         broadcast = container.format.name in BROADCAST
-        for count, packet in enumerate(_all_packets(container, stream, name)):
+        for count, packet in enumerate(_all_packets(container, stream, path)):
             if count == MAX_FRAMES:
                 raise InputError(f"{name} has more than {MAX_FRAMES:,} frames: split it into shorter videos.")
             pts = _time(packet)
@@ -241,21 +242,33 @@ def _packets_of(container: InputContainer, *streams: av.VideoStream) -> Iterator
         yield from (packet for packet in container.demux(*streams) if packet.size)
 
 
-def _all_packets(container: InputContainer, stream: av.VideoStream, name: str) -> Iterator[av.Packet]:
+def _all_packets(container: InputContainer, stream: av.VideoStream, source: File) -> Iterator[av.Packet]:
     """Every packet of `stream`, and then an InputError if the file stops short of its end."""
-    broken, end = False, 0.0
+    broken = False
     for packet in _packets_of(container, *([stream] if container.format.name in BROADCAST else [])):
         broken = packet.is_corrupt
-        end = max(end, ((packet.pts or 0) + (packet.duration or 0)) * float(packet.time_base or 0))
         if packet.stream_index == stream.index:
             yield packet
-    if len(stream.index_entries) and container.size:
-        broken = broken or stream.index_entries[-1].pos >= container.size
-    # Matroska's reader drops a broken packet in silence. Other containers' durations are often wrong in whole files.
-    if container.format.name.startswith("matroska"):
-        broken = broken or end + 0.1 < 0.95 * (container.duration or 0) / av.time_base
-    if broken:
-        raise InputError(f"{name} is cut off: copy or download it again.")
+    indexed = stream.index_entries[-1].pos + 1 if len(stream.index_entries) else 0
+    if broken or 0 < container.size < max(indexed, _stated_size(container, source)):
+        raise InputError(f"{name_of(source)} is cut off: copy or download it again.")
+
+
+def _stated_size(container: InputContainer, source: File) -> int:
+    """The bytes that the header promises, or 0. FFmpeg reads these formats up to a cut, and then stops in silence."""
+    with open_media(source) as file:
+        head = file.read(256)
+    if container.format.name == "flv":
+        return int(stated) if (stated := container.metadata.get("filesize", "")).isdecimal() else 0
+    # In both of the others, a recording that was streamed has all ones in place of its size.
+    if container.format.name == "avi":
+        return int.from_bytes(head[4:8], "little") % 0xFFFFFFFF
+    if container.format.name.startswith("matroska") and (rest := head.partition(_MATROSKA_SEGMENT)[2]):
+        width = 9 - rest[0].bit_length()  # A number's first 1 bit marks its length, and is no part of it.
+        ones = (1 << 7 * width) - 1
+        size = int.from_bytes(rest[:width]) & ones
+        return 0 if size == ones else len(head) - len(rest) + width + size
+    return 0
 
 
 def _main_stream(container: InputContainer, name: str) -> av.VideoStream:
