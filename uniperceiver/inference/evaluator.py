@@ -90,14 +90,13 @@ class Evaluator:
 
     def __init__(self, sharded: ShardedModel, cache: Cache | None = None) -> None:
         self.sharded, self.cache = sharded, cache or Cache()
-        self._known: dict[tuple[int, str], Evaluation] = {}
+        self._known: dict[tuple[int, str, bool], Evaluation] = {}
 
     def score(self, data: TaskData, part: Literal["val", "test"], step: int) -> Evaluation:
-        if part == "val" and data.val != data.test:
-            return evaluate_sharded(self.sharded, data.task, data.val, self.cache)
-        if (step, data.name) not in self._known:
-            self._known[step, data.name] = evaluate_sharded(self.sharded, data.task, data.test, self.cache)
-        return self._known[step, data.name]
+        records = getattr(data, part)
+        if (key := (step, data.name, records == data.test)) not in self._known:
+            self._known[key] = evaluate_sharded(self.sharded, data.task, records, self.cache)
+        return self._known[key]
 
     def forget(self, *, but: Collection[int | None]) -> None:
         """Drop the results of the steps that can no longer become the final model."""

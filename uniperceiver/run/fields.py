@@ -11,12 +11,12 @@ from uniperceiver.errors import InputError
 from uniperceiver.fields.confidence import KNOWN_VALUES, read_known, write_known
 from uniperceiver.fields.schema import extended, infer_schema, prompt_for, read_schema
 from uniperceiver.generation.grammar import compile_schema
-from uniperceiver.model import ModelConfig, TaskCard, evaluating
+from uniperceiver.model import ModelConfig, TaskCard
 from uniperceiver.parallel import on_first
 from uniperceiver.run.splits import Splits
 from uniperceiver.tasks import Fields
-from uniperceiver.training.precision import autocast
 from uniperceiver.training.trainer import Trainer
+from uniperceiver.training.validation import score_validation
 
 logger = logging.getLogger(__name__)
 
@@ -50,15 +50,14 @@ def calibrate(trainer: Trainer, start: Path | None) -> None:
     trained = {name: data for name, data in trainer.tasks.items() if isinstance(data.task, Fields) and data.train}
     known = read_known(start, (card for card in model.config.tasks if card.name not in trained))
     for name, data in trained.items():
-        assert isinstance(data.task, Fields)
+        task = data.task
+        assert isinstance(task, Fields)
         if not data.val:
             logger.warning("%s has no validation data, so its confidence is the model's own, uncalibrated.", name)
             continue
         logger.info("Calibrating the confidence of %s on %d held-out documents.", name, len(data.val))
-        task = data.task.for_evaluation(mesh.data, trainer.cache)
-        with evaluating(model), autocast(mesh.device, trainer.solver.dtype):
-            trainer.sharded.call(task.calibrate, model, data.train, data.val)
-        data.task.card, data.task.known, data.task.cross_fitted = task.card, task.known, task.cross_fitted
+        scored = score_validation(trainer.evaluator, data, trainer.model_step, trainer.solver.dtype)
+        task.calibrate(data.train, data.val, scored.raw)
         model.config = replace(
             model.config, tasks=tuple(task.card if x.name == name else x for x in model.config.tasks)
         )

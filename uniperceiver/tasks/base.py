@@ -75,6 +75,8 @@ class Evaluation:
     predictions: list[dict[str, Any]] = field(default_factory=list)
     summary: str = ""
     """What a person should know besides the scores."""
+    raw: Sequence[Any] = ()
+    """The model's outputs before they were judged, from a task that is calibrated on them."""
 
 
 def media_of(records: Sequence[Record]) -> Media:

@@ -92,12 +92,9 @@ class Fields(Replying):
     def result(self, reply: Reply) -> Extraction:
         return self.extraction(self._reading(reply))
 
-    def _read_all(self, model: UniPerceiver, records: Sequence[Record]) -> list[Reading]:
-        return list(chain(*self.map_batches(records, lambda some: self.read_documents(model, self.load(some)))))
-
-    def calibrate(self, model: UniPerceiver, taught: Sequence[Record], held_out: Sequence[Record]) -> None:
-        """Learn from documents that the model has not been trained on how to judge its values, and which to replace."""
-        readings, truths = self._read_all(model, held_out), [self.truth(each) for each in held_out]
+    def calibrate(self, taught: Sequence[Record], held_out: Sequence[Record], readings: Sequence[Reading]) -> None:
+        """Learn how to judge its values, and which to replace, from its `readings` of the `held_out` documents."""
+        truths = [self.truth(each) for each in held_out]
         labels = [self.truth(each) for each in taught]
 
         def fit(rows: Sequence[int]) -> KnownValues:
@@ -116,7 +113,8 @@ class Fields(Replying):
 
     def evaluate(self, model: UniPerceiver, records: Sequence[Record]) -> Evaluation:
         new = [each for each in records if each not in self.cross_fitted]
-        results = {**self.cross_fitted, **dict(zip(new, map(self.extraction, self._read_all(model, new)), strict=True))}
+        readings = list(chain(*self.map_batches(new, lambda some: self.read_documents(model, self.load(some)))))
+        results = self.cross_fitted | dict(zip(new, map(self.extraction, readings), strict=True))
         found = [results[each] for each in records]
         warn_of_cut(found)
         judged = [judge(each, self.truth(record)) for each, record in zip(found, records, strict=True)]
@@ -129,4 +127,4 @@ class Fields(Replying):
             for record, each, own in zip(records, found, judged, strict=True)
         ]
         text = summary([str(record.key) for record in records], judged)
-        return Evaluation({**field_scores(judged), "n": len(records)}, rows, text)
+        return Evaluation({**field_scores(judged), "n": len(records)}, rows, text, readings)

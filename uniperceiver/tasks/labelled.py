@@ -89,6 +89,3 @@ class LabelledTask(Task):
         """[B, labels]"""
         features = model.encode([segment.to(model.device) for segment in inputs])
         return model.similarity(features, labels.features, self.card.temperature_name, labels.classes, self.card.name)
-
-    def label_probabilities(self, model: UniPerceiver, inputs: Sequence[Segment], labels: EncodedLabels) -> Tensor:
-        return self.label_logits(model, inputs, labels).softmax(dim=1)

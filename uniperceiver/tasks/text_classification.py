@@ -37,7 +37,7 @@ class TextClassification(LabelledTask):
 
     def predict(self, model: UniPerceiver, inputs: Sequence[Sequence[str]], labels: EncodedLabels) -> Tensor:
         """Probabilities [n, labels] for inputs of one or two sentences each."""
-        return self.label_probabilities(model, [self._prompts(inputs)], labels).cpu()
+        return self.label_logits(model, [self._prompts(inputs)], labels).softmax(dim=1).cpu()
 
     def evaluate(self, model: UniPerceiver, records: Sequence[Record]) -> Evaluation:
         names, truth = self.card.labels, self.label_indices(records).tolist()

@@ -76,7 +76,7 @@ class VQA(LabelledTask):
             inputs = [Segment(views, route).to(model.device), questions[torch.tensor(owners)].to(model.device)]
             if answers is None:
                 return model.word_logits(inputs, self.card).softmax(dim=1)
-            return self.label_probabilities(model, inputs, answers)
+            return self.label_logits(model, inputs, answers).softmax(dim=1)
 
         best = [int(views.mean(dim=0).argmax()) for views in over_views(visuals, probabilities, self.group)]
         return [self.tokenizer.decode([index]).strip() if answers is None else answers.names[index] for index in best]

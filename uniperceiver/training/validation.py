@@ -13,7 +13,7 @@ from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.metrics.report import format_scores, headline
 from uniperceiver.model import evaluating
 from uniperceiver.seeding import seeded
-from uniperceiver.tasks import Task, TaskData, concatenate
+from uniperceiver.tasks import Evaluation, Task, TaskData, concatenate
 from uniperceiver.training.precision import autocast
 from uniperceiver.training.solver import BestBy, SolverConfig
 from uniperceiver.training.tally import Progress
@@ -24,9 +24,7 @@ logger = logging.getLogger(__name__)
 def validate(evaluator: Evaluator, tasks: Sequence[TaskData], step: int, dtype: torch.dtype, by: BestBy) -> Scores:
     scores, sharded = {}, evaluator.sharded
     for data in (data for data in tasks if data.val):
-        # A score that may turn out to be the final one is taken in that one's precision.
-        with autocast(sharded.mesh.device, torch.float32 if data.val == data.test else dtype):
-            scores[data.name] = dict(evaluator.score(data, "val", step).metrics)
+        scores[data.name] = dict(score_validation(evaluator, data, step, dtype).metrics)
         if by == "loss" and data.train:
             task = data.task.for_evaluation(None, evaluator.cache)
             with evaluating(sharded.model), autocast(sharded.mesh.device, dtype), seeded(data.name):
@@ -34,6 +32,12 @@ def validate(evaluator: Evaluator, tasks: Sequence[TaskData], step: int, dtype: 
     if scores:
         logger.info("Validation at step %d\n%s", step, format_scores(scores))
     return scores
+
+
+def score_validation(evaluator: Evaluator, data: TaskData, step: int, dtype: torch.dtype) -> Evaluation:
+    """A score that may turn out to be the final one is taken in that one's precision."""
+    with autocast(evaluator.sharded.mesh.device, torch.float32 if data.val == data.test else dtype):
+        return evaluator.score(data, "val", step)
 
 
 def _mean_loss(model: UniPerceiver, task: Task, data: TaskData) -> float:
