@@ -84,6 +84,14 @@ def test_a_class_folder_is_one_class_in_either_unicode_form(root):
     assert {label for label, _ in labels(Source(root))} == {"caf\u00e9", "dog"}
 
 
+def test_a_class_has_its_own_files_first_and_links_that_circle_are_passed_over(root):
+    media = ["cat/z.jpg", "cat/a/c.jpg", "cat/a/b/a.jpg", "cat/a b/a.jpg", "dog/a.jpg"]
+    lay_out(root, media)
+    for name, target in {"up": root, "back": root / "cat", "itself": "itself"}.items():
+        (root / "cat/a" / name).symlink_to(target)
+    assert files(root, Source(root)) == media
+
+
 def test_stray_files_do_not_hide_class_folders(root):
     media = ["train/cat/1.jpg", "train/dog/1.jpg", "val/cat/2.jpg"]
     lay_out(root, media, {"info.json": {"version": 1}})

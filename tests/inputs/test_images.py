@@ -252,6 +252,7 @@ def test_finding_media(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
+    (tmp_path / "a" / "knot").symlink_to("knot")
     found = [path.relative_to(tmp_path).as_posix() for path in find_media([tmp_path / "gone.txt", str(tmp_path)])]
     assert found == ["gone.txt", "a/1.png", "a/2.mp4", "b.JPG"]
     assert [is_video(name) for name in found] == [False, False, True, False]

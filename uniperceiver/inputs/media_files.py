@@ -26,6 +26,7 @@ VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".3gp", ".3g2", ".mkv", ".webm", ".avi", ".wmv", ".asf", ".flv", ".f4v", ".ogv"}
     | {".mpg", ".mpeg", ".vob", ".ts", ".mts", ".m2ts", ".mxf", ".y4m", ".h264", ".h265", ".hevc"}
 )
+MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 CONTAINERS = "mov,matroska,avi,asf,flv,ogg,mpeg,mpegts,mxf,yuv4mpegpipe,h264,hevc,m4v,mpegvideo,gif"
 """FFmpeg's names for what is read (`mov` covers MP4, `matroska` WebM). Playlists name other files, so they are not."""
 MAX_FRAME_PIXELS = 8192 * 8192
@@ -79,7 +80,7 @@ def in_memory(source: File) -> str | os.PathLike[str] | bytes:
 def is_video(source: object) -> bool:
     """Whether it is a file to read as a video. A path's suffix decides or, where that says nothing, the content."""
     suffix = os.path.splitext(source)[1].lower() if isinstance(source, str | os.PathLike) else ""
-    if suffix in IMAGE_SUFFIXES or suffix in VIDEO_SUFFIXES or not is_file(source):
+    if suffix in MEDIA_SUFFIXES or not is_file(source):
         return suffix in VIDEO_SUFFIXES
     try:
         with open_container(source) as container:
@@ -159,28 +160,26 @@ def find_media(paths: Iterable[str | os.PathLike[str]]) -> Iterator[Path]:
         if not os.path.isdir(path):
             yield path
             continue
-        files = _walk(path, set())
-        first = next(files, None)
-        if first is None:
+        files = (file for file in walk(path, set()) if file.suffix.lower() in MEDIA_SUFFIXES)
+        if (first := next(files, None)) is None:
             raise InputError(f"{path} holds no images or videos (.jpg, .png, .mp4 and so on): check the folder.")
         yield first
         yield from files
 
 
-def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
-    real = os.path.realpath(folder)
-    if real in seen:
-        return
-    seen.add(real)
+def walk(folder: Path, seen: set[str]) -> Iterator[Path]:
+    """The files at any depth, in sorted order. `seen` has the real paths of folders to skip, as links can circle."""
+    if (real := os.path.realpath(folder)) not in seen:
+        seen.add(real)
+        for name, is_folder in entries(folder):
+            yield from walk(folder / name, seen) if is_folder else [folder / name]
+
+
+def entries(folder: Path) -> list[tuple[str, bool]]:
+    """The sorted names in a folder, less its litter, and whether each is a folder. A broken link counts as a file."""
     try:
-        names = sorted(os.listdir(folder))
+        with os.scandir(folder) as scan:
+            kept = [each for each in scan if not is_litter(each.name)]
     except OSError as error:
         raise InputError(f"{folder} cannot be listed ({error.strerror}): check its permissions.") from error
-    for name in names:
-        if is_litter(name):
-            continue
-        path = folder / name
-        if os.path.isdir(path):
-            yield from _walk(path, seen)
-        elif path.suffix.lower() in IMAGE_SUFFIXES or path.suffix.lower() in VIDEO_SUFFIXES:
-            yield path
+    return sorted((each.name, os.path.isdir(each) if each.is_symlink() else each.is_dir()) for each in kept)

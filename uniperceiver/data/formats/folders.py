@@ -12,8 +12,7 @@ from uniperceiver.data.formats.json_text import json_value
 from uniperceiver.data.locate import MEDIA_FOLDER
 from uniperceiver.data.records import Need, Source
 from uniperceiver.data.rows import Annotations, Row, Unlabelled, is_media_name
-from uniperceiver.errors import InputError
-from uniperceiver.inputs.media_files import is_litter
+from uniperceiver.inputs.media_files import entries, walk
 from uniperceiver.textfiles import numbered_lines, read_text
 
 logger = logging.getLogger(__name__)
@@ -23,24 +22,14 @@ _SIDECARS = (".txt", ".caption", ".captions", ".cap")
 
 def contents(folder: Path) -> tuple[list[Path], list[Path]]:
     """The subfolders and the files of a folder, sorted, without hidden ones."""
-    try:
-        with os.scandir(folder) as scan:
-            found = sorted((item.name, item.is_dir()) for item in scan if not is_litter(item.name))
-    except OSError as error:
-        raise InputError(f"{folder} cannot be read: {error.strerror}.") from error
+    found = entries(folder)
     return [folder / name for name, is_dir in found if is_dir], [folder / name for name, is_dir in found if not is_dir]
 
 
 def files_below(folder: Path) -> list[Path]:
-    """At any depth, as absolute paths."""
-    files, pending, seen = [], [Path(os.path.abspath(folder))], {folder.absolute().parent.resolve()}
-    while pending:
-        if (real := (current := pending.pop()).resolve()) not in seen:  # Links can make a circle.
-            seen.add(real)
-            folders, own = contents(current)
-            files += own
-            pending += reversed(folders)
-    return files
+    """At any depth, as absolute paths. A folder's own files come before those of its subfolders."""
+    files = walk(Path(os.path.abspath(folder)), {os.path.realpath(folder.absolute().parent)})
+    return sorted(files, key=lambda file: file.parts[:-1])
 
 
 def read_classes(root: Path, below: Mapping[Path, list[Path]]) -> Annotations:
