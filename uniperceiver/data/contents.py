@@ -8,7 +8,7 @@ import torch
 
 from uniperceiver import comm
 from uniperceiver.data.records import Record
-from uniperceiver.data.splits import content
+from uniperceiver.data.splits import name_parts
 from uniperceiver.progress import track
 from uniperceiver.seeding import derive_seed
 from uniperceiver.segments import share_out
@@ -50,7 +50,7 @@ class Contents:
 
 def by_name(record: Record) -> tuple[int, ...]:
     """A digest of a record's text, or of its file's name, by which the runs of earlier releases know their files."""
-    return (derive_seed(*(content(record) if record.file is None else record.file.parts[-2:])),)  # type: ignore[misc]
+    return (derive_seed(*name_parts(record)),)
 
 
 def _file_digest(file: Path) -> int:

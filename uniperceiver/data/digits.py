@@ -6,7 +6,8 @@ The digits are the test part of the UCI Optical Recognition of Handwritten Digit
 import json
 import math
 import random
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 from pathlib import Path
 
@@ -31,58 +32,48 @@ CELL = 16
 SPLITS = {"train": (range(1297), 6000), "val": (range(1297, 1447), 150), "test": (range(1447, 1797), 350)}
 _WARPS = 16
 
+_Scene = tuple[str, str, list[int]]  # The annotation file's stem, the split, and the row of each digit.
+
 
 def write_digit_scenes(folder: Path) -> None:
     """Write `scenes.jsonl` (one or two digits, captioned), `digits.jsonl` (one, labelled) and their images."""
-    if folder.exists():
-        return
-    with atomic_folder(folder, durable=False) as temporary:
-        writer = _Writer(temporary, _tilted)
-        for split, (rows, scenes) in SPLITS.items():
-            for _ in range(scenes):
-                writer.add("scenes", split, writer.draw.sample(rows, writer.draw.choice((1, 2, 2, 2))))
-            for row in list(rows) * (6 if split == "train" else 1):
-                writer.add("digits", split, [row])
-        writer.finish()
+    draw = random.Random(0)
+
+    def scenes() -> Iterator[_Scene]:
+        for split, (rows, count) in SPLITS.items():
+            yield from (("scenes", split, draw.sample(rows, draw.choice((1, 2, 2, 2)))) for _ in range(count))
+            yield from (("digits", split, [row]) for row in list(rows) * (6 if split == "train" else 1))
+
+    _write(folder, scenes(), _tilted, draw)
 
 
 def write_warped_digits(folder: Path) -> None:
     """Write `digits.jsonl` and its images, with more and bolder variants of each digit. Use it for training alone."""
+    _write(folder, (("digits", "train", [row]) for row in list(SPLITS["train"][0]) * _WARPS), _warped, random.Random(0))
+
+
+def _write(folder: Path, scenes: Iterable[_Scene], vary: Callable[..., Image.Image], draw: random.Random) -> None:
+    """Unless the folder exists. `vary` changes each training digit, to stand in for more handwriting."""
     if folder.exists():
         return
+    digits = import_extra("sklearn.datasets", "demo", "The demo's data").load_digits()
+    lines: dict[str, list[str]] = defaultdict(list)
     with atomic_folder(folder, durable=False) as temporary:
-        writer = _Writer(temporary, _warped)
-        for row in list(SPLITS["train"][0]) * _WARPS:
-            writer.add("digits", "train", [row])
-        writer.finish()
-
-
-class _Writer:
-    """`vary` changes each training digit, to stand in for more handwriting."""
-
-    def __init__(self, folder: Path, vary: Callable[[Image.Image, random.Random], Image.Image]) -> None:
-        self.folder, self.vary, self.draw = folder, vary, random.Random(0)
-        self.digits = import_extra("sklearn.datasets", "demo", "The demo's data").load_digits()
-        self.lines: dict[str, list[dict[str, str]]] = {}
-
-    def add(self, kind: str, split: str, rows: list[int]) -> None:
-        canvas, phrases, draw = np.zeros((2 * CELL, 2 * CELL, 3), np.uint8), [], self.draw
-        for row, place in zip(rows, sorted(draw.sample(range(4), len(rows))), strict=True):
-            colour, top, left = draw.choice(list(COLOURS)), place // 2 * CELL, place % 2 * CELL
-            cell, label = _cell(self.digits.images[row]), NAMES[self.digits.target[row]]
-            ink = np.asarray(self.vary(cell, draw) if split == "train" else cell)[:, :, None] / 255
-            canvas[top : top + CELL, left : left + CELL] = ink * COLOURS[colour]
-            phrases.append(f"a {colour} {label} at the {PLACES[place]}")
-        lines = self.lines.setdefault(kind, [])
-        name = f"{split}/{kind}_{len(lines):05d}.png"
-        (self.folder / split).mkdir(exist_ok=True)
-        Image.fromarray(canvas).save(self.folder / name, compress_level=1)
-        answer = {"caption": " and ".join(phrases)} if kind == "scenes" else {"label": label}
-        lines.append({"file": name, "split": split, **answer})
-
-    def finish(self) -> None:
-        for kind, entries in self.lines.items():
-            (self.folder / f"{kind}.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in entries))
+        for kind, split, rows in scenes:
+            canvas, phrases = np.zeros((2 * CELL, 2 * CELL, 3), np.uint8), []
+            for row, place in zip(rows, sorted(draw.sample(range(4), len(rows))), strict=True):
+                colour, top, left = draw.choice(list(COLOURS)), place // 2 * CELL, place % 2 * CELL
+                cell, label = _cell(digits.images[row]), NAMES[digits.target[row]]
+                ink = np.asarray(vary(cell, draw) if split == "train" else cell)[:, :, None] / 255
+                canvas[top : top + CELL, left : left + CELL] = ink * COLOURS[colour]
+                phrases.append(f"a {colour} {label} at the {PLACES[place]}")
+            name = f"{split}/{kind}_{len(lines[kind]):05d}.png"
+            (temporary / split).mkdir(exist_ok=True)
+            Image.fromarray(canvas).save(temporary / name, compress_level=1)
+            answer = {"caption": " and ".join(phrases)} if kind == "scenes" else {"label": label}
+            lines[kind].append(json.dumps({"file": name, "split": split, **answer}) + "\n")
+        for kind in lines:
+            (temporary / f"{kind}.jsonl").write_text("".join(lines[kind]))
 
 
 def _cell(digit: np.ndarray) -> Image.Image:

@@ -2,7 +2,9 @@
 
 import math
 import random
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import count, islice
 from typing import NamedTuple
 
 import torch
@@ -26,6 +28,13 @@ class Pool(NamedTuple):
         even = torch.cat([own[torch.randperm(len(own), generator=draw)][turns % len(own)] for own in self.classes])
         return even[torch.randperm(len(even), generator=draw)[: self.size]]
 
+    def indices(self, seed: int, start: int) -> Iterator[int]:
+        """Epoch after epoch, each in a new order, less the first `start`."""
+        first, skipped = divmod(start, self.size)
+        for epoch in count(first):
+            yield from map(int, self.order(generator(seed, self.name, epoch)).numpy()[skipped:])
+            skipped = 0
+
 
 class Plan(NamedTuple):
     step: int
@@ -44,22 +53,9 @@ def draw_tasks(pools: Sequence[Pool], per_step: int, seed: int, step: int) -> li
 
 
 def plans(pools: Sequence[Pool], per_step: int, seed: int, done: int, last: int) -> Iterator[Plan]:
-    """The plans of steps `done` + 1 to `last`. Each task goes through its samples in a new order every epoch."""
-    used = {pool.name: 0 for pool in pools}
-    orders: dict[str, tuple[int, torch.Tensor]] = {}
-
-    def take(pool: Pool, start: int) -> list[int]:
-        indices: list[int] = []
-        while len(indices) < pool.batch_size:
-            epoch, at = divmod(start + len(indices), pool.size)
-            if pool.name not in orders or orders[pool.name][0] != epoch:
-                orders[pool.name] = epoch, pool.order(generator(seed, pool.name, epoch))
-            indices += orders[pool.name][1][at : at + pool.batch_size - len(indices)].tolist()
-        return indices
-
-    for step in range(1, last + 1):
+    """The plans of steps `done` + 1 to `last`."""
+    batches = Counter(pool.name for step in range(1, done + 1) for pool in draw_tasks(pools, per_step, seed, step))
+    indices = {pool.name: pool.indices(seed, batches[pool.name] * pool.batch_size) for pool in pools}
+    for step in range(done + 1, last + 1):
         drawn = draw_tasks(pools, per_step, seed, step)
-        if step > done:
-            yield Plan(step, {pool.name: take(pool, used[pool.name]) for pool in drawn})
-        for pool in drawn:
-            used[pool.name] += pool.batch_size
+        yield Plan(step, {pool.name: list(islice(indices[pool.name], pool.batch_size)) for pool in drawn})

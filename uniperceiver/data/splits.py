@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from uniperceiver.data.records import Record
 from uniperceiver.seeding import derive_seed
@@ -12,20 +12,20 @@ MOST_HELD_OUT = 1000
 _Rank = tuple[int, str]
 
 
-def content(record: Record) -> Hashable:
-    """What must not be on both sides of a split: a file, whatever is said about it, or else a text."""
-    return record.file or _texts(record)
+def name_parts(record: Record) -> tuple[str, ...]:
+    """What must not be on both sides of a split: a file, by its folder and name, or else a text.
 
-
-def _texts(record: Record) -> tuple[str, ...]:
-    """A chat with no picture goes by its first question, so that its turns stay together."""
+    A chat with no picture goes by its first question, so that its turns stay together.
+    """
+    if record.file is not None:
+        return record.file.parts[-2:]
     messages = record.conversation.messages if record.conversation else ()
     return tuple(each.text for each in messages if each.role == "user")[:1] or record.texts
 
 
 def _rank(record: Record) -> _Rank:
     """A random order that is the same in every task and wherever the data lie."""
-    name = "/".join(record.file.parts[-2:]) if record.file is not None else "\n".join(_texts(record))
+    name = ("/" if record.file else "\n").join(name_parts(record))
     return derive_seed(name), name
 
 

@@ -70,40 +70,30 @@ def distort(square: np.ndarray, format: ImageFormat, augment: Augment) -> Tensor
         square = square[:, ::-1]
     if augment.color_jitter or augment.auto_augment:
         image = Image.fromarray(square if square.dtype == np.uint8 else square.round().astype(np.uint8))
-        for transform in _colour_transforms(augment, format):
-            image = transform(image)
-        square = np.asarray(image)
+        square = np.asarray(_recolouring(augment, format)(image))
     pixels = normalize(square, format.mean, format.std)
-    return _eraser(augment.erase)(pixels) if augment.erase else pixels
-
-
-@functools.lru_cache(maxsize=64)
-def _colour_transforms(augment: Augment, format: ImageFormat) -> tuple[Callable[[Image.Image], Image.Image], ...]:
-    from timm.data import create_transform
-    from torchvision.transforms import ColorJitter
-
-    transforms = []
-    if augment.color_jitter:
-        transforms.append(ColorJitter(*[augment.color_jitter] * 3))
-    if augment.auto_augment:
-        _, policy, _ = create_transform(
-            format.size,
-            is_training=True,
-            color_jitter=None,
-            auto_augment=augment.auto_augment,
-            interpolation=format.interpolation,
-            mean=format.mean,
-            separate=True,
-        )
-        transforms.append(policy)
-    return tuple(transforms)
-
-
-@functools.lru_cache(maxsize=64)
-def _eraser(probability: float) -> Callable[[Tensor], Tensor]:
+    if not augment.erase:
+        return pixels
     from timm.data.random_erasing import RandomErasing
 
-    return RandomErasing(probability, mode="pixel", device="cpu")
+    return RandomErasing(augment.erase, mode="pixel", device="cpu")(pixels)
+
+
+@functools.lru_cache(maxsize=64)
+def _recolouring(augment: Augment, format: ImageFormat) -> Callable[[Image.Image], Image.Image]:
+    from timm.data import create_transform
+    from torchvision.transforms import ColorJitter, Compose
+
+    _, policy, _ = create_transform(
+        format.size,
+        is_training=True,
+        color_jitter=None,
+        auto_augment=augment.auto_augment,
+        interpolation=format.interpolation,
+        mean=format.mean,
+        separate=True,
+    )
+    return Compose([ColorJitter(*[augment.color_jitter] * 3), policy]) if augment.color_jitter else policy
 
 
 def mix_pairs(

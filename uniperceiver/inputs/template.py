@@ -80,9 +80,8 @@ class ChatTemplate:
         return {"role": message.role, "content": content}
 
     def _markup(self, grid: Grid) -> str:
-        return _filled(
-            self.format.picture, self.format, {"rows": grid[0], "columns": grid[1], "tile": self.format.image_token}
-        )
+        values = {"rows": grid[0], "columns": grid[1], "tile": self.format.image_token}
+        return _filled(self.format.picture, self.format, values)
 
     def _ids(self, text: str) -> list[int]:
         ids: list[int] = []

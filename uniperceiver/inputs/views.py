@@ -13,7 +13,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.inputs.augment import Augment, distort, random_region
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.images import DecodedImages, ImageInput, load_image, prepare_image
-from uniperceiver.inputs.media_files import File, is_file, is_video
+from uniperceiver.inputs.media_files import File, is_video
 from uniperceiver.inputs.pages import Page
 from uniperceiver.inputs.tiles import cut_tiles, own_resolution
 from uniperceiver.inputs.transforms import (
@@ -102,9 +102,7 @@ def load_training_view(
 
 
 def _is_clip(source: ImageInput) -> bool:
-    if isinstance(source, np.ndarray | Tensor):
-        return source.ndim == 4
-    return is_file(source) and is_video(source)
+    return source.ndim == 4 if isinstance(source, np.ndarray | Tensor) else is_video(source)
 
 
 def _sample(
