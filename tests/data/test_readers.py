@@ -9,7 +9,7 @@ import pytest
 
 from uniperceiver import textfiles
 from uniperceiver.data.class_names import read_label_names
-from uniperceiver.data.formats.coco import read_caption_results
+from uniperceiver.data.formats.published import read_caption_results
 from uniperceiver.data.read import read_records
 from uniperceiver.data.records import Source
 from uniperceiver.errors import InputError

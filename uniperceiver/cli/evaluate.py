@@ -70,7 +70,7 @@ def add_score_arguments(parser: argparse.ArgumentParser) -> None:
 
 def score(options: argparse.Namespace) -> int:
     from uniperceiver.data import Source, read_records
-    from uniperceiver.data.formats.coco import read_caption_results
+    from uniperceiver.data.formats.published import read_caption_results
     from uniperceiver.metrics.captions import caption_scores
     from uniperceiver.metrics.coco_toolkit import toolkit_scores
 

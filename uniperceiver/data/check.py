@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from uniperceiver.data.read import empty_fields, make_records, read_rows
+from uniperceiver.data.read import make_records, read_rows
 from uniperceiver.data.records import Need, Record, Source, dominant_class
 from uniperceiver.data.rows import Annotations, plain
 from uniperceiver.errors import InputError
@@ -97,10 +97,10 @@ def _inspect(file: Path, origin: str) -> tuple[bytes, int] | Finding:
 
 
 def _text_findings(annotations: Annotations) -> Iterator[Finding]:
-    for row, field in zip(annotations.rows, empty_fields(annotations), strict=True):
+    for row in annotations.rows:
         of = f" of {row.file.name}" if row.file else ""
-        if field:
-            yield Finding("empty", row.origin, f"the {field}{of} is empty. Fill it in or remove it.")
+        if row.gap:
+            yield Finding("empty", row.origin, f"the {row.gap}{of} is empty. Fill it in or remove it.")
         long = (*row.captions, *row.answers, row.question or "", *row.texts)
         for texts, limit in (((row.label or "",), MAX_LABEL_LENGTH), (long, MAX_TEXT_LENGTH)):
             if (length := max(map(len, texts), default=0)) > limit:

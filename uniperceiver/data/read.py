@@ -24,7 +24,7 @@ def read_records(source: Source, need: Need | None = None) -> list[Record]:
     """
     annotations = read_rows(source, need)
     records = make_records(annotations)
-    gaps = [(row.origin, gap) for row, gap in zip(annotations.rows, empty_fields(annotations), strict=True) if gap]
+    gaps = [(row.origin, row.gap) for row in annotations.rows if row.gap]
     if not records:
         raise InputError(f"{source.path} has no complete records. {gaps[0][0]}: the {gaps[0][1]} is empty.")
     if gaps:
@@ -34,7 +34,7 @@ def read_records(source: Source, need: Need | None = None) -> list[Record]:
 
 
 def read_rows(source: Source, need: Need | None) -> Annotations:
-    """The rows of the split asked for, with their files found and their labels named."""
+    """The rows of the split asked for, with their files found, their labels named and their gaps noted."""
     annotations = read_source(source, need)
     if not annotations.rows:
         raise InputError(f"{source.path} has no records. Check that it is the right file, and complete.")
@@ -43,33 +43,30 @@ def read_rows(source: Source, need: Need | None) -> Annotations:
         locate(rows, source.path, source.media)
     if annotations.kind in ("label", "labelled_text") and (names := source.label_names or annotations.class_file):
         name_labels(rows, names, source.encoding, required=source.label_names is not None)
+    answered = any(any(row.answers) for row in rows)
+    for row in rows:
+        row.gap = _gap(row, annotations.kind, answered)
     return replace(annotations, rows=rows)
 
 
-def empty_fields(annotations: Annotations) -> list[str | None]:
-    """For each row, the text that it lacks. Questions of which none has an answer are a test set, and lack nothing."""
-    kind, answered = annotations.kind, any(any(row.answers) for row in annotations.rows)
-
-    def gap(row: Row) -> str | None:
-        if kind == "captions":
-            return None if row.captions and all(row.captions) else "caption"
-        if kind == "question":
-            is_asked = row.question or (row.conversation and row.conversation.messages[-1].parts)
-            return "question" if not is_asked else "answer" if answered and not "".join(row.answers).strip() else None
-        if kind == "fields":
-            return "object of fields" if row.fields is None else None
-        if kind != "label" and not (row.texts and all(row.texts)):
-            return "text"
-        return "label" if kind != "text" and not row.label else None
-
-    return list(map(gap, annotations.rows))
+def _gap(row: Row, kind: Need, answered: bool) -> str | None:
+    """Questions of which none is `answered` are a test set, and lack nothing."""
+    if kind == "captions":
+        return None if row.captions and all(row.captions) else "caption"
+    if kind == "question":
+        is_asked = row.question or (row.conversation and row.conversation.messages[-1].parts)
+        return "question" if not is_asked else "answer" if answered and not "".join(row.answers).strip() else None
+    if kind == "fields":
+        return "object of fields" if row.fields is None else None
+    if kind != "label" and not (row.texts and all(row.texts)):
+        return "text"
+    return "label" if kind != "text" and not row.label else None
 
 
 def make_records(annotations: Annotations) -> list[Record]:
     """Drop what is empty, and group the captions of each file."""
     if annotations.kind != "captions":
-        complete = (row for row, gap in zip(annotations.rows, empty_fields(annotations), strict=True) if not gap)
-        return [_record(row, row.id, row.captions) for row in complete]
+        return [_record(row, row.id, row.captions) for row in annotations.rows if not row.gap]
     groups: dict[tuple[object, str | None], list[Row]] = {}
     for row in annotations.rows:
         groups.setdefault((row.id if annotations.by_id else row.file, row.split), []).append(row)

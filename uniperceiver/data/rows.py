@@ -1,6 +1,5 @@
 """What every format gives: rows, whose files are yet to be found and whose captions are yet to be grouped."""
 
-import base64
 import hashlib
 import json
 import os
@@ -14,11 +13,11 @@ from typing import Any
 
 from uniperceiver.data.records import Need
 from uniperceiver.errors import InputError
-from uniperceiver.inputs.conversation import Conversation
-from uniperceiver.inputs.media_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from uniperceiver.inputs.conversation import Conversation, inline_bytes
+from uniperceiver.inputs.media_files import MEDIA_SUFFIXES
 from uniperceiver.inputs.members import member
 
-MEDIA_SUFFIX = r"\.(?i:" + "|".join(sorted(suffix[1:] for suffix in {*IMAGE_SUFFIXES, *VIDEO_SUFFIXES})) + ")"
+MEDIA_SUFFIX = r"\.(?i:" + "|".join(sorted(suffix[1:] for suffix in MEDIA_SUFFIXES)) + ")"
 """A regular expression for the suffix of an image or a video."""
 MEDIA_KINDS = ("captions", "label", "question", "fields")
 
@@ -54,6 +53,8 @@ class Row:
     fields: dict[str, Any] | None = None
     alias: str = ""
     """Another name that the file may have on disk."""
+    gap: str | None = None
+    """What it lacks to be a record of its kind, such as "caption"."""
 
     @property
     def shown(self) -> list["Row"]:
@@ -140,18 +141,13 @@ def file_row(path: Path, origin: str, cell: Any) -> Row:
     if not (name := as_text(cell, origin, "file")):
         raise InputError(f"{origin}: no file is named. Give every row its image or video, or remove the row.")
     if inline := _INLINE.match(name):
-        try:
-            data = base64.b64decode(name[inline.end() :])
-        except ValueError as error:
-            raise InputError(f"{origin}: a data: address is cut off or not base64 ({error}).") from error
+        data = inline_bytes(name, origin)
         # Named by its content, so that a picture in several rows is one file. The content also decides the format.
         name = hashlib.sha256(data).hexdigest()[:16] + (".mp4" if inline[1] == "video" else ".png")
         return Row(origin, name, file=member(os.path.abspath(path), name, data))
     upload = _UPLOAD.fullmatch(name)  # Label Studio names a file by where it serves it.
-    # Flickr's token files number the captions in the name.
-    return Row(
-        origin, re.sub(r"(\.\w+)#\d+\Z", r"\1", name) if "#" in name else name, alias=upload[1] if upload else ""
-    )
+    name = re.sub(r"(\.\w+)#\d+\Z", r"\1", name) if "#" in name else name  # Flickr's token files number the captions.
+    return Row(origin, name, alias=upload[1] if upload else "")
 
 
 def as_id(value: Any, origin: str) -> str | int | None:

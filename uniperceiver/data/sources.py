@@ -56,19 +56,15 @@ def read_source(source: Source, need: Need | None) -> Annotations:
 
 
 def _read_part(source: Source, need: Need | None) -> Annotations:
-    annotations = _read_folder(source, need) if source.path.is_dir() else _read_file(source, need)
-    if need not in (None, annotations.kind) and annotations.rows:
-        raise InputError(f"{source.path} has records of the kind {annotations.kind!r}, but this task needs {need!r}.")
-    return annotations
-
-
-def _read_file(source: Source, need: Need | None) -> Annotations:
-    if is_media_name((path := source.path).name):
-        raise InputError(f"{path} is an image or a video. Give an annotation file, or a folder of class folders.")
-    if not os.path.exists(path):
+    if not os.path.exists(path := source.path):
         raise InputError(f"{path} does not exist. Check the path.")
-    read = webdataset.read if TAR.search(path.name) else FORMATS.get(path.suffix.lower(), text.read)
-    return read(source, need)
+    if is_media_name(path.name) and not path.is_dir():
+        raise InputError(f"{path} is an image or a video. Give an annotation file, or a folder of class folders.")
+    read_file = webdataset.read if TAR.search(path.name) else FORMATS.get(path.suffix.lower(), text.read)
+    annotations = _read_folder(source, need) if path.is_dir() else read_file(source, need)
+    if need not in (None, annotations.kind) and annotations.rows:
+        raise InputError(f"{path} has records of the kind {annotations.kind!r}, but this task needs {need!r}.")
+    return annotations
 
 
 def _read_folder(source: Source, need: Need | None) -> Annotations:

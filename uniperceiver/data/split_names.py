@@ -42,9 +42,7 @@ def select_split(rows: list[Row], source: Source) -> list[Row]:
     """The rows of `source.split`, or all of them, with their splits' usual names."""
     path, wanted = source.path, source.split
     folder = path if path.is_dir() else path.parent
-    lists = [
-        file for file in (folder / (wanted or ""), folder.parent / (wanted or "")) if wanted and os.path.isfile(file)
-    ]
+    lists = [file for file in (folder / wanted, folder.parent / wanted) if os.path.isfile(file)] if wanted else []
     has_splits = any(row.split for row in rows)
     if not lists and not has_splits and not splits_in(path.name) and not path.is_dir():
         rows = _with_listed_splits(rows, folder, source.encoding)

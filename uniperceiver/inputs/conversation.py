@@ -1,7 +1,6 @@
 """What a chat model is told: messages, each a role and parts."""
 
 import base64
-import binascii
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
@@ -81,9 +80,12 @@ def _part(value: Any, where: str) -> str | Picture:
     source = source.get("url") if isinstance(source, Mapping) else source
     if source is None:
         raise InputError(f"{where} names no file: give its path as `{kind}`.")
-    if not (isinstance(source, str) and source.startswith("data:")):
-        return Picture(source)
+    return Picture(inline_bytes(source, where) if isinstance(source, str) and source.startswith("data:") else source)
+
+
+def inline_bytes(address: str, where: str) -> bytes:
+    """The file that a `data:` address holds."""
     try:
-        return Picture(base64.b64decode(source.partition(",")[2]))
-    except (binascii.Error, ValueError) as error:
-        raise InputError(f"{where} has a data: address that is not valid base64.") from error
+        return base64.b64decode(address.partition(",")[2])
+    except ValueError as error:
+        raise InputError(f"{where} has a data: address that is cut off or not valid base64.") from error

@@ -1,6 +1,5 @@
 """What one request may ask for, and the checks of it that come before any memory is spent."""
 
-import base64
 import io
 import re
 from collections.abc import Iterable, Sequence
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from PIL import Image, UnidentifiedImageError
 
 from uniperceiver.errors import InputError
+from uniperceiver.inputs.conversation import inline_bytes
 from uniperceiver.inputs.media_files import is_video
 from uniperceiver.inputs.pages import open_page, pages_of
 
@@ -63,12 +63,9 @@ class Limits:
 
 
 def _decoded(address: str, name: str) -> bytes:
-    if not (start := DATA_ADDRESS.match(address)):
+    if not DATA_ADDRESS.match(address):
         raise InputError(f"{name} must be sent as data:image/jpeg;base64,... This server opens no address and no path.")
-    try:
-        return base64.b64decode(address[start.end() :])
-    except ValueError as error:
-        raise InputError(f"{name} is not valid base64.") from error
+    return inline_bytes(address, name)
 
 
 def _most_pixels(file: bytes, pages: int, name: str) -> float:

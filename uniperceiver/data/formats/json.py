@@ -5,19 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from uniperceiver.data.columns import choose_columns, unknown_columns
-from uniperceiver.data.formats import chat, coco, objects, vqa
+from uniperceiver.data.formats import chat, objects, published
 from uniperceiver.data.formats.json_text import json_values
 from uniperceiver.data.records import Need, Source
-from uniperceiver.data.rows import (
-    Annotations,
-    Row,
-    as_text,
-    as_texts,
-    by_plain_key,
-    file_and_text,
-    is_media_name,
-    plain,
-)
+from uniperceiver.data.rows import Annotations, Row, as_texts, by_plain_key, file_and_text, is_media_name, plain
 from uniperceiver.data.split_names import SPLITS, split_name
 from uniperceiver.errors import InputError
 from uniperceiver.textfiles import read_text
@@ -52,11 +43,7 @@ def _read_value(source: Source, value: Any, where: str, need: Need | None, depth
     if any(map(is_media_name, value)):
         return _read_map(source, value, where, need)
     top = by_plain_key(value)
-    if isinstance(top.get("database"), dict):
-        return _read_kinetics(source, top)
-    if isinstance(top.get("phrase"), dict) and isinstance(top.get("subset"), dict):
-        return _read_visual_genome(source, top)
-    if annotations := vqa.read(source, top, need) or coco.read(source, top, need):
+    if annotations := published.read(source, top, need):
         return annotations
     if isinstance(top.get("columns"), list) and isinstance(top.get("data"), list):
         if not all(isinstance(row, list) and len(row) == len(top["columns"]) for row in top["data"]):
@@ -137,31 +124,3 @@ def _read_items(source: Source, items: Sequence[tuple[str, Any]], need: Need | N
     if items and need in (None, "text") and all(isinstance(item, str) and not is_media_name(item) for _, item in items):
         return Annotations("text", [Row(origin, texts=as_texts(item, origin, "text")) for origin, item in items])
     return objects.read(source, items, need)
-
-
-def _read_kinetics(source: Source, top: dict[str, Any]) -> Annotations:
-    """The `annotation.json` of Kinetics and Moments in Time."""
-    rows, mapping = [], source.path.with_name("category_mapping.txt")
-    for name, clip in top["database"].items():
-        origin = f"{source.path}, key {name[:200]!r}"
-        if not name.strip() or not isinstance(clip, dict):
-            raise InputError(f"{origin}: expected a video's name, and an object with its subset and annotations.")
-        notes, subset = by_plain_key(clip).get("annotations"), as_text(by_plain_key(clip).get("subset"), origin, "set")
-        labels = {
-            as_text(by_plain_key(note).get("label") if isinstance(note, dict) else note, origin, "label")
-            for note in (notes if isinstance(notes, list) else [notes])
-        }
-        label = as_text(sorted(labels), origin, "label") or None
-        rows.append(Row(origin, name.strip(), subset, id=name, label=label, split=subset or None))
-    return Annotations("label", rows, class_file=mapping if mapping.is_file() else None)
-
-
-def _read_visual_genome(source: Source, top: dict[str, Any]) -> Annotations:
-    """As the original Uni-Perceiver keeps its captions: `phrase` and `subset`, each keyed by image."""
-    rows = []
-    for key, captions in top["phrase"].items():
-        origin = f"{source.path}, key {key[:200]!r}"
-        name = as_text(top["subset"].get(key), origin, "file") or key
-        name, folder = (name, "") if is_media_name(name) or name == key else (f"{key}.jpg", name)
-        rows.append(Row(origin, name, folder, id=key, captions=as_texts(captions, origin, "caption")))
-    return Annotations("captions", rows, by_id=True)

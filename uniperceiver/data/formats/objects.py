@@ -21,11 +21,12 @@ def read(source: Source, objects: Sequence[tuple[str, Any]], need: Need | None) 
     for origin, value in objects:
         if not isinstance(value, dict):
             raise InputError(f'{origin}: expected an object such as {{"image": "a.jpg", "caption": "A dog."}}.')
-    if objects and _is_label_studio(objects[0][1]):
+    first = objects[0][1] if objects else {}
+    if isinstance(first.get("data"), dict) and isinstance(first.get("annotations"), list):
         objects = _from_label_studio(objects)
-    elif objects and need in (None, "question") and not source.columns and chat.turns_of(objects[0][1]):
+    elif need in (None, "question") and not source.columns and chat.turns_of(first):
         return chat.read(source.path, objects)
-    elif objects and not source.columns and "gt_parse" in str(objects[0][1].get("ground_truth")):
+    elif not source.columns and "gt_parse" in str(first.get("ground_truth")):
         objects = _from_donut(objects)
     if not objects:
         return Annotations(need or "captions", [])
@@ -50,19 +51,6 @@ def read(source: Source, objects: Sequence[tuple[str, Any]], need: Need | None) 
     return Annotations(columns.kind, rows)
 
 
-def expect(where: str, value: Any) -> list[tuple[str, dict[str, Any]]]:
-    """The objects of a list in a fixed layout, with their origins and under plain keys."""
-    if not isinstance(value or [], list) or not all(isinstance(each, dict) for each in value or []):
-        raise InputError(f"{where}: expected a list of objects.")
-    return [(f"{where}, entry {at}", by_plain_key(each)) for at, each in enumerate(value or [], 1)]
-
-
-def keys_of(value: Any) -> set[str]:
-    """The plain keys of the first few objects, if this is a list of them."""
-    first = value[:20] if isinstance(value, list) else []
-    return {plain(key) for each in first if isinstance(each, dict) for key in each}
-
-
 def _from_donut(rows: Sequence[tuple[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
     """An object for each parse in a `ground_truth`: fields in `gt_parse`, or questions in `gt_parses`.
 
@@ -79,10 +67,6 @@ def _from_donut(rows: Sequence[tuple[str, Any]]) -> list[tuple[str, dict[str, An
             is_question = parse.keys() == {"question", "answer"}
             flat.append((origin, row | (parse if is_question else {"fields": parse, "caption": as_json(parse)})))
     return flat
-
-
-def _is_label_studio(value: dict[str, Any]) -> bool:
-    return isinstance(value.get("data"), dict) and isinstance(value.get("annotations"), list)
 
 
 def _from_label_studio(tasks: Sequence[tuple[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
