@@ -16,7 +16,7 @@ from plain import NAME
 from timing import Contenders
 
 from uniperceiver import UniPerceiver
-from uniperceiver.families.repository import Repository
+from uniperceiver.hub import Repository
 from uniperceiver.model import Decoding
 
 TOKENS = 80

@@ -5,8 +5,8 @@ import tiny
 import yaml
 from huggingface_hub import ModelCard
 
-from uniperceiver.loading.folder import Reference
 from uniperceiver.loading.model_card import TaskData, write_model_card, write_task_card
+from uniperceiver.loading.storage import Reference
 from uniperceiver.model import TaskCard
 
 CARDS = (TaskCard("old", "vqa"), TaskCard("words", "caption"), TaskCard("pets", "classification", labels=("a", "b")))

@@ -13,7 +13,7 @@ from torch import Tensor
 from uniperceiver.errors import InputError, import_extra
 from uniperceiver.files import checksum, read_versioned_json, restore, write_json
 from uniperceiver.loading import storage
-from uniperceiver.loading.folder import write_config
+from uniperceiver.loading.storage import write_config
 from uniperceiver.model import ModelConfig
 
 FORMAT_VERSION = 1

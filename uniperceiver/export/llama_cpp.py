@@ -12,8 +12,8 @@ from torch import Tensor
 
 from uniperceiver.errors import InputError
 from uniperceiver.families import idefics3
-from uniperceiver.families.repository import Repository
 from uniperceiver.families.weights import Weights
+from uniperceiver.hub import Repository
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.template import render
 from uniperceiver.inputs.tokenizer import TextTokenizer

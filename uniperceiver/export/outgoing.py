@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from uniperceiver.families.repository import ADAPTER_CONFIG, CONFIG, SETTINGS, Repository
 from uniperceiver.files import read_json, write_json
+from uniperceiver.hub import ADAPTER_CONFIG, CONFIG, SMALL_FILES, Repository
 from uniperceiver.loading.adapters import ACTIVATION, ADAPTER_WEIGHTS, Updates
-from uniperceiver.loading.folder import WEIGHTS, Reference
+from uniperceiver.loading.storage import WEIGHTS, Reference
 from uniperceiver.tensor_files import write_tensors
 
 _MODEL_FILES = (CONFIG, "generation_config.json")
@@ -50,7 +50,7 @@ def write_peft(
 def _copy_settings(folder: Path, base: Repository, without: tuple[str, ...]) -> None:
     for filename in ("processor_config.json", *_MODEL_FILES):
         base.file(filename)  # Refuses a part of a download, which would give an export that fails later.
-    for path in (path for pattern in SETTINGS for path in base.settings.glob(pattern)):
+    for path in (path for pattern in SMALL_FILES for path in base.settings.glob(pattern)):
         if path.name.endswith(".index.json") or path.name in without:
             continue
         if path.name.endswith("config.json"):

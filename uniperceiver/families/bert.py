@@ -2,8 +2,8 @@
 
 from uniperceiver.families import preprocessing
 from uniperceiver.families.family import Family, TextTower, sizes
-from uniperceiver.families.repository import Repository
-from uniperceiver.families.weights import Weights
+from uniperceiver.families.weights import Checkpoint, Weights
+from uniperceiver.hub import Repository
 
 _PREFIXES = {"bert": "bert.", "distilbert": "distilbert.", "mpnet": "mpnet."}
 _PREFIXES |= dict.fromkeys(("roberta", "xlm-roberta", "camembert"), "roberta.")
@@ -13,7 +13,7 @@ def text_tower(repository: Repository) -> TextTower:
     theirs = repository.config()
 
     def read() -> Weights:
-        stored = repository.checkpoint(_PREFIXES[theirs.model_type])
+        stored = Checkpoint.of(repository, _PREFIXES[theirs.model_type])
         return {"embeddings.words": stored["embeddings.word_embeddings.weight"]}
 
     config = preprocessing.text_config(theirs, None)

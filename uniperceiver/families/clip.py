@@ -7,8 +7,8 @@ from tokenizers import decoders
 from uniperceiver.families import preprocessing
 from uniperceiver.families.abilities import contrastive_model
 from uniperceiver.families.family import Family, ImageTower, Pretrained, TextTower, Whole, block_config, side_of, sizes
-from uniperceiver.families.repository import Repository
-from uniperceiver.families.weights import Names, Weights
+from uniperceiver.families.weights import Checkpoint, Names, Weights
+from uniperceiver.hub import Repository
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.model import ImageConfig
@@ -49,7 +49,7 @@ def image_tower(repository: Repository, size: int | None) -> ImageTower:
     config = ImageConfig(format.size, side_of(name, "patch size", theirs.patch_size), tower=block_config(name, theirs))
 
     def read() -> Weights:
-        stored = repository.checkpoint(IMAGE.prefix)
+        stored = Checkpoint.of(repository, IMAGE.prefix)
         weights = stored.take(IMAGE, theirs.num_hidden_layers)
         positions = weights["embeddings.spatial"]  # Our class token has no position, so its own is added to it.
         spatial = stored.positions(positions[1:], config.size // config.patch, antialias=False)
@@ -69,7 +69,7 @@ def text_tower(repository: Repository) -> TextTower:
         config = replace(config, end_id=theirs.vocab_size - 1, marker_id=theirs.vocab_size - 2)
 
     def read() -> Weights:
-        return repository.checkpoint(TEXT.prefix).take(TEXT, theirs.num_hidden_layers)
+        return Checkpoint.of(repository, TEXT.prefix).take(TEXT, theirs.num_hidden_layers)
 
     return TextTower(*sizes(name, theirs), read, config, tokenizer)
 

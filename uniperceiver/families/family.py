@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from uniperceiver.errors import InputError
-from uniperceiver.families.repository import Repository
 from uniperceiver.families.weights import Names, Weights
+from uniperceiver.hub import Repository
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.model import ImageConfig, ModelConfig, TaskCard, TextConfig, TowerConfig

@@ -2,8 +2,8 @@
 
 from uniperceiver.families import preprocessing
 from uniperceiver.families.family import Family, TextTower, activation, refuse, sizes
-from uniperceiver.families.repository import Repository
-from uniperceiver.families.weights import Names, Weights
+from uniperceiver.families.weights import Checkpoint, Names, Weights
+from uniperceiver.hub import Repository
 from uniperceiver.model import TowerConfig
 
 _BLOCK = {"norm1": "ln_1", "qkv": "attn.c_attn", "out": "attn.c_proj"}
@@ -21,7 +21,7 @@ def text_tower(repository: Repository) -> TextTower:
     tower = TowerConfig(ratio, activation(name, theirs.activation_function), theirs.layer_norm_epsilon)
 
     def read() -> Weights:
-        stored = repository.checkpoint(NAMES.prefix)
+        stored = Checkpoint.of(repository, NAMES.prefix)
         # GPT-2 stores its matrices as [in, out].
         weights = {
             key: x.t() if key.startswith("blocks.") else x for key, x in stored.take(NAMES, theirs.n_layer).items()

@@ -12,9 +12,9 @@ from uniperceiver.errors import InputError
 from uniperceiver.families import llama, preprocessing, siglip
 from uniperceiver.families.abilities import chat_cards
 from uniperceiver.families.family import Family, ImageTower, Pretrained, Whole, block_config, refuse, sizes
-from uniperceiver.families.repository import Repository
 from uniperceiver.families.towers import join_towers
-from uniperceiver.families.weights import Weights
+from uniperceiver.families.weights import Checkpoint, Weights
+from uniperceiver.hub import Repository
 from uniperceiver.inputs.formats import ChatFormat, ImageFormat, TextFormat
 from uniperceiver.inputs.template import render
 from uniperceiver.inputs.tiles import SLACK
@@ -53,7 +53,7 @@ def _image_tower(repository: Repository, whole: Any) -> ImageTower:
     )
 
     def read() -> Weights:
-        weights = repository.checkpoint(IMAGE.prefix).take(IMAGE, theirs.num_hidden_layers)
+        weights = Checkpoint.of(repository, IMAGE.prefix).take(IMAGE, theirs.num_hidden_layers)
         places = position_ids(theirs.image_size // config.patch, config.size // config.patch)
         return weights | {"embeddings.spatial": weights["embeddings.spatial"][places]}
 

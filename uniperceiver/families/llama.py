@@ -5,8 +5,8 @@ from typing import Any
 
 from uniperceiver.families import preprocessing
 from uniperceiver.families.family import Family, TextTower, activation, refuse, sizes
-from uniperceiver.families.repository import Repository
-from uniperceiver.families.weights import Names, Weights
+from uniperceiver.families.weights import Checkpoint, Names, Weights
+from uniperceiver.hub import Repository
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.model import TowerConfig
 
@@ -48,7 +48,7 @@ def tower(
     )
 
     def read() -> Weights:
-        stored = repository.checkpoint(names.prefix)
+        stored = Checkpoint.of(repository, names.prefix)
         weights = stored.take(names, theirs.num_hidden_layers)
         weights = {key: value for key, value in weights.items() if block.bias or not key.endswith(".bias")}
         return weights | stored.output_words(weights["embeddings.words"], tied=tied)

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from uniperceiver.errors import InputError
 from uniperceiver.families.family import refuse, side_of
-from uniperceiver.families.repository import Repository
 from uniperceiver.files import read_json, write_json
+from uniperceiver.hub import Repository
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.model import TaskCard, TextConfig, TowerConfig

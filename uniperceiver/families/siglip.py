@@ -10,9 +10,9 @@ from uniperceiver.errors import InputError, reason_of
 from uniperceiver.families import clip, preprocessing
 from uniperceiver.families.abilities import contrastive_model
 from uniperceiver.families.family import Family, ImageTower, Pretrained, TextTower, Whole, block_config, side_of, sizes
-from uniperceiver.families.repository import Repository
-from uniperceiver.families.weights import Names, Weights
+from uniperceiver.families.weights import Checkpoint, Names, Weights
 from uniperceiver.files import read_json, write_json
+from uniperceiver.hub import Repository
 from uniperceiver.inputs.formats import ImageFormat, TextFormat
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.model import ImageConfig, TaskCard
@@ -44,7 +44,7 @@ def image_tower(repository: Repository, size: int | None) -> ImageTower:
     )
 
     def read() -> Weights:
-        stored, width = repository.checkpoint(IMAGE.prefix), theirs.hidden_size
+        stored, width = Checkpoint.of(repository, IMAGE.prefix), theirs.hidden_size
         weights = stored.take(IMAGE if pools else UNPOOLED, theirs.num_hidden_layers)
         weights["embeddings.spatial"] = stored.positions(weights["embeddings.spatial"], format.size // patch)
         for kind in ("weight", "bias") if pools else ():
@@ -63,7 +63,7 @@ def text_tower(repository: Repository) -> TextTower:
     tokenizer = _tokenizer(repository, config.max_length) if preprocessing.has_tokenizer(repository) else None
 
     def read() -> Weights:
-        return repository.checkpoint(TEXT.prefix).take(TEXT, theirs.num_hidden_layers)
+        return Checkpoint.of(repository, TEXT.prefix).take(TEXT, theirs.num_hidden_layers)
 
     return TextTower(*sizes(name, theirs), read, config, tokenizer)
 
@@ -93,7 +93,7 @@ def _tokenizer(repository: Repository, length: int) -> TextTokenizer:
 
 def _load(repository: Repository) -> Pretrained:
     start = contrastive_model(image_tower(repository, None), text_tower(repository))
-    stored = repository.checkpoint(TEXT.prefix)
+    stored = Checkpoint.of(repository, TEXT.prefix)
     bias = stored["logit_bias"].item() if "logit_bias" in stored else None
     cards = tuple(replace(card, logit_bias=bias) for card in start.config.tasks)
     return replace(start, config=replace(start.config, tasks=cards))

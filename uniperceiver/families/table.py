@@ -5,8 +5,8 @@ from typing import NoReturn
 from uniperceiver.errors import InputError
 from uniperceiver.families import bert, clip, gpt2, idefics3, llama, siglip, timm_vit, vit
 from uniperceiver.families.family import Family, ImageTower, Pretrained, Whole, refuse
-from uniperceiver.families.repository import Repository
 from uniperceiver.families.towers import join_towers
+from uniperceiver.hub import Repository
 
 FAMILIES: dict[str, Family] = {
     **vit.TYPES,

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from uniperceiver.errors import InputError, reason_of
 from uniperceiver.families import preprocessing
 from uniperceiver.families.family import ImageTower, activation, refuse, side_of
-from uniperceiver.families.repository import Repository
 from uniperceiver.families.weights import Checkpoint, Names, Weights
-from uniperceiver.hub import hub_error
+from uniperceiver.hub import Repository, hub_error
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.layers.head import Pool
 from uniperceiver.model import ImageConfig, TowerConfig

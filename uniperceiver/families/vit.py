@@ -6,8 +6,8 @@ import torch
 
 from uniperceiver.families import preprocessing
 from uniperceiver.families.family import Family, ImageTower, block_config, refuse, side_of, sizes
-from uniperceiver.families.repository import Repository
 from uniperceiver.families.weights import Checkpoint, Names, Weights
+from uniperceiver.hub import Repository
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.model import ImageConfig
 
@@ -45,7 +45,7 @@ def image_tower(repository: Repository, size: int | None) -> ImageTower:
     config = ImageConfig(format.size, patch, tower=tower, lead_tokens=1 + registers, embed_norm=False)
 
     def read() -> Weights:
-        stored = repository.checkpoint(f"{theirs.model_type}.")
+        stored = Checkpoint.of(repository, f"{theirs.model_type}.")
         # Our class token has no position, so its own is added to it. Registers never had one.
         positions = stored["embeddings.position_embeddings"][0]
         lead = stored["embeddings.cls_token"][0] + positions[:1]

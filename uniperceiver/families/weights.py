@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from uniperceiver.errors import InputError
+from uniperceiver.hub import Repository
 from uniperceiver.model.embedder import resize_positions
 
 Weights = dict[str, Tensor]
@@ -47,6 +48,10 @@ class Checkpoint:
     def __init__(self, name: str, tensors: Mapping[str, Tensor], prefix: str = "") -> None:
         self.name, self._prefix = name, prefix
         self._tensors = {key.removeprefix(prefix): value for key, value in tensors.items()}
+
+    @classmethod
+    def of(cls, repository: Repository, prefix: str) -> "Checkpoint":
+        return cls(repository.name, repository.tensors(), prefix)
 
     def __contains__(self, key: str) -> bool:
         return key.removeprefix(self._prefix) in self._tensors

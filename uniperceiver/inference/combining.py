@@ -16,10 +16,10 @@ from uniperceiver.files import atomic_folder, checksum, vacant_folder
 from uniperceiver.inference.exporting import expert_updates, taught_cards
 from uniperceiver.loading import storage
 from uniperceiver.loading.adapters import Updates, with_experts
-from uniperceiver.loading.folder import WEIGHTS, Reference
-from uniperceiver.loading.locating import find_folder
+from uniperceiver.loading.locating import find_folder, lineage
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.processor import UniPerceiverProcessor
+from uniperceiver.loading.storage import WEIGHTS, Reference
 from uniperceiver.model import BASE, TaskCard, evaluating
 from uniperceiver.model.network import classifier_weight
 from uniperceiver.tasks import TASK_TYPES, Task, task_class
@@ -58,12 +58,12 @@ def combine(
     """
     out, pairs = vacant_folder(out), [each if isinstance(each, tuple) else (None, each) for each in models]
     folders = [find_folder(model) for _, model in pairs]
-    bases = [storage.lineage(folder)[-1] for folder in folders]
+    bases = [lineage(folder)[-1] for folder in folders]
     for (_, model), base in zip(pairs, bases, strict=True):
         if base != bases[0] and checksum(base / WEIGHTS) != checksum(bases[0] / WEIGHTS):
             names = (source.name if (source := Reference.of(each)) else each for each in (bases[0], base))
             raise InputError(f"{pairs[0][1]} and {model} have different base models: {' and '.join(map(str, names))}.")
-    base_model, tasks, met = storage.read(bases[0], mapped=True), dict[str, _Taught](), set()
+    base_model, tasks, met = storage.read(bases[:1]), dict[str, _Taught](), set()
     for (name, model), folder in zip(pairs, folders, strict=True):
         for task in _tasks_of(model, folder, base_model.weights, name, task_types):
             met.add(own := task.card.name)
@@ -91,7 +91,7 @@ def _tasks_of(
 ) -> list[_Taught]:
     model, processor = UniPerceiver.from_pretrained(folder), UniPerceiverProcessor.from_pretrained(folder)
     config, weights, found = model.config, model.state_dict(), []
-    if not (cards := taught_cards(config)) or len(storage.lineage(folder)) < 2:
+    if not (cards := taught_cards(config)) or len(lineage(folder)) < 2:
         raise InputError(
             f"{given} is not a base model with low-rank experts, as a LoRA adapter or a recipe's result is."
         )

@@ -10,20 +10,19 @@ import torch
 
 from uniperceiver.errors import InputError, import_extra, suggest
 from uniperceiver.export.outgoing import write_peft, write_transformers
-from uniperceiver.families.repository import Repository
 from uniperceiver.families.table import whole_model
 from uniperceiver.families.towers import source_layers
 from uniperceiver.files import atomic_folder, vacant_folder, write_json
+from uniperceiver.hub import Repository
 from uniperceiver.inference.plain_classifier import with_classifier
 from uniperceiver.inputs.conversation import Conversation
 from uniperceiver.inputs.views import as_tiles
-from uniperceiver.loading import storage
 from uniperceiver.loading.adapters import TASK_FILE, Updates
-from uniperceiver.loading.folder import WEIGHTS, Reference, read_config
-from uniperceiver.loading.locating import find_folder
+from uniperceiver.loading.locating import find_folder, lineage
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.model_card import write_task_card
 from uniperceiver.loading.processor import UniPerceiverProcessor
+from uniperceiver.loading.storage import WEIGHTS, Reference, read_config
 from uniperceiver.model import ModelConfig, TaskCard, evaluating
 from uniperceiver.moe import Decision, FusedExperts
 from uniperceiver.segments import Route, first_tensor
@@ -61,7 +60,7 @@ def export_task(
     if int8 and format != "gguf":
         raise InputError(f"--int8 applies to ONNX and GGUF, not to --format {format}.")
     out, folder = vacant_folder(out), find_folder(model)
-    config, source = read_config(folder), Reference.of(first := storage.lineage(folder)[-1])
+    config, source = read_config(folder), Reference.of(first := lineage(folder)[-1])
     if source is None or not (taught := taught_cards(config)):
         raise InputError(
             f"{model} is not an outside model with low-rank experts, so it has no form in {format}. The adapt/ recipes "

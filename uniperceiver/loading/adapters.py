@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from uniperceiver.errors import InputError
-from uniperceiver.families.repository import Repository
 from uniperceiver.families.table import whole_model
 from uniperceiver.families.towers import source_layers
 from uniperceiver.files import restore
-from uniperceiver.loading.conversion import cached
-from uniperceiver.loading.folder import SETTINGS, TOKENIZER, WEIGHTS, Reference, read_config, write_config
+from uniperceiver.hub import Repository
+from uniperceiver.loading.storage import SETTINGS, TOKENIZER, WEIGHTS, Reference, read_config, write_config
 from uniperceiver.model import ExpertConfig, ModelConfig, Network, TaskCard
 from uniperceiver.tensor_files import read_tensors, write_tensors
 
@@ -56,37 +55,33 @@ def check_plain_lora(name: str, settings: Mapping[str, Any], *, is_ours: bool) -
             )
 
 
-def converted_adapter(adapter: Repository, settings: Mapping[str, Any], base: Path) -> Path:
-    """The model folder for an adapter to the converted model in `base`."""
+def write_adapter(adapter: Repository, settings: Mapping[str, Any], base: Path, folder: Path) -> list[Path]:
+    """Fill `folder` for an adapter to the converted model in `base`. Returns the weight files that were read."""
     source = Reference.of(base)
     assert source is not None
-
-    def write(folder: Path) -> list[Path]:
-        config, stored = read_config(base), read_tensors(base / WEIGHTS, mapped=True)[0]
-        layers = source_layers(config, whole_model(Repository(source.name, adapter.options)))
-        own, updates = _cards(adapter, config), _packed(adapter.name, _read_updates(adapter, settings), layers, stored)
-        stage = (_ADAPTER, *[_FOREIGN] * (adapter.file(TASK_FILE) is None), *(card.name for card in own))
-        inside = {name: each for name, each in updates.items() if _EXPERT.match(name)}
-        config, weights = with_experts(config, {stage: inside}, [x.name for x in own if settings.get(ACTIVATION)])
-        # Only blocks have experts. A change elsewhere is merged, so that the base model is no longer to be had.
-        outside = {name: b @ a for name, (a, b) in updates.items() if not _EXPERT.match(name) and b.any()}
-        weights |= {f"{name}.weight": stored[f"{name}.weight"].float() + change for name, change in outside.items()}
-        scale = restore(float, (adapter.json(TASK_FILE) or {}).get("logit_scale", 0.0), f"{TASK_FILE}: logit_scale")
-        if scale > 0:  # Of a classifier that was fitted.
-            own, weights["logit_scales.fitted"] = [replace(own[0], temperature="fitted")], torch.tensor(scale).log()
-            most = max(config.max_logit_scale, 2 * scale)
-            config = replace(config, temperatures=(*config.temperatures, "fitted"), max_logit_scale=most)
-        config = replace(config, tasks=(*own, *(() if outside else config.tasks)))
-        if (frames := max(card.clips.frames for card in own)) > config.image.max_frames:
-            config = replace(config, image=replace(config.image, max_frames=frames))
-            weights[_TEMPORAL] = torch.zeros(frames, stored[_TEMPORAL].shape[1])
-        write_tensors(folder / WEIGHTS, weights)
-        write_config(folder, config, dataclasses.asdict(source))
-        for filename in (SETTINGS, TOKENIZER):
-            shutil.copyfile(base / filename, folder / filename)
-        return adapter.weight_files(ADAPTER_WEIGHTS)
-
-    return cached(adapter, write, depends_on=base.name)
+    config, stored = read_config(base), read_tensors(base / WEIGHTS, mapped=True)[0]
+    layers = source_layers(config, whole_model(Repository(source.name, adapter.options)))
+    own, updates = _cards(adapter, config), _packed(adapter.name, _read_updates(adapter, settings), layers, stored)
+    stage = (_ADAPTER, *[_FOREIGN] * (adapter.file(TASK_FILE) is None), *(card.name for card in own))
+    inside = {name: each for name, each in updates.items() if _EXPERT.match(name)}
+    config, weights = with_experts(config, {stage: inside}, [x.name for x in own if settings.get(ACTIVATION)])
+    # Only blocks have experts. A change elsewhere is merged, so that the base model is no longer to be had.
+    outside = {name: b @ a for name, (a, b) in updates.items() if not _EXPERT.match(name) and b.any()}
+    weights |= {f"{name}.weight": stored[f"{name}.weight"].float() + change for name, change in outside.items()}
+    scale = restore(float, (adapter.json(TASK_FILE) or {}).get("logit_scale", 0.0), f"{TASK_FILE}: logit_scale")
+    if scale > 0:  # Of a classifier that was fitted.
+        own, weights["logit_scales.fitted"] = [replace(own[0], temperature="fitted")], torch.tensor(scale).log()
+        most = max(config.max_logit_scale, 2 * scale)
+        config = replace(config, temperatures=(*config.temperatures, "fitted"), max_logit_scale=most)
+    config = replace(config, tasks=(*own, *(() if outside else config.tasks)))
+    if (frames := max(card.clips.frames for card in own)) > config.image.max_frames:
+        config = replace(config, image=replace(config.image, max_frames=frames))
+        weights[_TEMPORAL] = torch.zeros(frames, stored[_TEMPORAL].shape[1])
+    write_tensors(folder / WEIGHTS, weights)
+    write_config(folder, config, dataclasses.asdict(source))
+    for filename in (SETTINGS, TOKENIZER):
+        shutil.copyfile(base / filename, folder / filename)
+    return adapter.weight_files(ADAPTER_WEIGHTS)
 
 
 def is_adapter(experts: ExpertConfig) -> bool:

@@ -14,7 +14,7 @@ from uniperceiver.generation.loop import Decoder
 from uniperceiver.generation.reply import Generation, Reply
 from uniperceiver.hub import NO_OPTIONS, HubOptions
 from uniperceiver.loading import model_card, storage
-from uniperceiver.loading.locating import at_revision, find_folder
+from uniperceiver.loading.locating import at_revision, find_folder, lineage
 from uniperceiver.model import Network, TaskCard, captions, evaluating
 from uniperceiver.model.encoder import Encoder
 from uniperceiver.model.network import describe_mismatches, media_of_pixels, mismatches
@@ -39,7 +39,7 @@ class UniPerceiver(Network):
         `hub_options`, such as `token` and `cache_dir`, apply to every download, that of a base model included.
         """
         folder = find_folder(at_revision(model, revision), hub_options)
-        stored = storage.read(folder, mapped=True, options=hub_options)
+        stored = storage.read(lineage(folder, hub_options))
         loaded = cls.outline(stored.config)
         if problems := mismatches(loaded.state_dict(), stored.weights):
             raise InputError(
@@ -68,7 +68,7 @@ class UniPerceiver(Network):
         With `base`, a model folder, only the weights that differ from it are stored, and loading needs it too.
         """
         stored = storage.Stored(self.config, self.state_dict(), self.vocabularies.current())
-        storage.write(Path(folder), stored, None if base is None else find_folder(base))
+        storage.write(Path(folder), stored, None if base is None else lineage(find_folder(base))[-1])
         if not Path(folder, model_card.NAME).exists():
             model_card.write_model_card(Path(folder), self.config, parameters=sum(map(torch.numel, self.parameters())))
 

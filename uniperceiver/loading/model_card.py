@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from uniperceiver.files import write_text
-from uniperceiver.loading.folder import Reference
+from uniperceiver.loading.storage import Reference
 from uniperceiver.model import BASE, ModelConfig, TaskCard
 
 NAME = "README.md"

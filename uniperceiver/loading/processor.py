@@ -20,9 +20,8 @@ from uniperceiver.inputs.media_files import is_file
 from uniperceiver.inputs.template import one_exchange
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.inputs.views import load_views
-from uniperceiver.loading.folder import FORMAT_VERSION, SETTINGS, TOKENIZER, WEIGHTS, read_config, write_processor
-from uniperceiver.loading.locating import at_revision, find_folder
-from uniperceiver.loading.storage import lineage
+from uniperceiver.loading.locating import at_revision, find_folder, lineage
+from uniperceiver.loading.storage import FORMAT_VERSION, SETTINGS, TOKENIZER, WEIGHTS, read_config, write_processor
 from uniperceiver.model import Clips, Media, ModelConfig, TaskCard
 
 

@@ -18,8 +18,8 @@ from uniperceiver.config import load_config
 from uniperceiver.errors import InputError, UnreadableInputs, reason_of
 from uniperceiver.fields.confidence import DOUBTFUL
 from uniperceiver.files import read_versioned_json, restore, write_json, write_text
-from uniperceiver.loading.folder import read_config
 from uniperceiver.loading.locating import find_folder
+from uniperceiver.loading.storage import read_config
 from uniperceiver.review.job import KEYS, Job
 from uniperceiver.review.labels import LabelFile, accepted_part, accepted_share, earlier_value, make_row
 from uniperceiver.review.queue import Queue, sketch

@@ -21,10 +21,10 @@ from uniperceiver.inference.devices import total_memory
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.loading import storage
 from uniperceiver.loading.adapters import starting_shares
-from uniperceiver.loading.folder import Reference
-from uniperceiver.loading.locating import find_folder
+from uniperceiver.loading.locating import find_folder, lineage
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.processor import UniPerceiverProcessor
+from uniperceiver.loading.storage import Reference
 from uniperceiver.model import ModelConfig
 from uniperceiver.model.network import classifier_weight
 from uniperceiver.model.roles import Role, initial_value
@@ -49,7 +49,7 @@ def load_start(config: Config) -> Pretrained:
         return _checkpoint_start(Path(weights).expanduser().resolve())
     if weights is not None and not is_original_file(weights):
         folder = find_folder(weights)
-        stored, processor = storage.read(folder, mapped=True), UniPerceiverProcessor.from_pretrained(folder)
+        stored, processor = storage.read(lineage(folder)), UniPerceiverProcessor.from_pretrained(folder)
         name = source.name if (source := Reference.of(folder)) else folder
         logger.info("Starting from %s%s.", name, ", in place of MODEL.INIT" if init.IMAGE or init.TEXT else "")
         return Pretrained(
@@ -152,7 +152,7 @@ def base_folder(config: Config, start: Path | None, names: Collection[str]) -> P
         return None
     if not (config.MODEL.TRAIN_ONLY or config.MOE.RANK or storage.read_config(start).experts.stages):
         return None
-    base = storage.lineage(start)[-1]
+    base = lineage(start)[-1]
     if base.name == "best" and not (base.parent / "model").exists():  # A run that is under way will replace it.
         return None
     inherited = UniPerceiver.outline(storage.read_config(base)).state_dict()

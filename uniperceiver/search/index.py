@@ -17,7 +17,7 @@ from torch import Tensor
 from uniperceiver.errors import InputError
 from uniperceiver.files import NewerFormatError, check_version, checksum, read_json, restore
 from uniperceiver.inputs.media_files import is_video
-from uniperceiver.loading.folder import CONFIG, SETTINGS, TOKENIZER, Reference, relative
+from uniperceiver.loading.storage import CONFIG, SETTINGS, TOKENIZER, Reference, relative
 from uniperceiver.model import ModelConfig
 from uniperceiver.segments import Route
 from uniperceiver.tensor_files import read_tensors, write_tensors

@@ -13,8 +13,8 @@ import numpy as np
 from uniperceiver.errors import InputError, UnreadableInputs
 from uniperceiver.inference.predictor import Predictor
 from uniperceiver.inputs.pages import pages_of
-from uniperceiver.loading.folder import Reference
 from uniperceiver.loading.locating import find_folder
+from uniperceiver.loading.storage import Reference
 from uniperceiver.progress import track
 from uniperceiver.search.folders import identify, list_media, stamp_of
 from uniperceiver.search.index import DEFAULT_NAME, Entry, Index, Origin, Place, common_task, fingerprint

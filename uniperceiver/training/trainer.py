@@ -12,6 +12,7 @@ from uniperceiver.data.sampling import plans
 from uniperceiver.errors import InputError
 from uniperceiver.inference.evaluator import Evaluator
 from uniperceiver.loading import storage
+from uniperceiver.loading.locating import lineage
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.progress import ProgressBar
 from uniperceiver.tasks import Cache, TaskData
@@ -105,7 +106,7 @@ class Trainer:
         self.model_step = self.step
         keeps_best = config.patience or not progress.keeps_last
         if keeps_best and progress.best_step is not None and progress.best_step != self.step:
-            self.solver.load_weights(storage.read(self.folder / "best", mapped=True).weights)
+            self.solver.load_weights(storage.read(lineage(self.folder / "best")).weights)
             self.model_step = progress.best_step
         else:
             check_not_diverged(self.solver, progress, self.step)
