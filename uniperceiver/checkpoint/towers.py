@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from uniperceiver.errors import InputError
-from uniperceiver.families.abilities import contrastive_cards
 from uniperceiver.families.table import load_towers
+from uniperceiver.families.towers import contrastive_cards
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.processor import UniPerceiverProcessor

@@ -5,13 +5,12 @@ from dataclasses import replace
 from tokenizers import decoders
 
 from uniperceiver.families import preprocessing
-from uniperceiver.families.abilities import contrastive_model
-from uniperceiver.families.family import Family, ImageTower, Pretrained, TextTower, Whole, block_config, side_of, sizes
+from uniperceiver.families.family import Family, ImageTower, Pretrained, TextTower, Whole, block_config, sizes
+from uniperceiver.families.towers import contrastive_model
 from uniperceiver.families.weights import Checkpoint, Names, Weights
 from uniperceiver.hub import Repository
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.tokenizer import TextTokenizer
-from uniperceiver.model import ImageConfig
 
 BLOCK: dict[str, str | tuple[str, ...]] = {
     "norm1": "layer_norm1",
@@ -45,14 +44,13 @@ _FORMAT = ImageFormat(
 
 def image_tower(repository: Repository, size: int | None) -> ImageTower:
     name, theirs = repository.name, getattr(whole := repository.config(), "vision_config", whole)
-    format = preprocessing.tower_format(repository, theirs, _FORMAT, size)
-    config = ImageConfig(format.size, side_of(name, "patch size", theirs.patch_size), tower=block_config(name, theirs))
+    config, format = preprocessing.image_config(repository, theirs, _FORMAT, size)
 
     def read() -> Weights:
         stored = Checkpoint.of(repository, IMAGE.prefix)
         weights = stored.take(IMAGE, theirs.num_hidden_layers)
         positions = weights["embeddings.spatial"]  # Our class token has no position, so its own is added to it.
-        spatial = stored.positions(positions[1:], config.size // config.patch, antialias=False)
+        spatial = stored.positions(positions[1:], config.size // config.patch)
         return weights | {"embeddings.lead": weights["embeddings.lead"] + positions[:1], "embeddings.spatial": spatial}
 
     return ImageTower(*sizes(name, theirs), read, config, format)

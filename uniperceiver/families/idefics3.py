@@ -10,21 +10,25 @@ from torch import Tensor
 
 from uniperceiver.errors import InputError
 from uniperceiver.families import llama, preprocessing, siglip
-from uniperceiver.families.abilities import chat_cards
-from uniperceiver.families.family import Family, ImageTower, Pretrained, Whole, block_config, refuse, sizes
+from uniperceiver.families.family import Family, ImageTower, Pretrained, Whole, refuse, sizes
 from uniperceiver.families.towers import join_towers
 from uniperceiver.families.weights import Checkpoint, Weights
 from uniperceiver.hub import Repository
 from uniperceiver.inputs.formats import ChatFormat, ImageFormat, TextFormat
 from uniperceiver.inputs.template import render
-from uniperceiver.inputs.tiles import SLACK
+from uniperceiver.inputs.tiles import SLACK, most_detail
 from uniperceiver.inputs.tokenizer import TextTokenizer
-from uniperceiver.model import ChatConfig, ImageConfig, TaskCard
+from uniperceiver.model import BASE, ChatConfig, Clips, Decoding, TaskCard
 
 _ENDS = {ours: f"model.{theirs}" for ours, theirs in siglip.UNPOOLED.ends.items()}
 _ENDS |= {"connector.projection.weight": "model.connector.modality_projection.proj.weight"}
 IMAGE = siglip.UNPOOLED._replace(prefix="model.vision_model.", ends=_ENDS)
 TEXT = llama.names("model.text_model.")
+_PROMPTS = {
+    "caption": "Describe this photo in one short sentence.",
+    "vqa": "",
+    "classification": "What is this a photo of? Answer with one word or a short phrase.",
+}
 _AROUND_IMAGE, _WHOLE_IMAGE = "<fake_token_around_image>", "<global-img>"
 _PICTURE = (
     "{% for row in range(rows) %}{% for column in range(columns) %}"
@@ -41,16 +45,33 @@ def _load(repository: Repository) -> Pretrained:
     tokenizer, chat = _read_template(repository)
     text = llama.tower(repository, whole.text_config, TEXT, tokenizer, tied=whole.tie_word_embeddings)
     start = join_towers(_image_tower(repository, whole), text)
-    return replace(start, config=replace(start.config, chat=chat, temperatures=(), tasks=chat_cards(start)))
+    return replace(start, config=replace(start.config, chat=chat, temperatures=(), tasks=_cards(start)))
+
+
+def _cards(start: Pretrained) -> tuple[TaskCard, ...]:
+    """Questions may be about small print, so they get tiles. A caption or a class needs only the whole picture."""
+    assert start.tokenizer is not None
+    length, format = start.config.text.max_length, start.image_format
+    return tuple(
+        TaskCard(
+            BASE,
+            kind,
+            max_length=length,
+            clips=Clips(frames=4),
+            decoding=Decoding(max_tokens=length),
+            prompt=prompt,
+            prompt_ids=tuple(start.tokenizer.encode(prompt)),
+            resolution=most_detail(format) if kind == "vqa" else 0,
+        )
+        for kind, prompt in _PROMPTS.items()
+    )
 
 
 def _image_tower(repository: Repository, whole: Any) -> ImageTower:
     name, theirs = repository.name, whole.vision_config
     usual = replace(siglip.FORMAT, interpolation="lanczos", longest_edge=4 * theirs.image_size)
-    format, tower = preprocessing.tower_format(repository, theirs, usual, None), block_config(name, theirs)
-    config = ImageConfig(
-        format.size, theirs.patch_size, tower=tower, lead_tokens=0, embed_norm=False, connector=whole.scale_factor
-    )
+    config, format = preprocessing.image_config(repository, theirs, usual, None)
+    config = replace(config, lead_tokens=0, embed_norm=False, connector=whole.scale_factor)
 
     def read() -> Weights:
         weights = Checkpoint.of(repository, IMAGE.prefix).take(IMAGE, theirs.num_hidden_layers)

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from uniperceiver.errors import InputError
-from uniperceiver.families.family import refuse, side_of
+from uniperceiver.families.family import block_config, refuse, side_of
 from uniperceiver.files import read_json, write_json
 from uniperceiver.hub import Repository
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.tokenizer import TextTokenizer
-from uniperceiver.model import TaskCard, TextConfig, TowerConfig
+from uniperceiver.model import ImageConfig, TaskCard, TextConfig, TowerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -19,14 +19,19 @@ _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model",
 _NESTED, _PLAIN = "processor_config.json", "preprocessor_config.json"
 
 
-def tower_format(repository: Repository, theirs: Any, usual: ImageFormat, size: int | None) -> ImageFormat:
-    """The format of an image tower with the config `theirs`, at `size` if that is given."""
-    refuse(repository.name, {f"it reads {theirs.num_channels} channels, not 3": theirs.num_channels != 3})
-    format = image_format(repository, replace(usual, size=side_of(repository.name, "image size", theirs.image_size)))
-    return format if size is None else replace(format, size=size)
+def image_config(
+    repository: Repository, theirs: Any, usual: ImageFormat, size: int | None
+) -> tuple[ImageConfig, ImageFormat]:
+    """A tower with a class token and a norm after its embeddings, from the config `theirs`, at `size` if given."""
+    name = repository.name
+    refuse(name, {f"it reads {theirs.num_channels} channels, not 3": theirs.num_channels != 3})
+    format = _image_format(repository, replace(usual, size=side_of(name, "image size", theirs.image_size)))
+    format = format if size is None else replace(format, size=size)
+    patch = side_of(name, "patch size", theirs.patch_size)
+    return ImageConfig(format.size, patch, tower=block_config(name, theirs)), format
 
 
-def image_format(repository: Repository, usual: ImageFormat) -> ImageFormat:
+def _image_format(repository: Repository, usual: ImageFormat) -> ImageFormat:
     """What a transformers image processor does. Settings that it leaves out are the `usual` ones of its family."""
     stored = (repository.json(_NESTED) or {}).get("image_processor") or repository.json(_PLAIN)
     if stored is None:

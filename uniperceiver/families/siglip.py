@@ -8,14 +8,14 @@ from tokenizers import Regex, Tokenizer, models, normalizers
 
 from uniperceiver.errors import InputError, reason_of
 from uniperceiver.families import clip, preprocessing
-from uniperceiver.families.abilities import contrastive_model
-from uniperceiver.families.family import Family, ImageTower, Pretrained, TextTower, Whole, block_config, side_of, sizes
+from uniperceiver.families.family import Family, ImageTower, Pretrained, TextTower, Whole, block_config, sizes
+from uniperceiver.families.towers import contrastive_model
 from uniperceiver.families.weights import Checkpoint, Names, Weights
 from uniperceiver.files import read_json, write_json
 from uniperceiver.hub import Repository
 from uniperceiver.inputs.formats import ImageFormat, TextFormat
 from uniperceiver.inputs.tokenizer import TextTokenizer
-from uniperceiver.model import ImageConfig, TaskCard
+from uniperceiver.model import TaskCard
 
 _IMAGE_ENDS = {
     "embeddings.spatial": "vision_model.embeddings.position_embedding.weight",
@@ -36,17 +36,14 @@ FORMAT = ImageFormat(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5), resize="squash")
 
 def image_tower(repository: Repository, size: int | None) -> ImageTower:
     name, theirs = repository.name, getattr(whole := repository.config(), "vision_config", whole)
-    format = preprocessing.tower_format(repository, theirs, FORMAT, size)
+    config, format = preprocessing.image_config(repository, theirs, FORMAT, size)
     pools = getattr(theirs, "vision_use_head", True)
-    patch, tower = side_of(name, "patch size", theirs.patch_size), block_config(name, theirs)
-    config = ImageConfig(
-        format.size, patch, tower=tower, lead_tokens=0, embed_norm=False, pool="attention" if pools else "mean"
-    )
+    config = replace(config, lead_tokens=0, embed_norm=False, pool="attention" if pools else "mean")
 
     def read() -> Weights:
         stored, width = Checkpoint.of(repository, IMAGE.prefix), theirs.hidden_size
         weights = stored.take(IMAGE if pools else UNPOOLED, theirs.num_hidden_layers)
-        weights["embeddings.spatial"] = stored.positions(weights["embeddings.spatial"], format.size // patch)
+        weights["embeddings.spatial"] = stored.positions(weights["embeddings.spatial"], config.size // config.patch)
         for kind in ("weight", "bias") if pools else ():
             packed = stored[f"head.attention.in_proj_{kind}"]
             weights |= {f"head.attention.q.{kind}": packed[:width], f"head.attention.kv.{kind}": packed[width:]}

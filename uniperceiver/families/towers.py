@@ -10,7 +10,7 @@ from uniperceiver.errors import InputError
 from uniperceiver.families.family import ImageTower, Pretrained, TextTower, Whole
 from uniperceiver.families.weights import Weights
 from uniperceiver.inputs.formats import ImageFormat
-from uniperceiver.model import ImageConfig, ModelConfig
+from uniperceiver.model import BASE, Clips, ImageConfig, ModelConfig, TaskCard
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +50,23 @@ def join_towers(seeing: ImageTower | None, reading: TextTower | None, image_size
         config = replace(config, image=replace(config.image, tower=tower), max_logit_scale=limit)
         weights |= {f"logit_scales.{name}": scale.reshape(()).clone() for name in ("retrieval", "classification")}
     return Pretrained(config, weights, format, reading.tokenizer if reading else None)
+
+
+def contrastive_model(image: ImageTower, text: TextTower) -> Pretrained:
+    if text.tokenizer is None:
+        raise InputError(f"{text.name} has no tokenizer files. Save the model's processor into that folder.")
+    start = join_towers(image, text)
+    cards = contrastive_cards(start)
+    return replace(start, config=replace(start.config, tasks=cards, temperatures=tuple(card.kind for card in cards)))
+
+
+def contrastive_cards(start: Pretrained) -> tuple[TaskCard, ...]:
+    """Its tower has seen only stills, so the features of a clip's frames are averaged."""
+    length, crop, clips = start.config.text.max_length, start.image_format.crop, Clips(views=4)
+    return (
+        TaskCard(BASE, "retrieval", max_length=length, crop=crop, clips=clips),
+        TaskCard(BASE, "classification", template="This is a photo of {}.", max_length=length, crop=crop, clips=clips),
+    )
 
 
 def _with_tokenizer(text: TextTower) -> TextTower:

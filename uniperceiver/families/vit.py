@@ -5,11 +5,10 @@ from dataclasses import replace
 import torch
 
 from uniperceiver.families import preprocessing
-from uniperceiver.families.family import Family, ImageTower, block_config, refuse, side_of, sizes
+from uniperceiver.families.family import Family, ImageTower, block_config, refuse, sizes
 from uniperceiver.families.weights import Checkpoint, Names, Weights
 from uniperceiver.hub import Repository
 from uniperceiver.inputs.formats import ImageFormat
-from uniperceiver.model import ImageConfig
 
 _VIT_FORMAT = ImageFormat(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5), resize="squash", interpolation="bilinear")
 _DINO_FORMAT = ImageFormat(crop=0.875, crop_rounding="down")
@@ -38,11 +37,10 @@ def image_tower(repository: Repository, size: int | None) -> ImageTower:
     refuse(name, {"its MLPs are gated (SwiGLU)": getattr(theirs, "use_swiglu_ffn", False)})
     if is_dino:  # Its config gives the size of the position table, which is larger than its usual input.
         theirs.image_size, theirs.intermediate_size = _DINO_FORMAT.size, int(theirs.hidden_size * theirs.mlp_ratio)
-    format = preprocessing.tower_format(repository, theirs, _DINO_FORMAT if is_dino else _VIT_FORMAT, size)
+    config, format = preprocessing.image_config(repository, theirs, _DINO_FORMAT if is_dino else _VIT_FORMAT, size)
     tower = replace(block_config(name, theirs), layer_scale=float(theirs.layerscale_value or 1.0) if is_dino else 0.0)
-    patch = side_of(name, "patch size", theirs.patch_size)
     registers = theirs.num_register_tokens if has_registers else 0
-    config = ImageConfig(format.size, patch, tower=tower, lead_tokens=1 + registers, embed_norm=False)
+    config = replace(config, tower=tower, lead_tokens=1 + registers, embed_norm=False)
 
     def read() -> Weights:
         stored = Checkpoint.of(repository, f"{theirs.model_type}.")
@@ -51,7 +49,7 @@ def image_tower(repository: Repository, size: int | None) -> ImageTower:
         lead = stored["embeddings.cls_token"][0] + positions[:1]
         return stored.take(_names(stored, is_dino, theirs.qkv_bias), theirs.num_hidden_layers) | {
             "embeddings.lead": torch.cat([lead, stored["embeddings.register_tokens"][0]]) if registers else lead,
-            "embeddings.spatial": stored.positions(positions[1:], format.size // patch, antialias=has_registers),
+            "embeddings.spatial": stored.positions(positions[1:], config.size // config.patch, antialias=has_registers),
         }
 
     return ImageTower(*sizes(name, theirs), read, config, format)

@@ -30,7 +30,7 @@ def original_image_format(size: int) -> ImageFormat:
 
 def original_tokenizer(bpe: Path | None = None) -> TextTokenizer:
     """CLIP's BPE with three more markers. `bpe` is its merges file or a folder with it; by default the hub's copy."""
-    path = _find(_download() if bpe is None else Path(bpe).expanduser())
+    path = _find(bpe)
     merges = _read_merges(path)
     # The printable stand-ins for the 256 bytes, sorted, are in CLIP's order.
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -71,14 +71,11 @@ def _swallowed_marker() -> str:
     return rf"(?:(?<={_PUNCTUATION})(?<!{whole})|\G(?!\A){rest}\K)<\|(?={rest})"
 
 
-def _download() -> Path:
+def _find(bpe: Path | None) -> Path:
     try:
-        return download(_HUB_MODEL, ["merges.txt"])
+        bpe = download(_HUB_MODEL, ["merges.txt"]) if bpe is None else Path(bpe).expanduser()
     except InputError as error:
         raise InputError(f"Could not fetch the BPE merges: {error} {_ADVICE}") from error
-
-
-def _find(bpe: Path) -> Path:
     for path in [bpe, *(bpe / name for name in _FILE_NAMES)]:
         if path.is_file():
             return path

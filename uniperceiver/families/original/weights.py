@@ -18,7 +18,7 @@ from uniperceiver.families.original.names import (
 )
 from uniperceiver.families.original.unpickling import load_checkpoint
 from uniperceiver.model import ModelConfig, Network
-from uniperceiver.model.network import describe_mismatches
+from uniperceiver.model.network import describe_mismatches, mismatches
 
 logger = logging.getLogger(__name__)
 
@@ -37,44 +37,40 @@ def read_original_weights(
         add_visual_type: add the visual type row to every patch. By default only a raw DeepSpeed file gets it.
         allow_new: leave out prompts and temperatures that the file lacks, so that they start from initial values.
     """
-    stored = _tensors(load_checkpoint(path), path)
-    layout = _layout(stored, path)
-    expected = Network.outline(config).state_dict()
-    unused, problems = dict(stored), _untie(stored, config)
-    weights, new = {}, []
-    for name, like in expected.items():
-        key = original_name(name, config, layout)
-        if key is None:
+    stored, outline = _tensors(path), Network.outline(config).state_dict()
+    layout, problems = _layout(stored, path), _untie(stored, config)
+    keys, new = {}, []
+    for name, like in outline.items():
+        if (key := original_name(name, config, layout)) is None:
             raise InputError(f"{path} cannot be loaded into this model: the original has nothing like {name}.")
-        unused.pop(key, None)
-        value, shape = stored.get(key), _stored_shape(name, like.shape, layout)
-        if value is None and allow_new and ("prompt" in name or name.startswith("logit_scales.")):
+        found = stored.get(key, like).shape
+        if key not in stored and allow_new and ("prompt" in name or name.startswith("logit_scales.")):
             new.append(key)
-        elif value is None:
-            problems[key] = "is missing"
-        elif value.shape == shape:
-            weights[name] = value.reshape(like.shape).to(torch.float32, copy=True)
-        elif name != _SPATIAL or value.shape[1:] != shape[1:]:
-            problems[key] = _wrong_shape(value, shape)
+        elif name == _SPATIAL and found != like.shape and found[1:] == like.shape[1:]:
+            del stored[key]
+        else:
+            keys[name] = key
 
     # The original adds a type row to every token and, optionally, to every patch. Both fold into other terms.
     add_visual_type = layout == "deepspeed" if add_visual_type is None else add_visual_type
     folds = {TEXT_TYPE: _POSITIONS} | ({VISUAL_TYPE: _PATCH_BIAS} if add_visual_type else {})
-    for key, name in folds.items():
-        if key not in stored:
-            problems[key] = "is missing"
-        elif stored[key].shape[1:] != (config.width,):
-            problems[key] = _wrong_shape(stored[key], (*stored[key].shape[:1], config.width))
-        elif name in weights:
-            weights[name] += stored[key][0].float()
-
-    ignored = _ignored(config, layout)
-    problems |= {key: "is not part of the model" for key in unused if not key.startswith(ignored)}
+    wanted = {key: _as_stored(name, outline[name], layout) for name, key in keys.items()}
+    for key in folds:  # It may have any number of rows.
+        wanted[key] = torch.empty(*(stored[key].shape[:1] if key in stored else ()), config.width)
+    problems |= mismatches(wanted, {key: stored[key] for key in wanted if key in stored})
+    # These need no parameter of their own, and the config chooses among the temperatures.
+    ignored = VISUAL_TYPE, "visual_embed.", *_TEMPERATURES, *_ties(config), *idle_gates(config, layout)
+    problems |= {key: "is not part of the model" for key in stored if key not in wanted and not key.startswith(ignored)}
     if problems:
         raise InputError(
             f"{path} does not fit the config: {describe_mismatches(problems)}. "
             "Use the config that the checkpoint was trained with."
         )
+    weights = {
+        name: stored[key].reshape(outline[name].shape).to(torch.float32, copy=True) for name, key in keys.items()
+    }
+    for key, name in folds.items():
+        weights[name] += stored[key][0].float()
     if _SPATIAL not in weights:
         logger.warning(
             "%s was trained at another image size. As in the original, its table of patch positions is replaced by the "
@@ -89,14 +85,12 @@ def read_original_weights(
 
 def stored_temperatures(path: Path) -> tuple[str, ...]:
     """Our names for the temperatures in an original checkpoint."""
-    return tuple(
-        temperature_name(key) for key in _tensors(load_checkpoint(path), path) if key.startswith(_TEMPERATURES)
-    )
+    return tuple(temperature_name(key) for key in _tensors(path) if key.startswith(_TEMPERATURES))
 
 
-def _tensors(content: object, path: Path) -> dict[str, Tensor]:
-    """The weights of a loaded file, without the training state around them or a wrapper's prefix."""
-    if isinstance(content, Mapping):
+def _tensors(path: Path) -> dict[str, Tensor]:
+    """The weights of a file, without the training state around them or a wrapper's prefix."""
+    if isinstance(content := load_checkpoint(path), Mapping):
         entries = [content.get("model"), content.get("module"), content]
         found = next(entry for entry in entries if isinstance(entry, Mapping))
         tensors = {str(key): value.detach() for key, value in found.items() if isinstance(value, Tensor)}
@@ -130,20 +124,9 @@ def _untie(stored: dict[str, Tensor], config: ModelConfig) -> dict[str, str]:
     return problems
 
 
-def _ignored(config: ModelConfig, layout: Layout) -> tuple[str, ...]:
-    """The prefixes of the keys that need no parameter of their own, and of temperatures, which the config chooses."""
-    return TEXT_TYPE, VISUAL_TYPE, "visual_embed.", *_TEMPERATURES, *_ties(config), *idle_gates(config, layout)
-
-
-def _stored_shape(name: str, shape: torch.Size, layout: Layout) -> tuple[int, ...]:
+def _as_stored(name: str, parameter: Tensor, layout: Layout) -> Tensor:
     if name.endswith(".marker_prompt"):
-        return 1, *shape
+        return parameter[None]
     if name.endswith(".label_prompt"):
-        return shape[0], 1, shape[1]
-    if name.endswith((".scale1", ".scale2")) and layout == "deepspeed":
-        return 1, 1, *shape
-    return tuple(shape)
-
-
-def _wrong_shape(value: Tensor, shape: tuple[int, ...]) -> str:
-    return f"has shape {list(value.shape)}, but the config needs {list(shape)}"
+        return parameter[:, None]
+    return parameter[None, None] if name.endswith((".scale1", ".scale2")) and layout == "deepspeed" else parameter
