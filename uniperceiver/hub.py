@@ -14,6 +14,7 @@ from torch import Tensor
 
 from uniperceiver.errors import InputError, reason_of
 from uniperceiver.files import read_json
+from uniperceiver.progress import logging_from
 from uniperceiver.tensor_files import read_tensors
 
 HubOptions = Mapping[str, Any]
@@ -92,15 +93,11 @@ class Repository:
                 f"{self.name} is quantized: it has a quantization_config. Use the model that it was made from."
             )
         # It would warn of SigLIP's default token ids, which lie outside that vocabulary and which nothing uses.
-        their_logger = logging.getLogger("transformers")
-        level = their_logger.level
-        their_logger.setLevel(logging.ERROR)
         try:
-            return CONFIG_MAPPING[stored["model_type"]].from_dict(stored)
+            with logging_from("transformers", logging.ERROR):
+                return CONFIG_MAPPING[stored["model_type"]].from_dict(stored)
         except Exception as error:  # Each config class validates in its own way.
             raise InputError(f"The config.json of {self.name} is not valid: {reason_of(error)}") from error
-        finally:
-            their_logger.setLevel(level)
 
     def tensors(self, filenames: tuple[str, ...] = MODEL_WEIGHTS) -> dict[str, Tensor]:
         """The weights under their names on disk, which stay the same when transformers renames its modules."""

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
 from time import monotonic
 from typing import Self, TypeVar
 
@@ -60,3 +61,15 @@ def track(items: Iterable[Item], what: str, total: int | None = None, *, hidden:
         for item in items:
             yield item
             bar.update()
+
+
+@contextmanager
+def logging_from(name: str, level: int) -> Iterator[None]:
+    """For the time of a block, the logger `name` passes on only messages of at least this level."""
+    logger = logging.getLogger(name)
+    before = logger.level
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)

@@ -13,7 +13,6 @@ from torch import Tensor
 from uniperceiver.errors import InputError, import_extra
 from uniperceiver.files import checksum, read_versioned_json, restore, write_json
 from uniperceiver.loading import storage
-from uniperceiver.loading.storage import write_config
 from uniperceiver.model import ModelConfig
 
 FORMAT_VERSION = 1
@@ -28,10 +27,6 @@ _ALIGNMENT = 64
 class StoredFile:
     name: str
     checksum: str
-
-
-def is_exported(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file()
 
 
 def read_graph_names(folder: Path) -> set[str]:
@@ -88,4 +83,4 @@ class GraphWriter:
         write_json(
             self._folder / MANIFEST, {"format_version": FORMAT_VERSION, "int8": int8, "tasks": tasks, "files": files}
         )
-        write_config(self._folder, config)
+        storage.write_config(self._folder, config)

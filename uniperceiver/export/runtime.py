@@ -11,9 +11,7 @@ from torch import Tensor
 from uniperceiver.errors import InputError, import_extra
 from uniperceiver.export.calls import SCORING, GraphEncoder, Tensors, words_graph
 from uniperceiver.export.folder import read_graph_names
-from uniperceiver.hub import NO_OPTIONS, HubOptions
 from uniperceiver.loading import storage
-from uniperceiver.loading.locating import at_revision, find_folder
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import ModelConfig, TaskCard
 from uniperceiver.model.captions import one_view_tokens
@@ -56,7 +54,12 @@ class _Sessions:
 class ExportedModel(UniPerceiver):
     """Predicts as its source does, with graphs in place of the encoder. It cannot be trained or saved."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, device: torch.device | str = "cpu", dtype: torch.dtype | None = None) -> None:
+        if torch.device(device).type != "cpu" or dtype not in (None, torch.float32):
+            raise InputError(
+                f"{folder} is an exported model, which runs on the CPU in the precision that it was exported in. "
+                "Leave out the device and dtype, or use the model that it came from."
+            )
         with torch.device("meta"):
             super().__init__(storage.read_config(folder))
         sessions = self._sessions = _Sessions(folder, self.config)
@@ -64,23 +67,6 @@ class ExportedModel(UniPerceiver):
         self.encoder = GraphEncoder(self.config, lambda call: sessions.run(call.graph, call.inputs))  # type: ignore[assignment]
         self.load_state_dict(sessions.run(SCORING, {}) if SCORING in sessions.names else {}, assign=True)
         self.requires_grad_(False).eval()
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        model: str | os.PathLike[str],
-        *,
-        device: torch.device | str = "cpu",
-        dtype: torch.dtype | None = torch.float32,
-        revision: str | None = None,
-        hub_options: HubOptions = NO_OPTIONS,
-    ) -> "ExportedModel":
-        if torch.device(device).type != "cpu" or dtype not in (None, torch.float32):
-            raise InputError(
-                f"{model} is an exported model, which runs on the CPU in the precision that it was exported in. "
-                "Leave out the device and dtype, or use the model that it came from."
-            )
-        return cls(find_folder(at_revision(model, revision), hub_options))
 
     @property
     def device(self) -> torch.device:

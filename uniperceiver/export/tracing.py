@@ -2,23 +2,28 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import uniperceiver.export.int8  # noqa: F401  It registers our operator.
 from uniperceiver.export.calls import FIELDS, Call, Tensors, form_of
-from uniperceiver.export.operators import translations
 from uniperceiver.layers.attention import KeysValues, KVCache, LayerCache
+from uniperceiver.layers.block import Branch
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model.encoder import Encoder
+from uniperceiver.moe import TokenMoE
+from uniperceiver.progress import logging_from
 
 OPSET = 23
 """The first with attention and RMS norm as single operators."""
+_INPUT_ZERO = 128
 
 
 class _GrowingCache(LayerCache):
@@ -33,6 +38,36 @@ class _GrowingCache(LayerCache):
         whole = whole if self.buffer is None else torch.cat([self.buffer, whole], dim=3)
         self.buffer = whole[:, :, :, : whole.shape[3] - (keys_values[0].shape[2] - keep)]
         return whole[0], whole[1]
+
+
+class _Gathering(nn.Module):
+    """`TokenMoE` in evaluation. Each expert picks out its own tokens, since their number must stay a tensor."""
+
+    def __init__(self, layer: TokenMoE) -> None:
+        super().__init__()
+        self.layer, self.reads_context = layer, layer.reads_context
+
+    def forward(self, x: Tensor, real: Tensor | None, context: Tensor | None) -> tuple[Tensor, None]:
+        layer, tokens = self.layer, x.flatten(0, 1)
+        seen = x if context is None else torch.cat([x, context.expand_as(x)], dim=2)
+        weights, ids = layer.router(seen.flatten(0, 1)).softmax(dim=1).topk(layer.top_k)
+        weights = weights / weights.sum(dim=1, keepdim=True) if layer.top_k > 1 else weights
+        mixed = torch.zeros_like(tokens) if layer.shared is None else layer.shared(tokens)
+        mixed = mixed if layer.shared_gate is None else mixed * layer.shared_gate(tokens).sigmoid()
+        for index, expert in enumerate(layer.experts.values()):
+            shares = (weights * (ids == index)).sum(dim=1, keepdim=True)
+            rows = shares[:, 0].nonzero()[:, 0]
+            mixed = mixed.index_put((rows,), mixed[rows] + shares[rows] * expert(tokens[rows]))
+        return mixed.unflatten(0, x.shape[:2]), None
+
+
+def traceable_copy(model: UniPerceiver) -> UniPerceiver:
+    """It keeps its routers and all its experts, since token routers cannot be folded."""
+    copied = UniPerceiver(model.config, model.state_dict())
+    for branch in [each for each in copied.modules() if isinstance(each, Branch)]:
+        if isinstance(branch.mlp, TokenMoE):
+            branch.mlp = _Gathering(branch.mlp)  # type: ignore[assignment]
+    return copied.eval()
 
 
 def compute(encoder: Encoder, call: Call, inputs: Tensors) -> dict[str, Tensor]:
@@ -74,7 +109,8 @@ def trace(model: nn.Module, function: Callable[[Tensors], Tensors], inputs: Tens
 
     outputs = list(function(inputs))
     axes = {name: _axes(name, value, "visible" in inputs) for name, value in inputs.items()}
-    with _quietly():
+    # The exporter warns of its own internals, and of packages whose operators it could also have translated.
+    with logging_from("torch.onnx", logging.ERROR), warnings.catch_warnings(action="ignore"):
         program = torch.export.export(
             _Traced(model, function, list(inputs)),
             (tuple(value.clone(memory_format=torch.contiguous_format) for value in inputs.values()),),
@@ -85,7 +121,7 @@ def trace(model: nn.Module, function: Callable[[Tensors], Tensors], inputs: Tens
             input_names=list(inputs),
             output_names=outputs,
             opset_version=OPSET,
-            custom_translation_table=translations(),
+            custom_translation_table=_translations(),
             optimize=False,  # ONNX Runtime does the same when it loads a graph, many times as fast.
             verbose=False,
         )
@@ -95,6 +131,41 @@ def trace(model: nn.Module, function: Callable[[Tensors], Tensors], inputs: Tens
         step(exported.model)
     _name_axes(exported.model.graph, axes)
     return exported.model
+
+
+def _translations() -> dict[Any, Callable[..., Any]]:
+    """ONNX for our own operator, and for those that the exporter spells in many nodes. Decoding pays for each node.
+
+    The exporter takes parameters without annotations for tensors. Cut axes have fixed sizes.
+    """
+    from onnx_ir import DataType, tensor
+    from onnxscript import opset23 as op
+
+    def integer_product(x, integers):  # type: ignore[no-untyped-def]
+        zero = op.Constant(value=tensor(_INPUT_ZERO, DataType.UINT8))
+        sums = op.MatMulInteger(op.QuantizeLinear(x, op.Constant(value_float=1.0), zero), integers, zero)
+        return op.Cast(sums, to=DataType.FLOAT)
+
+    def part(x: Any, start: int, end: int, dim: int) -> Any:
+        bounds: list[Any] = [op.Constant(value_ints=[each]) for each in (start, end, dim)]
+        return op.Slice(x, *bounds)
+
+    def split(x, sizes: Sequence[int], dim: int = 0):  # type: ignore[no-untyped-def]
+        return [part(x, start, end, dim) for start, end in pairwise(accumulate(sizes, initial=0))]
+
+    def split_evenly(x, size: int, dim: int = 0):  # type: ignore[no-untyped-def]
+        return [part(x, start, start + size, dim) for start in range(0, x.shape[dim], size)]
+
+    def roll(x, shifts: Sequence[int], dims: Sequence[int]):  # type: ignore[no-untyped-def]
+        (shift,), (dim,) = shifts, dims
+        return op.Concat(part(x, -shift, x.shape[dim], dim), part(x, 0, -shift, dim), axis=dim)
+
+    return {
+        torch.ops.uniperceiver.integer_product.default: integer_product,
+        torch.ops.aten.split_with_sizes.default: split,
+        torch.ops.aten.split.Tensor: split_evenly,
+        torch.ops.aten.roll.default: roll,
+    }
 
 
 def constant_graph(values: Tensors) -> Any:
@@ -130,19 +201,6 @@ def _name_axes(graph: Any, axes: Mapping[str, Mapping[int, str]]) -> None:
         value.shape = type(value.shape)([None] * len(value.shape)) if value.is_graph_output() else None
     for value in graph.inputs:
         value.shape = type(value.shape)([axes[value.name].get(axis, size) for axis, size in enumerate(value.shape)])
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter warns of its own internals, and of packages whose operators it could also have translated."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
 
 
 class _Traced(nn.Module):

@@ -14,17 +14,17 @@ from torch import Tensor, nn
 
 from uniperceiver.errors import InputError, import_extra
 from uniperceiver.export.calls import SCORING, Call, GraphEncoder, Tensors, words_graph
-from uniperceiver.export.folder import GraphWriter, is_exported
+from uniperceiver.export.folder import GraphWriter
 from uniperceiver.export.int8 import int8_scorer, use_int8
 from uniperceiver.export.runtime import ExportedModel
-from uniperceiver.export.token_experts import traceable_copy
-from uniperceiver.export.tracing import compute, constant_graph, trace, trace_pass
+from uniperceiver.export.tracing import compute, constant_graph, trace, trace_pass, traceable_copy
 from uniperceiver.export.trials import KINDS, Sizes, Trial, kinds_of, run_trial, scores_words, trials_of
 from uniperceiver.files import atomic_folder, vacant_folder
 from uniperceiver.loading.locating import find_folder
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.model_card import write_model_card
 from uniperceiver.loading.processor import UniPerceiverProcessor
+from uniperceiver.loading.storage import is_exported
 from uniperceiver.model import ModelConfig, TaskCard
 from uniperceiver.model.config import BASE
 from uniperceiver.model.encoder import Encoder, evaluating
@@ -85,8 +85,8 @@ def write_graphs(source: UniPerceiver, folder: Path, *, int8: bool = False) -> E
             rounded = int8_scorer(source.encoder.word_table) if int8 and config.vocabulary == "tied" else None
             logits = partial(_logits, rounded or source.word_scorer(card))
             writer.add(name, trace(rounded or nn.Module(), logits, {"input": _word_features(config, 2)}), {})
-        if _scoring_parameters(copy):
-            writer.add(SCORING, constant_graph(_scoring_parameters(copy)), {})
+        if scoring := {name: value for name, value in copy.named_parameters() if not name.startswith("encoder.")}:
+            writer.add(SCORING, constant_graph(scoring), {})
         writer.finish(copy.config, graphs_of, int8)
         write_model_card(folder, copy.config, parameters=parameters, exported="int8" if int8 else "fp32")
         difference, cosine = _compare(source, ExportedModel(folder), trials, list(scorers.values()))
@@ -179,10 +179,6 @@ def _logits(scorer: Callable[[Tensor], Tensor], inputs: Tensors) -> Tensors:
 def _word_features(config: ModelConfig, count: int) -> Tensor:
     width = config.shape("text").width if config.vocabulary == "tied" else config.features
     return torch.randn(count, width, generator=torch.Generator().manual_seed(0))
-
-
-def _scoring_parameters(model: UniPerceiver) -> Tensors:
-    return {name: value for name, value in model.named_parameters() if not name.startswith("encoder.")}
 
 
 def _compare(

@@ -21,7 +21,7 @@ from uniperceiver.files import read_versioned_json
 from uniperceiver.generation.reply import Generation
 from uniperceiver.hf.chats import IGNORED, Chats
 from uniperceiver.hf.decoding import OPTIONS, Search
-from uniperceiver.hf.hub import cache_options, locate
+from uniperceiver.hf.hub import locate
 from uniperceiver.hf.losses import contrastive_loss, freeze_earlier_tasks, taught_chats, taught_texts, token_loss
 from uniperceiver.hf.parts import Uncropped
 from uniperceiver.inference.devices import pick_device, pick_dtype
@@ -106,13 +106,12 @@ class UniPerceiverModel(PreTrainedModel):
     ) -> Self:
         """In evaluation mode, and by default in float32 on the CPU. `device_map` names one device, or is `auto`."""
         device, dtype = _one_device(device_map), dtype or torch_dtype
-        folder = locate(model, hub_options, ["*.json", "*.safetensors"])
+        folder, options = locate(model, hub_options, ["*.json", "*.safetensors"])
         stored = UniPerceiverConfig(**read_versioned_json(folder / storage.CONFIG, storage.FORMAT_VERSION))
         if config is not None and config.architecture != stored.architecture:
             raise InputError(f"The architecture is fixed by the weights in {folder}. Train from them to change it.")
         precision = torch.float32 if dtype is None or dtype == "auto" else pick_dtype(dtype)
         stored.name_or_path, stored.dtype = str(model), torch.float32 if precision == torch.int8 else precision
-        options = cache_options(hub_options)
         loaded = cls(UniPerceiver.from_pretrained(folder, device=device, dtype=precision, hub_options=options), stored)
         freeze_earlier_tasks(loaded.model)
         if (folder / GENERATION_CONFIG_NAME).is_file():

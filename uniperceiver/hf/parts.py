@@ -18,7 +18,8 @@ from uniperceiver.files import restore
 from uniperceiver.hf.hub import load_processor
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.images import ImageInput, load_image, prepare_image
-from uniperceiver.loading.processor import SETTINGS, UniPerceiverProcessor
+from uniperceiver.loading.processor import UniPerceiverProcessor
+from uniperceiver.loading.storage import SETTINGS
 
 Padding = bool | Literal["longest", "max_length"]
 Returned = Literal["pt", "np"] | None
@@ -98,10 +99,8 @@ class Tokenizer(PreTrainedTokenizerFast):
         if padding not in (True, False, "longest", "max_length"):
             raise InputError(f"padding is True, False, 'longest' or 'max_length', not {padding!r}.")
         own, texts = self.core.tokenizer, [text] if isinstance(text, str) else list(text)
-        result, length = (
-            self.core(text=texts, task=task, max_length=max_length),
-            self.core.text_length(max_length, task),
-        )
+        result = self.core(text=texts, task=task, max_length=max_length)
+        length = self.core.text_length(max_length, task)
         if not truncation and max(len(own.encode(each)) for each in texts) > own.room(length):
             raise InputError(f"A text has over {length} tokens: pass truncation=True, or a higher max_length.")
         if not padding and not result["attention_mask"].all():

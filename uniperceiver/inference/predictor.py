@@ -14,8 +14,6 @@ from torch import Tensor
 from uniperceiver.data.records import Record, Source
 from uniperceiver.data.split_names import split_name
 from uniperceiver.errors import InputError, UnreadableInputs, suggest
-from uniperceiver.export import ExportedModel
-from uniperceiver.export.folder import is_exported
 from uniperceiver.fields.confidence import KNOWN_VALUES, Extraction, read_known
 from uniperceiver.fields.schema import infer_schema, read_schema
 from uniperceiver.generation.loop import Decoders
@@ -47,6 +45,7 @@ from uniperceiver.inputs.conversation import Conversation
 from uniperceiver.loading.locating import at_revision, find_folder
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.processor import UniPerceiverProcessor
+from uniperceiver.loading.storage import is_exported
 from uniperceiver.model import TaskCard
 from uniperceiver.model.cards import Media
 from uniperceiver.model.config import BASE
@@ -127,11 +126,13 @@ class Predictor:
         It is one of ours, or a SigLIP, CLIP or SmolVLM. An exported folder runs on ONNX Runtime, on the CPU.
         With no `dtype`, each task runs in the one that it was taught in, and all else in float32.
         """
-        folder = find_folder(at_revision(model, revision))
-        kind, device = (ExportedModel, device or "cpu") if is_exported(folder) else (UniPerceiver, device)
-        loaded = kind.from_pretrained(
-            folder, device=pick_device(device), dtype=None if dtype is None else pick_dtype(dtype)
-        )
+        folder, dtype = find_folder(at_revision(model, revision)), None if dtype is None else pick_dtype(dtype)
+        if is_exported(folder):
+            from uniperceiver.export import ExportedModel  # No other model needs the exporter's modules.
+
+            loaded: UniPerceiver = ExportedModel(folder, pick_device(device or "cpu"), dtype)
+        else:
+            loaded = UniPerceiver.from_pretrained(folder, device=pick_device(device), dtype=dtype)
         predictor = cls(loaded, UniPerceiverProcessor.from_pretrained(folder), batch_size=batch_size, cache=cache)
         predictor.folder = folder
         return predictor

@@ -65,6 +65,10 @@ def relative(path: Path, folder: Path) -> str | None:
         return None
 
 
+def is_exported(folder: Path) -> bool:
+    return (folder / EXPORT).is_file()
+
+
 def read_config(folder: Path) -> ModelConfig:
     stored = read_versioned_json(folder / CONFIG, FORMAT_VERSION)
     config = restore(ModelConfig, stored.get("architecture"), f"{folder / CONFIG}: architecture")
@@ -96,7 +100,7 @@ class Stored(NamedTuple):
 def read(line: Sequence[Path]) -> Stored:
     """The model in the first folder of a `lineage`. Its weights are mapped from the files."""
     folder, weights = line[0], dict[str, Tensor]()
-    if (folder / EXPORT).is_file():
+    if is_exported(folder):
         raise InputError(
             f"{folder} is an exported model, which only predicts: it has no PyTorch weights to train, fold, inspect "
             "or load. Use the model that it came from, or `Predictor`."

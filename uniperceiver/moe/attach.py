@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
 from uniperceiver.errors import InputError, suggest
+from uniperceiver.files import check_version
 from uniperceiver.moe.fused import Choice, FusedExperts, LowRankExpert, Merged
 from uniperceiver.moe.gates import Decision, Question, Reuse, TableGate, decide_in_stages
 from uniperceiver.segments import Route
@@ -48,9 +49,8 @@ def load_experts(model: nn.Module, path: str | os.PathLike[str]) -> "AttachedExp
         settings = json.loads(metadata["experts"])
     except (KeyError, ValueError) as error:
         raise InputError(f"{path} is not a file of attached experts: name one that `save` wrote.") from error
-    if settings.pop("format_version") > FORMAT_VERSION:
-        raise InputError(f"{path} is from a later release. Upgrade uniperceiver.")
-    sizes, (first, *later) = settings.pop("layers"), settings.pop("stages")
+    check_version(Path(path), settings["format_version"], FORMAT_VERSION)
+    sizes, (first, *later) = settings["layers"], settings["stages"]
     modules = dict(model.named_modules())
     for name, size in sizes.items():
         if not isinstance(modules.get(name), nn.Linear) or list(modules[name].weight.shape) != size:

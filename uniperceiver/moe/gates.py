@@ -91,7 +91,11 @@ def decide(scores: Sequence[Tensor], top_k: int, alone: bool = False) -> list[De
     """
     if not scores:
         return []
-    chosen, weights, probabilities = _top_k(torch.stack(list(scores)), top_k)
+    stacked = torch.stack(list(scores))
+    # A stable sort breaks ties by index on every device, which `topk` does not promise.
+    chosen, probabilities = stacked.argsort(dim=1, descending=True, stable=True)[:, :top_k], stacked.softmax(1)
+    # Renormalising a single weight would make it 1 and leave the gate without a gradient.
+    weights = probabilities.gather(1, chosen) if top_k == 1 else stacked.gather(1, chosen).softmax(1)
     if torch.compiler.is_compiling() or (alone and not chosen.is_cpu):
         weights = torch.zeros_like(probabilities).scatter(1, chosen, weights)
         named = [tuple(range(len(row))) for row in scores]
@@ -102,14 +106,6 @@ def decide(scores: Sequence[Tensor], top_k: int, alone: bool = False) -> list[De
         Decision(experts, own if row.requires_grad else own.detach(), shares)
         for row, experts, own, shares in zip(scores, named, weights, probabilities, strict=True)
     ]
-
-
-def _top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    """[..., E] to the best experts [..., k], their weights [..., k] and the probabilities of all."""
-    # A stable sort breaks ties by index on every device, which `topk` does not promise.
-    chosen, probabilities = scores.argsort(dim=-1, descending=True, stable=True)[..., :k], scores.softmax(-1)
-    # Renormalising a single weight would make it 1 and leave the gate without a gradient.
-    return chosen, probabilities.gather(-1, chosen) if k == 1 else scores.gather(-1, chosen).softmax(-1), probabilities
 
 
 class TableGate(Gate):
