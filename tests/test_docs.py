@@ -16,7 +16,8 @@ from pathlib import Path
 import projects
 import pytest
 
-from uniperceiver.cli.main import _parse, main
+from uniperceiver.cli import main
+from uniperceiver.cli.parser import parse
 from uniperceiver.config import load_config
 
 ROOT = Path(__file__).parents[1]
@@ -61,7 +62,7 @@ def test_each_public_name_exists():
 
 
 def test_every_command_parses_and_its_shipped_config_loads():
-    parsed = [_parse(arguments) for page in PAGES for arguments in commands(page)]
+    parsed = [parse(arguments) for page in PAGES for arguments in commands(page)]
     shipped = [each for each in parsed if "." not in (getattr(each, "config_file", None) or ".")]
     assert len(shipped) > 5 and all(load_config(each.config_file, each.overrides).TASKS for each in shipped)
 
@@ -108,7 +109,7 @@ def test_the_readme_has_the_whole_tutorial():
 @contextmanager
 def started(arguments):
     """A command that serves, on a free port until Ctrl-C. Gives its address."""
-    assert f"http://127.0.0.1:{_parse(arguments).port}" in TUTORIAL.read_text(encoding="utf-8")
+    assert f"http://127.0.0.1:{parse(arguments).port}" in TUTORIAL.read_text(encoding="utf-8")
     command = [sys.executable, "-m", "uniperceiver", *arguments, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         (watchdog := threading.Timer(300, process.kill)).start()
@@ -134,7 +135,7 @@ def test_the_tutorial_leads_from_scans_to_a_served_model(outside, data, tmp_path
     review, train, extract, serve = commands(TUTORIAL)
     values = {"company": "red", "date": "green", "total": "blue"}
 
-    assert review[1] == load_config(_parse(train).config_file).MODEL.WEIGHTS
+    assert review[1] == load_config(parse(train).config_file).MODEL.WEIGHTS
     with started([review[0], model, *review[2:]]) as address:
 
         def call(action, **more):
@@ -155,7 +156,7 @@ def test_the_tutorial_leads_from_scans_to_a_served_model(outside, data, tmp_path
 
     (client,), names = blocks(TUTORIAL, "python"), {}
     with started(serve) as address:
-        exec(client.replace(f"http://127.0.0.1:{_parse(serve).port}", address), names)
+        exec(client.replace(f"http://127.0.0.1:{parse(serve).port}", address), names)
     assert json.loads(names["reply"].choices[0].message.content) == values
     confidence = {f"/{name}": float(row[f"confidence/{name}"]) for name in values}
     assert names["reply"].confidence == pytest.approx(confidence, abs=1e-3)

@@ -3,7 +3,6 @@
 `releases/` in the shared data has a folder per released commit, and its README says what each holds.
 """
 
-import argparse
 import json
 import pkgutil
 import re
@@ -17,7 +16,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from uniperceiver import Predictor, export_task
-from uniperceiver.cli.main import _COMMANDS, main
+from uniperceiver.cli import main
+from uniperceiver.cli.parser import build_parsers
 from uniperceiver.config.schema import KEYS, TASK_KEYS
 from uniperceiver.moe import load_experts
 
@@ -127,9 +127,7 @@ def test_names(enter):
 
 
 def test_commands_and_their_flags(enter):
-    parsers, gone = {name: argparse.ArgumentParser() for name, *_ in _COMMANDS}, []
-    for name, _, add_arguments, _ in _COMMANDS:
-        add_arguments(parsers[name])
+    parsers, gone = build_parsers()[1], []
     for name, flags in enter(SECOND)["flags"].items():
         gone += set(flags) - set(parsers[name]._option_string_actions) if name in parsers else [name]
     assert not without_upgrade_step(gone)

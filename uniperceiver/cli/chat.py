@@ -7,38 +7,29 @@ import sys
 from collections.abc import Callable, Iterator
 from os.path import exists
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from uniperceiver.cli.common import add_predictor_arguments, load_predictor
+from uniperceiver.cli.common import load_predictor
 from uniperceiver.cli.output import emit
-from uniperceiver.cli.predict import add_decoding_arguments, decoding_options
+from uniperceiver.cli.predict import decoding_options
 from uniperceiver.errors import InputError
 from uniperceiver.printing import printable
-
-if TYPE_CHECKING:
-    from uniperceiver.tasks.replies import GeneratedText
+from uniperceiver.tasks.replies import GeneratedText, warn_of_cut
 
 Messages = list[dict[str, Any]]
-Ask = Callable[[Messages], "Iterator[GeneratedText]"]
+Ask = Callable[[Messages], Iterator[GeneratedText]]
 
 _HELP = "Type a message. /image FILE shows a picture with the next one, /clear starts anew, and /exit ends."
 
 logger = logging.getLogger(__name__)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_predictor_arguments(parser)
-    parser.add_argument("--messages", type=Path, metavar="FILE", help="a JSON list of messages; by default a dialogue")
-    parser.add_argument("--system", metavar="TEXT", help="a system text to open the conversation with")
-    add_decoding_arguments(parser)
-
-
-def run(options: argparse.Namespace) -> int:
+def chat(options: argparse.Namespace) -> int:
     opening = [] if options.system is None else [{"role": "system", "content": options.system}]
     given = None if options.messages is None else _read_messages(options.messages)
     predictor, settings = load_predictor(options), decoding_options(options)
 
-    def ask(messages: Messages) -> "Iterator[GeneratedText]":
+    def ask(messages: Messages) -> Iterator[GeneratedText]:
         return predictor.chat([*opening, *messages], stream=True, **settings)
 
     if given is None:
@@ -85,10 +76,8 @@ def _dialogue(ask: Ask, as_json: bool) -> int:
                 status = 1
 
 
-def _show(pieces: "Iterator[GeneratedText]", as_json: bool) -> str:
+def _show(pieces: Iterator[GeneratedText], as_json: bool) -> str:
     """Print a reply as it comes, and return it."""
-    from uniperceiver.tasks.replies import warn_of_cut
-
     parts: list[GeneratedText] = []
     for piece in pieces:
         if not parts and piece.familiar is False:

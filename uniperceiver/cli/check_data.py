@@ -5,32 +5,27 @@ import json
 import sys
 from collections import Counter
 from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from uniperceiver.cli.common import add_source_arguments, source_of
+from uniperceiver.data import Record, Source, check
+from uniperceiver.errors import InputError
 from uniperceiver.inputs.conversation import Message, Picture
 from uniperceiver.printing import printable
-
-if TYPE_CHECKING:
-    from uniperceiver.data import Record
-    from uniperceiver.data.check import Report
 
 _SHOWN = 50
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", type=Path, metavar="D", help="an annotation file, a folder of classes, or .tar shards")
-    parser.add_argument("--split", metavar="S", help="check only this split: its name, or a file that lists it")
-    add_source_arguments(parser)
-    parser.add_argument("--records", action="store_true", help="print each record as it was understood")
-    parser.add_argument("--json", action="store_true", help="print one JSON object per line")
+def source_of(options: argparse.Namespace) -> Source:
+    """The data that this command's flags describe, or those of `eval`."""
+    for pair in options.columns:
+        if "=" not in pair:
+            raise InputError(f"--columns takes FIELD=NAME, such as captions=Legende, not {pair!r}.")
+    columns = dict(pair.split("=", 1) for pair in options.columns)
+    return Source(options.data, options.media, options.split, columns, options.label_names, options.encoding)
 
 
-def run(options: argparse.Namespace) -> int:
-    from uniperceiver.data.check import check_data
-
-    report = check_data(source_of(options))
+def check_data(options: argparse.Namespace) -> int:
+    report = check.check_data(source_of(options))
     if options.records:
         for record in report.records:
             fields = _fields(record)
@@ -44,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
     return 1 if report.problems else 0
 
 
-def _fields(record: "Record") -> dict[str, Any]:
+def _fields(record: Record) -> dict[str, Any]:
     fields = {
         "file": record.file and str(record.file),
         "id": record.id,
@@ -59,7 +54,7 @@ def _fields(record: "Record") -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None and value != []}
 
 
-def _messages(record: "Record") -> list[dict[str, Any]]:
+def _messages(record: Record) -> list[dict[str, Any]]:
     """Its conversation and then its answer, as transformers' chat templates take them."""
     if record.conversation is None:
         return []
@@ -71,7 +66,7 @@ def _messages(record: "Record") -> list[dict[str, Any]]:
     return [{"role": message.role, "content": list(map(shown, message.parts))} for message in messages]
 
 
-def _summary(report: "Report") -> list[str]:
+def _summary(report: check.Report) -> list[str]:
     lines = []
     seen: Counter[str] = Counter()
     for prefix, findings in (("", report.problems), ("warning, ", report.warnings)):

@@ -4,45 +4,37 @@ import argparse
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from uniperceiver.cli.common import add_device_argument, add_plugin_argument, load_task_types
+from uniperceiver.cli.common import load_task_types
 from uniperceiver.cli.output import emit
+from uniperceiver.config.load import load_config, with_keys
+from uniperceiver.data.contents import read_digests
 from uniperceiver.errors import InputError
+from uniperceiver.inference.devices import pick_device
+from uniperceiver.inputs.media_files import find_media
+from uniperceiver.loading.locating import find_folder
+from uniperceiver.loading.model import UniPerceiver
+from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.printing import printable
-
-if TYPE_CHECKING:
-    from uniperceiver.tasks import Task, TaskData
+from uniperceiver.report import interference_page as page
+from uniperceiver.report.history import RUN_CONFIG, is_run, model_of, read_history
+from uniperceiver.report.inspection import stored_tasks, write_report
+from uniperceiver.report.interference import measure_interference
+from uniperceiver.report.page import check_page_name
+from uniperceiver.run.build_model import load_start
+from uniperceiver.run.build_tasks import build_tasks
+from uniperceiver.run.splits import read_splits
+from uniperceiver.run.train import build
+from uniperceiver.tasks import Task, TaskData
 
 logger = logging.getLogger(__name__)
 
 
-def add_inspect_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="RUN_OR_MODEL", help="a run folder, a model folder or a Hugging Face id")
-    parser.add_argument("files", nargs="*", metavar="FILE", help="what to predict on; by default held-out data")
-    parser.add_argument("--out", type=Path, metavar="FILE.html", help="by default report.html, in the run or here")
-    parser.add_argument("--samples", type=int, default=8, metavar="N", help="predictions per task; 0 reads no data")
-    parser.add_argument("--data-root", metavar="DIR", help="the run's DATA_ROOT, if the data have moved")
-    add_device_argument(parser)
-    add_plugin_argument(parser)
-
-
-def inspect(options: argparse.Namespace) -> int:
-    from uniperceiver.inference.devices import pick_device
-    from uniperceiver.inputs.media_files import find_media
-    from uniperceiver.loading.locating import find_folder
-    from uniperceiver.loading.model import UniPerceiver
-    from uniperceiver.loading.processor import UniPerceiverProcessor
-    from uniperceiver.report.history import is_run, model_of, read_history
-    from uniperceiver.report.inspection import stored_tasks, write_report
-    from uniperceiver.report.page import check_page_name
-
+def inspect(options: argparse.Namespace) -> None:
     source = Path(options.source).expanduser()
     history = read_history(source) if is_run(source) else None
     out = options.out or (Path() if history is None else source) / "report.html"
     check_page_name(out)
-    if options.samples < 0:
-        raise InputError(f"--samples is {options.samples}, but must be at least 0.")
     if options.data_root and (history is None or options.files):
         raise InputError("--data-root is for the held-out data of a run. Leave it out with a model or with files.")
     folder = find_folder(options.source) if history is None else model_of(source)
@@ -69,41 +61,16 @@ def inspect(options: argparse.Namespace) -> int:
         logger.warning("%s", text)
     write_report(out, options.source, model, history, tasks, samples=options.samples, notes=notes)
     print(printable(str(out)))
-    return 0
 
 
-def _held_out(
-    run: Path, model: Path, data_root: str | None, task_types: Mapping[str, type["Task"]]
-) -> list["TaskData"]:
-    from uniperceiver.config.load import load_config, with_keys
-    from uniperceiver.data.contents import read_digests
-    from uniperceiver.report.history import RUN_CONFIG
-    from uniperceiver.run.build_model import load_start
-    from uniperceiver.run.build_tasks import build_tasks
-    from uniperceiver.run.splits import read_splits
-
+def _held_out(run: Path, model: Path, data_root: str | None, task_types: Mapping[str, type[Task]]) -> list[TaskData]:
     config = load_config(run / RUN_CONFIG, ["OUTPUT_DIR", str(run), *(["DATA_ROOT", data_root] if data_root else [])])
     config = with_keys(config, {"MODEL.WEIGHTS": str(model)})
     splits = read_splits(config, task_types, training=False, earlier=read_digests(run))
     return build_tasks(config, load_start(config), splits, task_types, training=False)[2]
 
 
-def add_interference_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s (RUN | --config-file FILE) [options] [KEY VALUE ...]"
-    parser.add_argument("--config-file", metavar="FILE", help="measure the weights that this config starts from")
-    parser.add_argument("--batches", type=int, default=16, metavar="N", help="of each task; 16 by default")
-    parser.add_argument("--out", type=Path, metavar="FILE.html", help="by default OUTPUT_DIR/interference.html")
-    parser.add_argument("--json", action="store_true", help="print the JSON that is written beside the page")
-    add_plugin_argument(parser)
-    parser.add_argument("words", nargs="*", metavar="RUN, KEY VALUE", help="a run to measure; config keys to change")
-
-
-def interference(options: argparse.Namespace) -> int:
-    from uniperceiver.config import load_config
-    from uniperceiver.report import interference_page as page
-    from uniperceiver.report.interference import measure_interference
-    from uniperceiver.run.train import build
-
+def interference(options: argparse.Namespace) -> None:
     config = load_config(*_config_arguments(options))
     out = options.out or Path(config.OUTPUT_DIR).expanduser() / "interference.html"
     page.check_names(out)
@@ -119,13 +86,10 @@ def interference(options: argparse.Namespace) -> int:
     for text in notes:
         logger.warning("%s", text)
     logger.info("Wrote %s and %s.", out, out.with_suffix(".json"))
-    return 0
 
 
 def _config_arguments(options: argparse.Namespace) -> tuple[str, list[str]]:
     """The config file and its overrides. A run stands for its own config, started from its own model."""
-    from uniperceiver.report.history import RUN_CONFIG, is_run, model_of
-
     if options.config_file is not None and not is_run(Path(options.config_file).expanduser()):
         return options.config_file, options.words
     words = options.words if options.config_file is None else [options.config_file, *options.words]

@@ -9,22 +9,12 @@ from typing import Any
 from tqdm import tqdm
 
 from uniperceiver.files import strict_json
-from uniperceiver.metrics.report import format_metrics
 from uniperceiver.printing import printable
 
 
 def emit(as_json: bool, result: Mapping[str, Any], text: str) -> None:
     tqdm.write(strict_json(result) if as_json else printable(text), file=sys.stdout)
     sys.stdout.flush()
-
-
-def emit_metrics(as_json: bool, metrics: Mapping[str, float]) -> None:
-    emit(as_json, metrics, format_metrics(metrics))
-
-
-def ranked(heading: str, scores: Mapping[str, float], most: int | None = None) -> str:
-    best = sorted(scores.items(), key=lambda item: -item[1])[:most]
-    return "\n".join([heading, *(f"  {score:6.3f}  {name}" for name, score in best)])
 
 
 class _Handler(logging.Handler):

@@ -49,13 +49,10 @@ class RowFile:
             if self._done and note.exists() and note.read_text() != digest:
                 raise InputError(f"{path} holds the results of another model, question or option. Name another file.")
             note.write_text(digest)
-
-    @property
-    def earlier_errors(self) -> int:
-        return sum(self._done.values())
-
-    def __len__(self) -> int:
-        return len(self._done)
+        self.earlier_errors = sum(self._done.values())
+        if self._done:
+            notice = "%s has %d rows already, %d of them errors. Going on with the files that it lacks."
+            logger.info(notice, path, len(self._done), self.earlier_errors)
 
     def has(self, row: Mapping[str, Any]) -> bool:
         """Whether an earlier call wrote a row for this file and page."""

@@ -3,15 +3,16 @@
 import argparse
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from uniperceiver.cli.common import add_plugin_argument, load_task_types
+import torch
+
+from uniperceiver.cli.common import load_task_types
 from uniperceiver.cli.output import emit
+from uniperceiver.config import load_config
 from uniperceiver.errors import InputError
-from uniperceiver.files import shipped_configs
-
-if TYPE_CHECKING:
-    from uniperceiver.run.dry_run import DryRun
+from uniperceiver.run.dry_run import DryRun, dry_run
+from uniperceiver.run.train import train as run_training
 
 _HEADING = """\
 Parameters: {parameters:,} in all, {active_parameters:,} active, {trainable_parameters:,} trained.
@@ -21,41 +22,11 @@ The vocabulary of {vocabulary:,} tokens and the lengths come from the {shapes_fr
 _LABELS = {"ema": "EMA", "gathered_units": "gathered FSDP2 units", "fsdp": "FSDP2"}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    complete = [name for name in shipped_configs() if not name.startswith(("models/", "tasks/"))]
-    parser.add_argument(
-        "--config-file", required=True, metavar="FILE", help=f"a YAML file, or a shipped config: {', '.join(complete)}"
-    )
-    parser.add_argument("--resume", action="store_true", help="go on from the newest checkpoint in OUTPUT_DIR, if any")
-    parser.add_argument(
-        "--num-gpus", type=int, default=1, metavar="N", help="start N ranks on this machine with torchrun"
-    )
-    instead = parser.add_mutually_exclusive_group()
-    instead.add_argument("--eval-only", action="store_true", help="score MODEL.WEIGHTS, or the finished run")
-    instead.add_argument(
-        "--dry-run", action="store_true", help="check the config, and estimate each rank's memory and traffic"
-    )
-    parser.add_argument(
-        "--world-size",
-        type=int,
-        metavar="N",
-        help="the ranks of a dry run; by default WORLD_SIZE, or the fewest that the layout needs",
-    )
-    parser.add_argument("--json", action="store_true", help="print a dry run as one JSON object")
-    add_plugin_argument(parser)
-    parser.add_argument(
-        "overrides", nargs="*", metavar="KEY VALUE", help="config keys to change, such as SOLVER.MAX_ITER 100"
-    )
-
-
-def run(options: argparse.Namespace) -> int:
+def train(options: argparse.Namespace) -> int:
     if not options.dry_run and (options.json or options.world_size is not None):
         raise InputError("--world-size and --json go with --dry-run. The ranks of a real run come from --num-gpus.")
     if not 1 <= options.num_gpus <= 1024:
         raise InputError(f"--num-gpus must be between 1 and 1024, not {options.num_gpus}.")
-    from uniperceiver.config import load_config, train
-    from uniperceiver.run.dry_run import dry_run
-
     config, task_types = load_config(options.config_file, options.overrides), load_task_types(options.plugin)
     if options.dry_run:
         planned = dry_run(config, _world_size(options), resume=options.resume, task_types=task_types)
@@ -64,13 +35,12 @@ def run(options: argparse.Namespace) -> int:
     elif options.num_gpus > 1 and "LOCAL_RANK" not in os.environ:
         return _launch(options)
     else:
-        train(config, resume=options.resume, eval_only=options.eval_only, task_types=task_types)
+        run_training(config, resume=options.resume, eval_only=options.eval_only, task_types=task_types)
     return 0
 
 
 def _launch(options: argparse.Namespace) -> int:
     """Run this same command on several ranks."""
-    import torch
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -100,7 +70,7 @@ def _world_size(options: argparse.Namespace) -> int | None:
     return int(variable)
 
 
-def _as_json(planned: "DryRun") -> dict[str, Any]:
+def _as_json(planned: DryRun) -> dict[str, Any]:
     estimate, setup = planned.estimate, planned.setup
     return {
         "world_size": setup.world,

@@ -1,38 +1,31 @@
-"""`uniperceiver export`, `fold` and `combine`."""
+"""The commands that write a folder, `export`, `fold`, `combine` and `convert`, and `cache`, which clears one."""
 
 import argparse
+import logging
 import os
 
-from uniperceiver.cli.common import add_model_argument, add_out_folder_argument, add_plugin_argument, load_task_types
+from uniperceiver.cli.common import load_task_types
 from uniperceiver.cli.output import emit
 from uniperceiver.errors import InputError
+from uniperceiver.export import writing
+from uniperceiver.files import atomic_folder, vacant_folder
+from uniperceiver.inference import combining, folding
+from uniperceiver.inference.devices import pick_device
+from uniperceiver.inference.exporting import export_task
+from uniperceiver.run.convert import convert as from_original
+from uniperceiver.store import DiskStore
 
 
-def add_export_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_argument(parser)
-    add_out_folder_argument(parser)
-    parser.add_argument(
-        "--format",
-        choices=["onnx", "transformers", "peft", "gguf"],
-        default="onnx",
-        help="the whole model as ONNX (the default), or one task as a plain checkpoint, a LoRA adapter or GGUF",
-    )
-    parser.add_argument("--as", dest="trained_task", metavar="NAME", help="for all but onnx: the task")
-    parser.add_argument("--int8", action="store_true", help="for onnx and gguf (q8_0): smaller and faster")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+def export(options: argparse.Namespace) -> None:
+    if options.format != "onnx":
+        _one_task(options)
+    elif options.trained_task is None:
+        _as_onnx(options)
+    else:
+        raise InputError("--as goes with --format transformers, peft or gguf. For ONNX, `fold --tasks` keeps some.")
 
 
-def export(options: argparse.Namespace) -> int:
-    if options.format == "onnx" and options.trained_task is not None:
-        raise InputError(
-            "--as goes with --format transformers, peft or gguf. For ONNX, `fold --tasks` keeps some tasks."
-        )
-    return _as_onnx(options) if options.format == "onnx" else _one_task(options)
-
-
-def _one_task(options: argparse.Namespace) -> int:
-    from uniperceiver.inference.exporting import export_task
-
+def _one_task(options: argparse.Namespace) -> None:
     result = export_task(
         options.model, options.out, task=options.trained_task, format=options.format, int8=options.int8
     )
@@ -43,12 +36,9 @@ def _one_task(options: argparse.Namespace) -> int:
     if options.format == "gguf":
         lines.append("Older builds of llama.cpp and Ollama need pictures resized first. See docs/deployment.md#gguf.")
     emit(options.json, {"out": str(options.out), **result._asdict()}, "\n".join(lines))
-    return 0
 
 
-def _as_onnx(options: argparse.Namespace) -> int:
-    from uniperceiver.export import writing
-
+def _as_onnx(options: argparse.Namespace) -> None:
     result = writing.export(options.model, options.out, int8=options.int8)
     before, after = result.bytes_before / 1e6, result.bytes_after / 1e6
     if options.int8:
@@ -61,20 +51,9 @@ def _as_onnx(options: argparse.Namespace) -> int:
         f"On random inputs, its features {agreement}.",
     ]
     emit(options.json, {"out": str(options.out), **result._asdict()}, "\n".join(lines))
-    return 0
 
 
-def add_fold_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_argument(parser)
-    add_out_folder_argument(parser)
-    parser.add_argument("--tasks", nargs="+", default=[], metavar="TASK", help="names or kinds; by default all")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    add_plugin_argument(parser)
-
-
-def fold(options: argparse.Namespace) -> int:
-    from uniperceiver.inference import folding
-
+def fold(options: argparse.Namespace) -> None:
     result = folding.fold(options.model, options.out, options.tasks, task_types=load_task_types(options.plugin))
     before, after = result.bytes_before / 1e6, result.bytes_after / 1e6
     if not result.routes:
@@ -89,21 +68,32 @@ def fold(options: argparse.Namespace) -> int:
         f"On random inputs, its features are within {result.difference:.0e} of the source's.",
     ]
     emit(options.json, {"out": str(options.out), **result._asdict()}, "\n".join(lines))
-    return 0
 
 
-def add_combine_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("models", nargs="+", metavar="MODEL", help="results or adapters; NAME=MODEL renames a task")
-    add_out_folder_argument(parser)
-    parser.add_argument("--without", nargs="+", default=[], metavar="TASK", help="tasks to leave out")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    add_plugin_argument(parser)
-
-
-def combine(options: argparse.Namespace) -> int:
-    from uniperceiver.inference import combining
-
+def combine(options: argparse.Namespace) -> None:
     models = [x if "=" not in x or os.path.exists(x) else tuple(x.split("=", 1)) for x in options.models]
     names = combining.combine(models, options.out, without=options.without, task_types=load_task_types(options.plugin))
     emit(options.json, {"out": str(options.out), "tasks": names}, f"Wrote {options.out} for {', '.join(names)}.")
-    return 0
+
+
+def convert(options: argparse.Namespace) -> None:
+    out = vacant_folder(options.out)
+    device, checkpoint = pick_device(options.device), options.checkpoint.expanduser()
+    model, processor = from_original(
+        checkpoint, options.config_file, options.set, bpe=options.bpe, add_visual_type=options.add_visual_type
+    )
+    with atomic_folder(out) as temporary:
+        model.to(device).vocabularies.get(model.config.cards("caption")[0].route_name)
+        model.save_pretrained(temporary)
+        processor.save_pretrained(temporary)
+    logging.getLogger(__name__).info("Saved the model in %s.", options.out)
+
+
+def cache(options: argparse.Namespace) -> None:
+    store = DiskStore()
+    if options.clear and not store.trim(0):
+        raise InputError(f"A run is using {store.folder}. Clear it when that has ended.")
+    sizes = [each.st_size for each in store.files().values()]
+    row = {"folder": str(store.folder), "entries": len(sizes), "bytes": sum(sizes), "limit": store.limit}
+    text = f"{store.folder}: {len(sizes):,} entries, {sum(sizes) / 1e9:.2f} of {store.limit / 1e9:g} GB"
+    emit(options.json, row, text)
