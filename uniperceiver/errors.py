@@ -14,7 +14,7 @@ EXTRAS = {
     "parquet": ["pyarrow>=27"],
     "xlsx": ["openpyxl>=3.1"],
     "pdf": ["pypdfium2>=5"],
-    "app": ["gradio>=6.24"],
+    "app": ["starlette>=1.11", "uvicorn>=0.58"],
     "gguf": ["gguf>=0.19"],
     "serve": ["fastapi>=0.169", "prometheus-client", "uvicorn>=0.58"],
 }

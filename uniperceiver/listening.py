@@ -1,10 +1,20 @@
-"""What the app and the API server share: taking a port, and keeping other sites' pages out."""
+"""What the pages and the API server share: taking a port, and refusing other sites and long requests."""
 
 import ipaddress
 import socket
 from collections.abc import Mapping
 
 from uniperceiver.errors import InputError
+
+MEGABYTE = 1 << 20
+
+
+class Refusal(InputError):
+    """With an HTTP status, and the fields of OpenAI's error object. Any other InputError is a plain 400."""
+
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
 
 
 def is_loopback(host: str) -> bool:
@@ -28,13 +38,19 @@ def address_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def why_foreign(headers: Mapping[str, str], *, local: bool) -> str | None:
-    """Why a request may come from another site's page. With `local`, it must name this machine by a loopback name."""
+def check_request(headers: Mapping[str, str], most_bytes: int, too_long: str, *, local: bool) -> None:
+    """Refuse what may come from another site's page, and a long body before it is read. `too_long` is the message.
+
+    With `local`, a request must name this machine by a loopback name.
+    """
     host = headers.get("host", "")
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     # Otherwise a web site could point its own name at this machine, and read the results.
     if local and not is_loopback(name):
-        return "Address this server as localhost or 127.0.0.1."
+        raise Refusal(403, "Address this server as localhost or 127.0.0.1.")
     if "origin" in headers and headers["origin"].partition("://")[2] != host:
-        return "Other sites may not use this server."
-    return None
+        raise Refusal(403, "Other sites may not use this server.")
+    if "transfer-encoding" in headers:
+        raise Refusal(411, "The request must state its length.")
+    if int(headers.get("content-length", 0)) > most_bytes:
+        raise Refusal(413, too_long)

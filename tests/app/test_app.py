@@ -10,8 +10,8 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
-import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -26,7 +26,7 @@ from uniperceiver.fields.confidence import Extraction
 from uniperceiver.printing import printable
 from uniperceiver.search import Searcher, update_index
 
-pytest.importorskip("gradio", reason="needs the app extra")
+pytest.importorskip("uvicorn", reason="needs the app extra")
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="uses POSIX signals and file names")
 
 MARKUP = "<img src=x onerror=document.title=1> **b** ${7*7} {{value}} &amp;"
@@ -40,26 +40,22 @@ class App:
         self.predictor = self.searcher.predictor
 
     def start(self):
-        from uniperceiver.app.server import build_server
+        from uniperceiver.app.trial import Trial
         from uniperceiver.listening import listen
 
         self.stack = ExitStack()
         listener = self.stack.enter_context(listen("127.0.0.1", self.port))
         self.port = listener.getsockname()[1]
         self.address = f"127.0.0.1:{self.port}"
-        built = build_server("127.0.0.1", self.predictor, self.searcher, name="walls", max_upload_mb=1)
-        self.server = self.stack.enter_context(built)
+        self.server = Trial(self.predictor, self.searcher, "walls", 1).server("127.0.0.1")
         self.thread = threading.Thread(target=self.server.run, args=([listener],), daemon=True)
         self.thread.start()
-        assert request(self, "/gradio_api/app_id")[0] == 200
+        assert request(self, "/")[0] == 200
 
     def stop(self):
         self.server.should_exit = True
         self.thread.join(60)
         self.stack.close()
-
-    def uploads(self):
-        return [path for path in Path(os.environ["GRADIO_TEMP_DIR"]).rglob("*") if path.is_file()]
 
 
 @pytest.fixture(scope="module")
@@ -69,12 +65,10 @@ def app(trained, data, tmp_path_factory):
     (photos / "red/0.png").rename(photos / f"{MARKUP}.png")
     shutil.copy(data / "red_test.mp4", photos)
     update_index(trained, photos)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GRADIO_ALLOWED_PATHS", str(folder))  # Settings meant for other apps must not open this one up.
-        app = App(folder)
-        app.start()
-        yield app
-        app.stop()
+    app = App(folder)
+    app.start()
+    yield app
+    app.stop()
 
 
 @pytest.fixture
@@ -113,8 +107,7 @@ def drop(page, *files, onto="#upload", shown=True):
 
 
 def choose_task(page, name):
-    page.get_by_label("Trained task").locator("visible=true").click()
-    page.get_by_role("option", name=name).click()
+    page.get_by_label("Trained task").locator("visible=true").select_option(label=name)
 
 
 @contextmanager
@@ -142,20 +135,19 @@ def request(app, path, body=None, headers=None):
         return response.status, response.read()
 
 
-def upload(app, content):
-    body = b'--x\r\nContent-Disposition: form-data; name="files"; filename="a.png"\r\n\r\n' + content + b"\r\n--x--\r\n"
-    return request(app, "/gradio_api/upload", body, {"Content-Type": "multipart/form-data; boundary=x"})
+def upload(app, content, name="a.png"):
+    return request(app, "/call", json.dumps({"action": "preview", "file": name}).encode() + b"\n" + content)
 
 
 def test_caption_classify_and_ask_about_one_file_after_another(page, app, data):
     predictor = app.predictor
     for file, colour in ((data / "classes/green/7.png", "green"), (data / "blue_test.mp4", "blue")):
         drop(page, file)
-        expect(page.locator(".up-text, .up-score")).to_have_count(0)
+        expect(page.locator(".text, .score")).to_have_count(0)
         press(page, "Caption", "Write a caption")
         shows(page, "#caption", predictor.caption(file)[0])
         press(page, "Classify", "Score the labels")
-        shows(page, "#scores .up-score:first-child", f"{colour}{predictor.classify(file)[0][colour]:.1%}")
+        shows(page, "#scores .score:first-child", f"{colour}{predictor.classify(file)[0][colour]:.1%}")
         page.get_by_role("tab", name="Ask").click()
         page.get_by_label("Question").fill("what colour is it?")
         press(page, "Ask", "Answer")
@@ -169,13 +161,11 @@ def test_every_label_is_scored_and_kept_whole(page, app, data):
     for count, visible in ((12, 12), (22, 20)):
         page.get_by_label("Labels").fill("\n\n".join(labels[:count]))
         press(page, "Classify", "Score the labels")
-        expect(page.locator("#scores .up-score:visible")).to_have_count(visible)
+        expect(page.locator("#scores .score:visible")).to_have_count(visible)
         expected = app.predictor.classify(file, labels[:count])[0]
-        assert page.locator("#scores .up-score span").all_text_contents() == sorted(
-            expected, key=lambda x: -expected[x]
-        )
+        assert page.locator("#scores .score span").all_text_contents() == sorted(expected, key=lambda x: -expected[x])
     page.get_by_text("2 more").click()
-    expect(page.locator("#scores .up-score:visible")).to_have_count(22)
+    expect(page.locator("#scores .score:visible")).to_have_count(22)
 
 
 def test_a_trained_task_can_be_chosen_and_takes_its_reply_along(page, app, data, monkeypatch):
@@ -185,8 +175,8 @@ def test_a_trained_task_can_be_chosen_and_takes_its_reply_along(page, app, data,
     choose_task(page, "video_classification")
     press(page, "Classify", "Score the labels")
     shows(page, "#scores", "as video_classification")
-    choose_task(page, "The default")
-    expect(page.locator("#scores .up-score")).to_have_count(0)
+    choose_task(page, "The default for the file")
+    expect(page.locator("#scores .score")).to_have_count(0)
     page.get_by_role("tab", name="Ask").click()
     expect(page.get_by_label("Trained task").locator("visible=true")).to_have_count(0)  # There is only one.
 
@@ -220,7 +210,7 @@ def test_a_slow_model_shows_progress_and_never_the_caption_of_an_earlier_file(pa
         .observe(result, {subtree: true, childList: true, characterData: true})"""
     page.locator("#caption").evaluate(watch)
     press(page, "Caption", "Write a caption")
-    shows(page, "#caption", re.compile(r"processing.*\ds", re.S))
+    expect(page.locator("#caption progress")).to_be_visible()
     assert started.wait(60)
     drop(page, data / "classes/blue/2.png")
     press(page, "Caption", "Write a caption")
@@ -235,7 +225,7 @@ def test_mistakes_are_explained(page, data, tmp_path):
     (tmp_path / f"{MARKUP}.jpg").write_text("not a picture")
     page.locator("#upload input[type=file]").set_input_files(tmp_path / f"{MARKUP}.jpg")
     shows(page, "#preview", "is not an image")
-    assert "uniperceiver-uploads" not in page.locator("#preview").inner_text()
+    assert "uniperceiver-upload" not in page.locator("#preview").inner_text()
     (tmp_path / f"{MARKUP}.png").write_bytes(bytes(3 << 20))
     page.locator("#upload input[type=file]").set_input_files(tmp_path / f"{MARKUP}.png")
     shows(page, "#upload", f"{MARKUP}.png is over 1 MB")
@@ -258,14 +248,15 @@ def test_every_drop_is_taken(page, data):
     page.get_by_role("button", name="3.png").click()
     shows(page, "#preview figcaption", "3.png")
     held = []
-    page.route("**/upload", lambda route: held.append(route), times=1)
-    with page.expect_request("**/upload"):
+    page.route("**/call", lambda route: held.append(route), times=1)
+    with page.expect_request("**/call"):
         drop(page, red, shown=False)
     drop(page, blue)  # While the other is still on its way.
-    with page.expect_response("**/upload"):
+    with page.expect_response("**/call"):
         held[0].continue_()
     press(page, "Caption", "Write a caption")
     shows(page, "#caption", "blue")
+    shows(page, "#preview figcaption", "2.png")
 
 
 def test_a_double_click_runs_the_model_once_and_ordinary_characters_stay(page, app, data, tmp_path, monkeypatch):
@@ -275,7 +266,7 @@ def test_a_double_click_runs_the_model_once_and_ordinary_characters_stay(page, a
     expect(page.locator("#preview img")).to_have_attribute("alt", file.name)
     page.get_by_role("button", name="Write a caption").dblclick()
     shows(page, "#caption", "two")
-    assert page.locator("#caption .up-text").inner_text() == reply
+    assert page.locator("#caption .text").inner_text() == reply
     press(page, "Ask", "Answer")  # It waits behind any second caption.
     shows(page, "#answer", "Type a question")
     assert len(calls) == 1
@@ -287,7 +278,7 @@ def test_a_contrastive_model_opens_on_a_tab_that_it_can_serve(page, app, outside
         expect(page.get_by_role("tab", selected=True)).to_have_text("Classify")
         expect(page.get_by_role("tab", disabled=True)).to_have_text(["Caption", "Ask", "Chat", "Fields", "Search"])
         page.get_by_text("Why some tabs are off").click()
-        expect(page.get_by_text("Chat, Fields: This model has no chat template")).to_be_visible()
+        expect(page.get_by_text("Fields: This model has no chat template")).to_be_visible()
 
 
 def test_search_counts_moved_files_and_gives_the_full_path(page, app, tmp_path, monkeypatch):
@@ -301,42 +292,21 @@ def test_search_counts_moved_files_and_gives_the_full_path(page, app, tmp_path, 
     shows(page, "#hits", "no longer in the folder: 17.")
 
 
-def test_an_open_page_outlives_a_restart_and_its_upload_expires(page, app, data, monkeypatch):
-    red, blue = data / "classes/red/1.png", data / "classes/blue/2.png"
-
-    def caption(text):
-        press(page, "Caption", "Write a caption")
-        shows(page, "#caption", text)
-
-    drop(page, red)
-    caption("red")
-    app.stop()  # Unnoticed by the page.
-    app.start()
-    caption("Upload it again.")
-    drop(page, blue)
-    caption("blue")
-
+def test_an_open_page_outlives_a_restart_and_its_file(page, app, data, tmp_path):
+    drop(page, file := Path(shutil.copy(data / "classes/red/1.png", tmp_path)))
+    file.unlink()
     app.stop()
-    press(page, "Caption", "Write a caption")
-    shows(page, "body", "Attempting reconnection")
-    with monkeypatch.context() as patch, page.expect_navigation():
-        patch.setattr("uniperceiver.app.page.UPLOAD_SECONDS", 1)
-        app.start()
     try:
-        expect(page.locator(".up-text, #preview img")).to_have_count(0)
-        drop(page, red, shown=False)
-        page.locator("#preview :is(img, .up-problem)").wait_for()
-        deadline = time.monotonic() + 60
-        while app.uploads() and time.monotonic() < deadline:
-            time.sleep(0.1)
-        caption("Upload it again.")
+        press(page, "Caption", "Write a caption")
+        shows(page, "#caption", "does not answer")
     finally:
-        app.stop()
         app.start()
+    press(page, "Caption", "Write a caption")
+    shows(page, "#caption", "red")
 
 
 def test_a_chat_model_takes_prompts_talks_and_reads_fields(page, app, data, outside):
-    expect(page.get_by_label("Prompt")).to_have_count(0)
+    expect(page.get_by_label("Prompt")).to_be_hidden()
     file, predictor = data / "classes/red/1.png", Predictor.from_pretrained(outside["idefics3"])
     config = predictor.model.config
     predictor.model.config = replace(config, tasks=(*config.tasks, replace(config.tasks[0], name="mine")))
@@ -360,69 +330,62 @@ def test_a_chat_model_takes_prompts_talks_and_reads_fields(page, app, data, outs
         for count, text in enumerate(["what is it?", MARKUP], 1):
             page.get_by_label("Message").fill(text)
             page.get_by_role("button", name="Send").dblclick()
-            expect(page.locator("#dialogue .up-text")).to_have_count(2 * count)
+            expect(page.locator("#dialogue .text")).to_have_count(2 * count)
             expect(page.get_by_label("Message")).to_have_value("")
         first, second = asked
         assert [part["type"] for part in first[0]["content"]] == ["image", "text"] and second[0] == first[0]
         assert [each["content"][0]["text"] for each in second[1:]] == [chat(first, max_tokens=3), MARKUP]
         press(page, "Chat", "Start anew")
-        expect(page.locator("#dialogue .up-text")).to_have_count(0)
+        expect(page.locator("#dialogue .text")).to_have_count(0)
 
         press(page, "Fields", "Read the fields")
         shows(page, "#fields", "type their names")
         page.get_by_label("Fields, one on each line").fill("date\ntotal")
         press(page, "Fields", "Read the fields")
-        expect(page.locator("#fields .up-doubtful")).to_have_text(f"date{MARKUP}50%")
+        expect(page.locator("#fields .doubtful")).to_have_text(f"date{MARKUP}50%")
         shows(page, "#fields", "unlike those that the task was taught on")
 
 
 def test_it_is_private(app):
-    status, config = request(app, "/config")
-    assert status == 200 and json.loads(config)["analytics_enabled"] is False
-    assert request(app, "/config", headers={"Host": "photos.invalid"})[0] == 403
-    assert request(app, "/config", headers={"Origin": "http://photos.invalid"})[0] == 403
+    for path, body in (("/", None), ("/call", b'{"action": "state"}')):
+        assert request(app, path, body)[0] == 200
+        assert request(app, path, body, {"Host": "photos.invalid"})[0] == 403
+        assert request(app, path, body, {"Origin": "http://photos.invalid"})[0] == 403
 
 
-def test_no_file_is_served_or_taken_unless_uploaded(app, data):
-    private = shutil.copy(data / "classes/red/0.png", app.folder / "private.png")
-    (uploaded,) = json.loads(upload(app, private.read_bytes())[1])
-
-    def use(file):
-        """Ask for its preview, which is the last of the page's calls."""
-        dependencies = json.loads(request(app, "/config")[1])["dependencies"]
-        index = max(each["id"] for each in dependencies if each["backend_fn"])
-        body = json.dumps({"data": [file, ""], "fn_index": index, "session_hash": "a"})
-        status, text = request(app, "/gradio_api/queue/join", body, {"Content-Type": "application/json"})
-        return request(app, "/gradio_api/queue/data?session_hash=a")[1] if status == 200 else text
-
-    assert b"data:image" in use(uploaded)
-    for path in (private, f"{uploaded}/../../../../private.png", f"http://{app.address}/favicon.ico"):
-        assert b"Upload it again" in use(str(path))
-        assert use({"path": str(path), "meta": {"_type": "gradio.FileData"}}) == b"Only uploaded files can be used."
-        for route in ("/gradio_api/file=", "/gradio_api/file/", "/static/", "/assets/"):
-            assert request(app, f"{route}{path}")[0] in (403, 404)
+def test_no_file_is_served_read_or_kept(app, data, tmp_path, monkeypatch):
+    private = Path(shutil.copy(data / "classes/red/0.png", tmp_path / "private.png"))
+    (uploads := tmp_path / "uploads").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(uploads))
+    assert b"data:image" in upload(app, content := private.read_bytes())[1]
+    for name in (str(private), "../../private.png", "..", "a\0.png", "a" * 300):
+        for sent in (b"", b"no picture"):
+            status, reply = upload(app, sent, name)
+            assert status == 400 and str(uploads).encode() not in reply
+    assert private.read_bytes() == content and not list(uploads.iterdir())
+    for path in (private, "/../trial.py", "/trial.py", "/review.js", "/photos/red/1.png"):
+        assert request(app, str(path))[0] == 404
 
 
-def test_uploads_are_limited(app):
-    assert upload(app, bytes(1 << 20))[0] == 200
-    assert upload(app, bytes((1 << 20) + 5000))[0] == 413
-    assert request(app, "/gradio_api/upload", iter([b"of no stated length"]))[0] == 411
-    assert request(app, "/gradio_api/queue/join", bytes((1 << 20) + 1))[0] == 413
+def test_uploads_are_limited(app, data):
+    picture = (data / "classes/red/0.png").read_bytes()
+    assert upload(app, picture.ljust(1 << 20))[0] == 200
+    assert upload(app, picture.ljust((1 << 20) + 1))[0] == 413
+    assert request(app, "/call", iter([b"of no stated length"]))[0] == 411
+    assert request(app, "/call", bytes((1 << 20) + 1))[0] == 413
+    assert request(app, "/call", b"", {"Content-Length": str(1 << 30)})[0] == 413
 
 
 @pytest.mark.slow
-def test_the_command_without_an_index_and_leaving_no_uploads(trained):
+def test_the_command_without_an_index(trained):
     command = [sys.executable, "-m", "uniperceiver", "app", trained, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             found = (re.search(r"Open http://(127.0.0.1:\d+)", line) for line in process.stderr)
             app = SimpleNamespace(address=next(filter(None, found))[1])
-            assert b"--index FOLDER" in request(app, "/config")[1]
-            (uploaded,) = json.loads(upload(app, b"something")[1])
-            assert os.path.exists(uploaded)
+            assert b"--index FOLDER" in request(app, "/call", b'{"action": "state"}')[1]
             process.send_signal(signal.SIGTERM)
             assert process.wait(60) == 0
-            assert not os.path.exists(uploaded)
         finally:
             process.kill()
 
@@ -433,6 +396,6 @@ def test_mistakes_at_the_start(trained, capsys, monkeypatch):
     assert "another --port" in capsys.readouterr().err
     assert main(["app", str(trained), "--port", "0", "--index", str(trained)]) == 1
     assert "has no index" in capsys.readouterr().err
-    monkeypatch.setitem(sys.modules, "gradio", None)
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert main(["app", str(trained), "--port", "0"]) == 1
     assert "`app` extra" in capsys.readouterr().err

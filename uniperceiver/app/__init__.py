@@ -1,1 +1,1 @@
-"""A page on which to try a model. It needs the `app` extra."""
+"""The pages on which to try a model and to review labels. They need the `app` extra."""

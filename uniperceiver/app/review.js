@@ -1,6 +1,6 @@
-// The review page. Every text reaches it as a text node or a value, and never as markup.
-const $ = (id) => document.getElementById(id);
-const tab = Math.random().toString(36).slice(2);
+// The review page.
+import { $, call, make, percent, row } from "./page.js";
+
 const decisions = []; // This tab's, for undoing.
 const GLANCE = 250; // Milliseconds. A second press within them was meant for the picture before.
 let job = null;
@@ -8,23 +8,6 @@ let shown = null; // The picture on the screen, and the state of its form.
 let upcoming = {};
 let turn = Promise.resolve();
 let zoom = 1;
-
-function make(tag, properties = {}, ...children) {
-  const element = Object.assign(document.createElement(tag), properties);
-  element.append(...children);
-  return element;
-}
-
-const percent = (share) => (share == null ? "" : `${Math.round(100 * share)}%`);
-
-async function call(action, values = {}) {
-  const body = JSON.stringify({ action, tab, ...values });
-  const response = await fetch("call", { method: "POST", body, keepalive: action === "leave" }).catch(() => null);
-  if (!response) throw Object.assign(Error("The server does not answer. Start it again to go on."), { away: true });
-  const reply = await response.json().catch(() => ({ error: `The server answered ${response.status}.` }));
-  if (!response.ok) throw Object.assign(Error(reply.error), { status: response.status });
-  return reply;
-}
 
 // Calls that can change the picture go one at a time, so that a late reply never brings back an earlier one.
 function act(action, values = {}, done = () => {}) {
@@ -269,7 +252,6 @@ function showStatus(status) {
   training?.share ? ($("progress").value = training.share) : $("progress").removeAttribute("value");
   $("doing").textContent = training?.line ?? "";
   $("failure").textContent = status.problem;
-  const row = (tag, cells) => make("tr", {}, ...cells.map((cell) => make(tag, {}, `${cell}`)));
   const lines = rounds.map((x) => row("td", [x.name, x.labels, score(x.before), score(x.after), x.held_out, percent(x.accepted)]));
   const heading = row("th", ["Model", "Labels", `Before (${rounds[0]?.metric})`, "After", "Scored on", "Accepted"]);
   $("rounds").replaceChildren(...(lines.length ? [heading, ...lines] : []));

@@ -1,54 +1,29 @@
-"""The review page's files and calls. Each call takes and gives a JSON object."""
+"""The calls of the review page."""
 
 import json
-import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.resources import files
 from typing import Any
 
 import uvicorn
-from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
 
-from uniperceiver.app.guard import MEGABYTE, Routes, guarded_server
-from uniperceiver.errors import InputError, reason_of
+from uniperceiver.app.server import page_server
+from uniperceiver.errors import InputError
 from uniperceiver.fields.schema import blank_of
 from uniperceiver.inputs.pages import pages_of
 from uniperceiver.inputs.stills import thumbnail_url
 from uniperceiver.printing import printable
 from uniperceiver.review.job import KEYS, Job
-from uniperceiver.review.session import AlreadyLabelled, Review
+from uniperceiver.review.session import Review
 
-_FILES = {"/": "review.html", "/review.css": "review.css", "/review.js": "review.js"}
-_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
-_ROUTES = Routes(tuple(_FILES), {"/call": MEGABYTE}, "default-src 'self'; img-src data:")
 _SIDE = 3000
 """Of a page as it is shown. That keeps an A4 scan's small print."""
-
-logger = logging.getLogger(__name__)
 
 
 @contextmanager
 def build_server(host: str, review: Review) -> Iterator[uvicorn.Server]:
     """A server that is ready to run on a socket at `host`. Until it is left, the model reads ahead."""
-
-    def file(request: Request) -> Response:
-        name = _FILES[request.scope["path"]]
-        return Response((files(__package__) / name).read_bytes(), media_type=_TYPES[name.partition(".")[2]])
-
-    async def call(request: Request) -> Response:
-        try:
-            status, reply = 200, await run_in_threadpool(_answer, review, await request.json())
-        except (InputError, OSError) as error:
-            status, reply = 409 if isinstance(error, AlreadyLabelled) else 400, {"error": printable(str(error))}
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            status, reply = 400, {"error": f"The call was not understood ({reason_of(error)}). Reload the page."}
-        return Response(json.dumps(reply), status, media_type="application/json")
 
     def work() -> None:
         while not done.is_set():
@@ -58,11 +33,11 @@ def build_server(host: str, review: Review) -> Iterator[uvicorn.Server]:
                 review.problem, pause = str(error), 2
             done.wait(pause)
 
-    app = Starlette(routes=[*(Route(path, file) for path in _FILES), Route("/call", call, methods=["POST"])])
+    powers = "see the pictures, change the labels and start training"
     done, worker = threading.Event(), threading.Thread(target=work, daemon=True)
     worker.start()
     try:
-        yield guarded_server(app, _ROUTES, host, "see the pictures, change the labels and start training")
+        yield page_server("review", lambda asked, _: _answer(review, asked), host, powers)
     finally:
         done.set()
         worker.join()

@@ -1,51 +1,60 @@
-"""Serving the page."""
+"""Serving a page: its own files, and its calls. A call is a line of JSON, which a file's bytes may follow."""
 
-import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from unittest.mock import patch
+import json
+import logging
+from collections.abc import Callable
+from importlib.resources import files
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any
 
-import gradio as gr
 import uvicorn
-from fastapi import FastAPI
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
 
-from uniperceiver.app.guard import MEGABYTE, Routes, guarded_server
-from uniperceiver.app.markup import STYLE
-from uniperceiver.app.page import build_page
-from uniperceiver.inference.predictor import Predictor
-from uniperceiver.search import Searcher
+from uniperceiver.errors import InputError, reason_of
+from uniperceiver.listening import MEGABYTE, Refusal, check_request, is_loopback
+from uniperceiver.printing import printable
 
-_FORM_BYTES = 4096
-"""Room for the name and headers around an uploaded file."""
-_UPLOAD, _CALL = "/gradio_api/upload", "/gradio_api/queue/join"
-_PAGES = ("/", "/config", "/theme.css", "/favicon.ico", "/assets/*", "/static/*", "/svelte/*")
-_STATE = ("/gradio_api/info", "/gradio_api/app_id", "/gradio_api/queue/data", "/gradio_api/heartbeat/*")
-# The browser may load nothing from anywhere else. Gradio's own scripts need the two exceptions.
-_POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'"
+Answer = Callable[[dict[str, Any], IO[bytes]], dict[str, Any]]
+"""From a call and the bytes that follow it to the reply."""
+
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
+_TOO_LARGE = "The request is too large."
 
 
-@contextmanager
-def build_server(
-    host: str, predictor: Predictor, searcher: Searcher | None, *, name: str, max_upload_mb: int
-) -> Iterator[uvicorn.Server]:
-    """A server that is ready to run on a socket at `host`. What it was sent is deleted on leaving."""
-    # Gradio's own limit is not used: it allows any number of files, and its message shows their names as markup.
-    limits = {_UPLOAD: max_upload_mb * MEGABYTE + _FORM_BYTES, _CALL: MEGABYTE}
-    routes = Routes(_PAGES + _STATE, limits, _POLICY, plain=(_CALL,))
-    with tempfile.TemporaryDirectory(prefix="uniperceiver-uploads-") as uploads, patch.dict(os.environ):
-        os.environ["GRADIO_TEMP_DIR"] = os.path.realpath(uploads)  # Gradio's own folder is shared, and kept.
-        # Mounted rather than launched, so that no GRADIO_* variable can open a tunnel or another port.
-        app = gr.mount_gradio_app(
-            FastAPI(openapi_url=None),
-            build_page(predictor, searcher, name, Path(uploads), max_upload_mb),
-            "",
-            css=STYLE,
-            footer_links=[],
-            enable_monitoring=False,
-            ssr_mode=False,
-            mcp_server=False,
-            run_history=False,
-        )
-        yield guarded_server(app, routes, host, "use the model and see indexed pictures")
+def page_server(page: str, answer: Answer, host: str, powers: str, upload_mb: int = 0) -> uvicorn.Server:
+    """For `page`.html and its script, on a socket at `host`. `powers` says what a visitor can do."""
+    if not (local := is_loopback(host)):
+        logging.getLogger(__name__).warning("There is no login: whoever can reach this port can %s.", powers)
+    served = {"/": f"{page}.html"} | {f"/{name}": name for name in (f"{page}.js", "page.js", "page.css")}
+
+    async def call(request: Request) -> dict[str, Any]:
+        with SpooledTemporaryFile(MEGABYTE) as body:
+            async for chunk in request.stream():
+                body.write(chunk)
+            length = body.tell()
+            body.seek(0)
+            if len(line := body.readline(MEGABYTE + 1)) > MEGABYTE or length - len(line) > upload_mb * MEGABYTE:
+                raise Refusal(413, _TOO_LARGE)
+            return await run_in_threadpool(answer, json.loads(line), body)
+
+    async def respond(request: Request) -> Response:
+        try:
+            check_request(request.headers, (upload_mb + 1) * MEGABYTE, _TOO_LARGE, local=local)
+            if name := served.get(request.scope["path"]):
+                return Response((files(__package__) / name).read_bytes(), 200, _HEADERS, _TYPES[name.split(".")[1]])
+            if (request.method, request.scope["path"]) != ("POST", "/call"):
+                raise Refusal(404, "Not found.")
+            status, reply = 200, await call(request)
+        except (InputError, OSError, ClientDisconnect) as error:
+            status, reply = getattr(error, "status", 400), {"error": printable(str(error))}
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            status, reply = 400, {"error": f"The call was not understood ({reason_of(error)}). Reload the page."}
+        return Response(json.dumps(reply), status, _HEADERS, "application/json")
+
+    app = Starlette(routes=[Route("/{path:path}", respond, methods=["GET", "POST"])])
+    return uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=2))

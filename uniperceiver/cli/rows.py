@@ -14,6 +14,7 @@ from typing import Any
 from filelock import FileLock
 
 from uniperceiver.errors import InputError
+from uniperceiver.fields.values import as_text
 from uniperceiver.files import strict_json
 
 _REMARKS = ("task", "familiar", "fits")
@@ -150,5 +151,5 @@ def _column(key: str, name: str) -> str:
 
 def _cell(value: Any) -> str:
     """A spreadsheet would run a text that starts like a formula, so such a one gets an apostrophe in front."""
-    text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = "" if value is None else as_text(value)
     return f"'{text}" if isinstance(value, str) and _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

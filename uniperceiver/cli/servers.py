@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from uniperceiver.cli.common import load_predictor
@@ -26,7 +26,7 @@ _OPEN = "Open {} in a browser. Ctrl-C stops it."
 def app(options: argparse.Namespace) -> None:
     for module in ("starlette", "uvicorn"):
         import_extra(module, "app", "The app")
-    from uniperceiver.app.server import build_server
+    from uniperceiver.app.trial import Trial
 
     with listen(options.host, options.port) as listener:
         if options.index is None:
@@ -35,9 +35,8 @@ def app(options: argparse.Namespace) -> None:
         else:
             searcher = Searcher.open(options.index, model=options.model, device=options.device, dtype=options.dtype)
             predictor = searcher.predictor
-        host = listener.getsockname()[0]
-        built = build_server(host, predictor, searcher, name=options.model, max_upload_mb=options.max_upload)
-        _run(listener, built, _OPEN.format(address_of(listener)))
+        server = Trial(predictor, searcher, options.model, options.max_upload).server(listener.getsockname()[0])
+        _run(listener, nullcontext(server), _OPEN.format(address_of(listener)))
 
 
 def review(options: argparse.Namespace) -> None:

@@ -35,6 +35,11 @@ def field_of(pointer: str) -> str:
     return "/".join([first, *("*" if part.isdigit() else part for part in rest)])
 
 
+def as_text(value: Any) -> str:
+    """For a person to read."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def comparable(value: Any) -> Any:
     """Equal for values that count as the same: texts without their case and spaces, and all ways to say nothing."""
     if isinstance(value, str):

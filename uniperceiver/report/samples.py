@@ -1,6 +1,5 @@
 """A few predictions of each task, and the report's section that shows them beside their pictures."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from uniperceiver.data import Record
 from uniperceiver.fields.scores import Judged, judge
+from uniperceiver.fields.values import as_text
 from uniperceiver.inputs.stills import thumbnail_url
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import evaluating
@@ -102,8 +102,8 @@ def _show(sample: Sample) -> Markup:
     parts = {"Given": sample.given, "Predicted": sample.predicted and tag("b", sample.predicted)}
     lines = [(name, text) for name, text in (parts | {"Reference": sample.reference}).items() if text]
     for each in sample.values:
-        lines.append((f"{each.pointer[1:]} ({each.confidence:.0%})", tag("b", _written(each.found))))
-        lines += [] if each.is_right else [("≠ Reference", tag("span", _written(each.expected), {"class": "wrong"}))]
+        lines.append((f"{each.pointer[1:]} ({each.confidence:.0%})", tag("b", as_text(each.found))))
+        lines += [] if each.is_right else [("≠ Reference", tag("span", as_text(each.expected), {"class": "wrong"}))]
     picture = []
     if (file := sample.record.file) is not None:
         # With no script on the page, a checkbox remembers which picture is enlarged.
@@ -112,7 +112,3 @@ def _show(sample: Sample) -> Markup:
             tag("label", [tag("input", "", {"type": "checkbox"}), tag("div", image), tag("small", file.name)])
         )
     return tag("div", [*picture, table(lines)], {"class": "sample"})
-
-
-def _written(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value)

@@ -16,6 +16,13 @@ KEYS: dict[Kind, str] = {"fields": "fields", "classification": "label", "vqa": "
 _MOST_NAMES = 1000
 
 
+def typed_names(lines: Sequence[str]) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(filter(None, map(str.strip, lines))))
+    if len(names) > _MOST_NAMES:
+        raise InputError(f"There are {len(names):,} names, but the page takes at most {_MOST_NAMES:,}.")
+    return names
+
+
 @dataclass(frozen=True)
 class Job:
     kind: Kind
@@ -27,12 +34,11 @@ class Job:
     @classmethod
     def typed(cls, kind: Kind, texts: Sequence[str]) -> "Job":
         """From the names of fields or classes, or a question."""
-        names = tuple(dict.fromkeys(filter(None, map(str.strip, texts))))
         if kind == "caption":
             return cls(kind)
-        if not (2 if kind == "classification" else 1) <= len(names) <= _MOST_NAMES:
+        if len(names := typed_names(texts)) < (2 if kind == "classification" else 1):
             wanted = {"fields": "the names of the fields", "classification": "two or more classes", "vqa": "a question"}
-            raise InputError(f"Give {wanted[kind]}, and at most {_MOST_NAMES:,}.")
+            raise InputError(f"Give {wanted[kind]}.")
         if kind == "fields":
             return cls(kind, schema=json.dumps(schema_of_texts(names)))
         return cls(kind, question=" ".join(names)) if kind == "vqa" else cls(kind, labels=names)

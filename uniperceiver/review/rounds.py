@@ -42,13 +42,8 @@ class Training:
     """A run of the job's recipe, which starts at once. Its log lies beside its `folder`."""
 
     def __init__(self, job: Job, start: str, folder: Path, labels: int, keys: Sequence[str]) -> None:
-        self.job, self.start, self.folder, self.labels, self.log = (
-            job,
-            start,
-            folder,
-            labels,
-            folder.with_suffix(".log"),
-        )
+        self.job, self.start, self.folder, self.labels = job, start, folder, labels
+        self.log = folder.with_suffix(".log")
         command = [sys.executable, "-m", "uniperceiver", "train", "--config-file", RECIPES[job.kind]]
         command += ["MODEL.WEIGHTS", start, "OUTPUT_DIR", str(folder), "EVAL.BEFORE", "true", *keys]
         with self.log.open("wb") as log:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from uniperceiver.config import load_config
-from uniperceiver.errors import InputError, UnreadableInputs, reason_of
+from uniperceiver.errors import InputError
 from uniperceiver.fields.confidence import DOUBTFUL
 from uniperceiver.files import read_versioned_json, restore, write_json, write_text
+from uniperceiver.listening import Refusal
 from uniperceiver.loading.locating import find_folder
 from uniperceiver.loading.storage import read_config
 from uniperceiver.review.job import KEYS, Job
@@ -46,14 +48,6 @@ class Stored:
     rounds: tuple[Round, ...] = ()
 
 
-class AlreadyLabelled(InputError):
-    """Another tab was first."""
-
-
-def work_folder(out: Path) -> Path:
-    return out.with_suffix(".review")
-
-
 class Review:
     """Any thread may call it while it holds `lock`. One thread calls `work`, without the lock, over and over.
 
@@ -76,7 +70,11 @@ class Review:
     ) -> None:
         self.start = os.path.realpath(start) if os.path.exists(start) else start
         self.task, self.keys, self.ahead = task, list(keys), ahead
-        self.labels, self.folder, self.lock = LabelFile(out.resolve()), work_folder(out.resolve()), threading.RLock()
+        self.labels, self.folder, self.lock = (
+            LabelFile(out.resolve()),
+            out.resolve().with_suffix(".review"),
+            threading.RLock(),
+        )
         own = (file for file in map(os.path.abspath, files) if not Path(file).is_relative_to(self.folder))
         self.files = {self.labels.name_of(file): Path(file) for file in own}
         self.queue, self.stored = Queue(self.files), Stored()
@@ -153,7 +151,7 @@ class Review:
             self._collect(training)
             return True
         with self.lock:
-            waiting, queue, labels = self._order(hidden=()), self.queue, self.classes()
+            waiting, queue, labels = self._order(), self.queue, self.classes()
             shown = [name for name in self._holdings().values() if name in waiting]
             ready = sum(name in queue.suggestions for name in waiting)
             unread = [name for name in (*shown, *waiting) if name not in queue.suggestions]
@@ -161,7 +159,7 @@ class Review:
             unsketched = [name for name in unsketched if name not in self.unreadable]
         wanted = min(self.ahead, _FEW) if training or unsketched else self.ahead
         if unread and (ready < wanted + len(shown) or unread[0] in shown):
-            self._read(unread[0], lambda file: suggester(file, labels))
+            self._read(unread[0], partial(suggester.attempt, labels=labels))
         elif unsketched:
             self._read(unsketched[0], None)
         else:
@@ -171,25 +169,18 @@ class Review:
     def _read(self, name: str, suggest: Callable[[Path], Suggestion] | None) -> None:
         try:
             own = None if name in self.queue.sketches else sketch(self.files[name])
-        except InputError as error:
-            with self.lock:
-                self.unreadable[name] = str(error)
-            return
-        try:
             found = suggest and suggest(self.files[name])
-        except UnreadableInputs as error:  # Training could not use it either.
+        except InputError as error:  # Training could not use it either.
             with self.lock:
                 self.unreadable[name] = str(error)
             return
-        except (InputError, RuntimeError) as error:  # A person can label it all the same.
-            found = Suggestion(notes=[f"The model has no suggestion: {reason_of(error)}"])
         with self.lock:
             if own is not None:
                 self.queue.add_sketch(name, own)
             if found is not None:
                 self.queue.suggestions[name] = found
 
-    def _order(self, hidden: Iterable[str]) -> list[str]:
+    def _order(self, hidden: Iterable[str] = ()) -> list[str]:
         seen = {*self.labels.rows, *self.stored.skipped, *hidden}
         return self.queue.order(seen | self.unreadable.keys(), seen)
 
@@ -204,7 +195,7 @@ class Review:
 
     def take(self, tab: str) -> str | None:
         """The picture for a tab to show: the one that it has, or the best that no other tab has, while there is one."""
-        held, waiting = self._holdings(), self._order(hidden=())
+        held, waiting = self._holdings(), self._order()
         name = held[tab] if held.get(tab) in waiting else next(iter(self._order(held.values()) or waiting), None)
         if name is not None:
             self.hold(tab, name)
@@ -229,7 +220,7 @@ class Review:
             if earlier.get(KEYS[job.kind]) == value:
                 return
             theirs = json.dumps(earlier.get(KEYS[job.kind]), ensure_ascii=False)
-            raise AlreadyLabelled(f"Another tab has labelled this picture {theirs}. Accept again to replace that.")
+            raise Refusal(409, f"Another tab has labelled this picture {theirs}. Accept again to replace that.")
         self.labels.put(name, make_row(job, value, suggested) | {"suggested_by": by})
         self._unskip(name)
 
@@ -308,7 +299,7 @@ class Review:
             self.training = None
 
     def status(self) -> dict[str, Any]:
-        rows, waiting = self.labels.rows, self._order(hidden=())
+        rows, waiting = self.labels.rows, self._order()
 
         def share(by: str) -> float | None:
             return accepted_share(row for row in rows.values() if row.get("suggested_by") == by)

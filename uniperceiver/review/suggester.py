@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from uniperceiver.config.load import Config
 from uniperceiver.data import Record
-from uniperceiver.errors import InputError
+from uniperceiver.errors import InputError, UnreadableInputs, reason_of
 from uniperceiver.fields.schema import conform, properties_of
 from uniperceiver.fields.values import leaves
 from uniperceiver.inference.abilities import caveat
@@ -84,6 +84,15 @@ class Suggester:
             logprobs = getattr(result, "logprobs", ())  # An answer that was chosen from a list has none.
             value, confidence = str(result), {"": math.exp(sum(logprobs))} if logprobs else {}
         return Suggestion(value, confidence, getattr(result, "familiar", None), doubts(result))
+
+    def attempt(self, file: Path, labels: Sequence[str]) -> Suggestion:
+        """A person can label a picture on which the model fails, unless it cannot be read."""
+        try:
+            return self(file, labels)
+        except UnreadableInputs:
+            raise
+        except (InputError, RuntimeError) as error:
+            return Suggestion(notes=[f"The model has no suggestion: {reason_of(error)}"])
 
     def checked(self, value: Any) -> Any:
         """What a person typed, as training takes it. What would stop a run is refused now."""

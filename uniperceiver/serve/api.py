@@ -5,11 +5,10 @@ import base64
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request
@@ -20,16 +19,13 @@ from starlette.exceptions import HTTPException
 
 from uniperceiver import __version__
 from uniperceiver.errors import InputError
+from uniperceiver.listening import Refusal
 from uniperceiver.serve.completion import Piece
 from uniperceiver.serve.engine import Engine
-from uniperceiver.serve.guard import Guard, error_response
-from uniperceiver.serve.limits import Refusal
-from uniperceiver.serve.metrics import Metrics
+from uniperceiver.serve.guard import Guard, Metrics, error_response
 from uniperceiver.serve.page import reference_page
 from uniperceiver.serve.protocol import ChatRequest, ClassifyRequest, EmbeddingRequest
 from uniperceiver.serve.service import Service
-
-Result = TypeVar("Result")
 
 _READ_AHEAD = 2
 """Requests whose pictures are decoded before the model has read them. The others wait as the bytes that they sent."""
@@ -59,7 +55,7 @@ class Routes:
                 completion = await asyncio.wrap_future(self._readers.submit(self._service.completion, body))
                 pieces = await completion.start(self._engine, request.state.ended)
         else:
-            pieces = _alone(await self._call(partial(self._service.choice, body)))
+            pieces = _alone(await self._engine.call(self._service.choice, body))
         head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": body.model}
         if body.stream:
             events = self._events(body, head | {"object": "chat.completion.chunk"}, pieces)
@@ -74,7 +70,7 @@ class Routes:
 
     async def embeddings(self, body: EmbeddingRequest) -> Response:
         """A unit vector for each text or picture."""
-        vectors, tokens = await self._call(partial(self._service.embeddings, body))
+        vectors, tokens = await self._engine.call(self._service.embeddings, body)
         arrays = (each.float().numpy().astype("<f4") for each in vectors)
         is_base64 = body.encoding_format == "base64"
         encoded = [base64.b64encode(each.tobytes()).decode() if is_base64 else each.tolist() for each in arrays]
@@ -84,7 +80,7 @@ class Routes:
 
     async def classify(self, body: ClassifyRequest) -> Response:
         """For each input, the likeliest `label` and the `scores` of all."""
-        rows = await self._call(partial(self._service.classes, body))
+        rows = await self._engine.call(self._service.classes, body)
         data = [{"index": index} | row for index, row in enumerate(rows)]
         return JSONResponse({"object": "list", "model": body.model, "data": data})
 
@@ -94,12 +90,8 @@ class Routes:
 
     async def model(self, name: str) -> dict[str, Any]:
         """One task."""
-        return {
-            "id": self._service.checked(name),
-            "object": "model",
-            "created": self._created,
-            "owned_by": "uniperceiver",
-        }
+        self._service.checked(name)
+        return {"id": name, "object": "model", "created": self._created, "owned_by": "uniperceiver"}
 
     async def health(self) -> dict[str, str]:
         """Whether the model can answer. It needs no key."""
@@ -110,9 +102,6 @@ class Routes:
     async def metrics(self) -> Response:
         """Counts and times, for Prometheus."""
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    async def _call(self, work: Callable[[], Result]) -> Result:
-        return await asyncio.wrap_future(self._engine.call(work))
 
     async def _events(
         self, body: ChatRequest, head: dict[str, Any], pieces: AsyncIterator[Piece]

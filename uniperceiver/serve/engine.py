@@ -1,5 +1,6 @@
 """The one thread that runs the model. Replies join its batch as they come, and other work goes between two steps."""
 
+import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -7,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from torch import Tensor
 
@@ -74,19 +75,19 @@ class Engine:
         job.reply.rules = [partial(_contained, rule, job.report, job.ended) for rule in job.reply.rules]
         self._inbox.put(lambda: self._waiting.append(job))
 
-    def call(self, work: Callable[[], Result]) -> Future[Result]:
+    async def call(self, work: Callable[[Any], Result], request: object) -> Result:
         """For work that cannot be done a step at a time."""
         future: Future[Result] = Future()
 
         def run() -> None:
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(work())
+                    future.set_result(work(request))
                 except Exception as error:
                     future.set_exception(error)
 
         self._inbox.put(run)
-        return future
+        return await asyncio.wrap_future(future)
 
     def _loop(self) -> None:
         with evaluating(self.model):

@@ -11,20 +11,13 @@ from uniperceiver.errors import InputError
 from uniperceiver.inputs.conversation import inline_bytes
 from uniperceiver.inputs.media_files import is_video
 from uniperceiver.inputs.pages import open_page, pages_of
+from uniperceiver.listening import Refusal
 
 DATA_ADDRESS = re.compile(r"data:[\w.+-]+/[\w.+-]+(?:;[\w=.-]+){0,4};base64,")
 MAX_CHARACTERS = 250_000
 """Of all the texts of a request, and of its schema."""
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 """Those whose size can be read without decoding them."""
-
-
-class Refusal(InputError):
-    """With the status and the fields of OpenAI's error object. Any other InputError is a plain 400."""
-
-    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.param, self.code = status, param, code
 
 
 @dataclass(frozen=True)
@@ -49,16 +42,12 @@ class Limits:
         """What `data:` addresses hold. Nothing else that a client sends is ever taken for a file."""
         files, pages = [], 0
         for number, address in enumerate(addresses, 1):
-            files.append(file := _decoded(address, f"Picture {number}"))
+            files.append(file := _decoded(address, name := f"Picture {number}"))
             pages += (count := len(pages_of(file)))
             if pages > self.pages:
-                raise Refusal(
-                    413, f"A request may have {self.pages} pictures or pages. Send fewer, or see --max-pages."
-                )
-            if _most_pixels(file, count, f"Picture {number}") > self.pixels * 1e6:
-                raise Refusal(
-                    413, f"Picture {number} has over {self.pixels} megapixels. Shrink it, or see --max-pixels."
-                )
+                raise Refusal(413, f"A request may have {self.pages} pictures or pages. See --max-pages.")
+            if _most_pixels(file, count, name) > self.pixels * 1e6:
+                raise Refusal(413, f"{name} has over {self.pixels} megapixels. Shrink it, or see --max-pixels.")
         return files
 
 

@@ -11,12 +11,13 @@ from uniperceiver.errors import InputError, suggest
 from uniperceiver.inference.abilities import with_options
 from uniperceiver.inference.predictor import Predictor
 from uniperceiver.inputs.conversation import Conversation, Message, Picture
+from uniperceiver.listening import Refusal
 from uniperceiver.model import BASE, TaskCard
 from uniperceiver.model.cards import Calibration
 from uniperceiver.segments import Tiles
 from uniperceiver.serve.completion import Completion, Piece, verdicts
 from uniperceiver.serve.engine import shown
-from uniperceiver.serve.limits import DATA_ADDRESS, Limits, Refusal
+from uniperceiver.serve.limits import DATA_ADDRESS, Limits
 from uniperceiver.serve.protocol import ChatRequest, ClassifyRequest, EmbeddingRequest, ImagePart, TextPart
 from uniperceiver.tasks import TASK_TYPES, Fields, task_class
 from uniperceiver.tasks.replies import Replying
@@ -195,9 +196,7 @@ class Service:
         return pictures
 
     def _too_long(self) -> Refusal:
-        message = (
-            f"The messages and their pictures leave no room in the model's {self.config.text.max_length:,} tokens."
-        )
+        message = f"The messages and pictures leave no room in the model's {self.config.text.max_length:,} tokens."
         return Refusal(413, message, param="messages", code="context_length_exceeded")
 
 
