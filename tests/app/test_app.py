@@ -333,7 +333,10 @@ def test_a_chat_model_takes_prompts_talks_and_reads_fields(page, app, data, outs
             expect(page.locator("#dialogue .text")).to_have_count(2 * count)
             expect(page.get_by_label("Message")).to_have_value("")
         first, second = asked
-        assert [part["type"] for part in first[0]["content"]] == ["image", "text"] and second[0] == first[0]
+        for messages in asked:
+            picture, question = messages[0]["content"]
+            assert (picture["image"].name, question["text"]) == (file.name, "what is it?")
+            picture["image"] = file  # The server's copy is gone.
         assert [each["content"][0]["text"] for each in second[1:]] == [chat(first, max_tokens=3), MARKUP]
         press(page, "Chat", "Start anew")
         expect(page.locator("#dialogue .text")).to_have_count(0)

@@ -179,7 +179,8 @@ def _place(page: Any) -> dict[str, Any]:
 
 def _as_text(name: str, row: Row, most_scores: int | None) -> str:
     if "tasks" in row:
-        return "\n".join([name, *(indent(_as_text(*each, most_scores), "  ") for each in row["tasks"].items())])
+        texts = (_as_text(task, own, most_scores) for task, own in row["tasks"].items())
+        return "\n".join([name, *(indent(text, "  ") for text in texts)])
     if "task" in row:
         name += " (unlike the training pictures of every task)" * (not row["familiar"]) + f" [{row['task']}]"
     else:

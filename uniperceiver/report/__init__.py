@@ -1,1 +1,1 @@
-"""What is written for people to read: the model card, the report on a run, and task interference."""
+"""What is written for people to read: the report on a run, and task interference."""
