@@ -250,7 +250,7 @@ def _all_packets(container: InputContainer, stream: av.VideoStream, source: File
         if packet.stream_index == stream.index:
             yield packet
     indexed = stream.index_entries[-1].pos + 1 if len(stream.index_entries) else 0
-    if broken or 0 < container.size < max(indexed, _stated_size(container, source)):
+    if broken or 0 < (container.size or 0) < max(indexed, _stated_size(container, source)):
         raise InputError(f"{name_of(source)} is cut off: copy or download it again.")
 
 
