@@ -1,4 +1,3 @@
-import argparse
 import json
 import shutil
 
@@ -7,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from uniperceiver.cli import check_data, main
+from uniperceiver.cli import main
 
 
 @pytest.fixture
@@ -22,9 +21,7 @@ def photos(tmp_path):
 def check(capsys, tmp_path):
     def check(table, *flags):
         (tmp_path / "d.csv").write_text(table)
-        parser = argparse.ArgumentParser()
-        check_data.add_arguments(parser)
-        status = check_data.run(parser.parse_args([str(tmp_path / "d.csv"), *flags]))
+        status = main(["check-data", str(tmp_path / "d.csv"), *flags])
         output = capsys.readouterr().out
         return status, [json.loads(line) for line in output.splitlines()] if "--json" in flags else output
 

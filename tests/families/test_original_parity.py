@@ -1,6 +1,5 @@
 """Converted checkpoints against the original's outputs."""
 
-import argparse
 import functools
 import json
 
@@ -11,7 +10,8 @@ from safetensors.torch import load_file
 from tiny import hidden_states
 
 from uniperceiver import InputError, Predictor, UniPerceiver, UniPerceiverProcessor
-from uniperceiver.cli import convert as command
+from uniperceiver.cli import folders
+from uniperceiver.cli.parser import parse
 from uniperceiver.inputs.video import frame_indices
 from uniperceiver.inputs.views import load_views
 from uniperceiver.model import Clips, captions
@@ -25,9 +25,8 @@ TEXT = Route.of("task", "text", reads=("text",))
 
 
 def convert(checkpoint, config, *flags):
-    parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    return command.run(parser.parse_args(map(str, [checkpoint, "--config-file", config, "--device", "cpu", *flags])))
+    arguments = ["convert", checkpoint, "--config-file", config, "--device", "cpu", *flags]
+    folders.convert(parse(list(map(str, arguments))))
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +34,7 @@ def converted(shared, tmp_path_factory):
     @functools.cache
     def folder(case):
         source, out = shared / "reference" / case, tmp_path_factory.mktemp(case)
-        assert convert(source / "checkpoint.pth", source / "config.yaml", "--bpe", shared / BPE, "--out", out) == 0
+        convert(source / "checkpoint.pth", source / "config.yaml", "--bpe", shared / BPE, "--out", out)
         return out
 
     return folder

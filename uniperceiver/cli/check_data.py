@@ -5,12 +5,15 @@ import json
 import sys
 from collections import Counter
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from uniperceiver.data import Record, Source, check
+from uniperceiver.data import Record, Source
 from uniperceiver.errors import InputError
 from uniperceiver.inputs.conversation import Message, Picture
 from uniperceiver.printing import printable
+
+if TYPE_CHECKING:
+    from uniperceiver.data.check import Report
 
 _SHOWN = 50
 
@@ -25,6 +28,8 @@ def source_of(options: argparse.Namespace) -> Source:
 
 
 def check_data(options: argparse.Namespace) -> int:
+    from uniperceiver.data import check  # It imports PyTorch, which `score` does without.
+
     report = check.check_data(source_of(options))
     if options.records:
         for record in report.records:
@@ -66,7 +71,7 @@ def _messages(record: Record) -> list[dict[str, Any]]:
     return [{"role": message.role, "content": list(map(shown, message.parts))} for message in messages]
 
 
-def _summary(report: check.Report) -> list[str]:
+def _summary(report: "Report") -> list[str]:
     lines = []
     seen: Counter[str] = Counter()
     for prefix, findings in (("", report.problems), ("warning, ", report.warnings)):
