@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from uniperceiver import InputError
+from uniperceiver import InputError, UniPerceiver
 from uniperceiver.cli import main
 from uniperceiver.cli.rows import RowFile
 
@@ -39,6 +39,18 @@ def test_a_killed_call_and_two_ranks_give_the_rows_of_one_call(trained, data, tm
         monkeypatch.setenv("RANK", rank)
         classify("ranks")
     assert sorted(read(tmp_path / "ranks" / name), key=lambda row: row["file"]) == expected
+
+
+def test_a_model_that_was_trained_again_adds_nothing_to_the_rows_of_the_old_one(trained, data, tmp_path, capsys):
+    def classify(model):
+        return main(["classify", str(model), str(data / "classes/red/0.png"), "--out", str(tmp_path / "out.csv")])
+
+    copy = shutil.copytree(trained / "model", tmp_path / "model")
+    assert classify(copy) == classify(trained) == 0  # The second has nothing to add.
+    model = UniPerceiver.from_pretrained(copy)
+    next(model.parameters()).data.add_(1)
+    model.save_pretrained(copy)
+    assert classify(copy) == 1 and "another model" in capsys.readouterr().err
 
 
 def test_edited_results_lose_nothing_and_answer_no_other_question(tmp_path, monkeypatch):

@@ -16,15 +16,17 @@ from uniperceiver.cli.common import load_predictor
 from uniperceiver.cli.output import emit
 from uniperceiver.cli.rows import RowFile
 from uniperceiver.errors import InputError, UnreadableInputs
-from uniperceiver.fields.schema import properties_of
+from uniperceiver.fields.schema import properties_of, read_schema
 from uniperceiver.fields.values import leaves
 from uniperceiver.inference.predictor import Predictor
 from uniperceiver.inference.sorting import remembering_tasks
 from uniperceiver.inputs.media_files import find_media
 from uniperceiver.inputs.pages import pages_of
+from uniperceiver.loading.locating import find_folder
 from uniperceiver.progress import ProgressBar
+from uniperceiver.search.index import fingerprint
 
-_REQUEST = ("trained_task", "prompt", "question", "answers", "labels", "template", "texts", "schema", "tasks")
+_REQUEST = ("trained_task", "prompt", "question", "answers", "labels", "template", "texts", "tasks")
 _KEYS = {"caption": "caption", "vqa": "answer", "fields": "fields", "classification": "scores", "retrieval": "scores"}
 """By kind of task, what holds its result in a row."""
 _DOUBTS = {"familiar": "unlike the training pictures", "fits": "no label fits"}
@@ -144,9 +146,7 @@ def _for_files(
 
     A bad one is reported and passed over, and the status is then 1. Under torchrun, the ranks take the files in turn.
     """
-    request = {name: value for name, value in vars(options).items() if name in _REQUEST}
-    request["model"] = os.path.realpath(options.model) if os.path.exists(options.model) else options.model
-    out = options.out and RowFile(options.out, key, request, columns)
+    out = options.out and RowFile(options.out, key, _request(options), columns)
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     files = islice(find_media(options.files), rank, None, ranks)
     pages = (page for file in files for page in ([file] if whole else pages_of(file)))
@@ -167,6 +167,13 @@ def _for_files(
         out.flush()
         logger.info("Added %d rows to %s.", bar.done, options.out)
     return 1 if failed else 0
+
+
+def _request(options: argparse.Namespace) -> dict[str, Any]:
+    """What decides the results. The model and the schema count by their content, which may change under one name."""
+    request = {name: getattr(options, name, None) for name in _REQUEST}
+    schema = getattr(options, "schema", None)
+    return request | {"model": fingerprint(find_folder(options.model)), "schema": schema and read_schema(schema)}
 
 
 def _labels(options: argparse.Namespace) -> list[str] | None:

@@ -83,7 +83,8 @@ class RowFile:
         if stored is None:  # Errors alone do not show which remarks later rows will have.
             header[-1:-1] = [name for name in _REMARKS if name in rows[-1] or "error" in rows[-1]] if rows else []
         cells = [{_cell(name): _cell(value) for name, value in self._flat(row).items()} for row in rows]
-        if not {*header, *(name for each in cells for name in each)} <= set(stored or header):
+        needed = header if self.columns else []  # With no result, the labels are not known.
+        if not {*needed, *(name for each in cells for name in each)} <= set(stored or header):
             raise InputError(f"{self.path} has other columns than these results. Name another file, or use .jsonl.")
         writer = csv.DictWriter(text := io.StringIO(), stored or header)
         if stored is None:
