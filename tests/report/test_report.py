@@ -15,6 +15,7 @@ from PIL import Image
 from uniperceiver import Predictor, UniPerceiverProcessor
 from uniperceiver.cli import main
 from uniperceiver.config import load_config
+from uniperceiver.fields.confidence import KnownField, KnownValues, write_known
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.model import TaskCard, captions
 from uniperceiver.report.charts import MOST_POINTS, line_chart
@@ -161,6 +162,18 @@ def test_an_adapted_chat_model_shows_its_written_answers_and_its_experts(outside
     assert cells[:2] == ["Started from", ".../idefics3"] and {"Before", "After"} <= set(page.texts["th"])
     assert any(re.fullmatch(r"vqa: loss: \S+ at step 0", title) for title in page.texts["title"])
     assert inspect(tmp_path, outside["idefics3"], data / "classes/red/7.png").pictures()
+
+
+def test_fields_of_ones_own_files_are_shown_with_known_values_as_extract_gives_them(outside, data, tmp_path):
+    predictor, file = Predictor.from_pretrained(outside["idefics3"]), data / "classes/red/7.png"
+    schema = {"type": "object", "properties": {"shop": {"enum": ["red", "rod"]}}, "required": ["shop"]}
+    model, card = predictor.model, replace(predictor.fields_task(schema, None).card, name="fields")
+    model.config = replace(model.config, tasks=(*model.config.tasks, card))
+    model.save_pretrained(tmp_path / "model")
+    predictor.processor.save_pretrained(tmp_path / "model")
+    write_known(tmp_path, [KnownValues("fields", (), (KnownField("shop", ("reod",), 0.1),))])
+    assert Predictor.from_pretrained(tmp_path / "model").extract(file)[0].fields == {"shop": "reod"}
+    assert "reod" in inspect(tmp_path, tmp_path / "model", file).texts["b"]
 
 
 def test_a_folded_model_lists_its_dense_weights(tmp_path):

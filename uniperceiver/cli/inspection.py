@@ -45,7 +45,9 @@ def inspect(options: argparse.Namespace) -> None:
         notes.append("The run holds no model yet, so there are no experts or predictions to show.")
     else:
         files = list(find_media(options.files))
-        tasks = stored_tasks(model.config, UniPerceiverProcessor.from_pretrained(folder), files, task_types)
+        tasks = stored_tasks(
+            model.config, UniPerceiverProcessor.from_pretrained(folder), files, task_types, folder.parent
+        )
     if history is None and not options.files:
         logger.info("For sample predictions, name some photos after the model, or inspect its run.")
     elif folder is not None and options.samples and not options.files:

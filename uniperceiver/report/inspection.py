@@ -7,6 +7,7 @@ from pathlib import Path
 from uniperceiver.data import Record
 from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.errors import InputError
+from uniperceiver.fields.confidence import read_known
 from uniperceiver.inputs.media_files import require_file
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.loading.model_card import describe_model, short_path
@@ -18,7 +19,7 @@ from uniperceiver.report.experts import counting, expert_section, expert_usage, 
 from uniperceiver.report.history import History, confusion_section, curve_section, score_section
 from uniperceiver.report.page import Markup, note, table, tag, write_page
 from uniperceiver.report.samples import Sample, predict_samples, sample_section
-from uniperceiver.tasks import TASK_TYPES, Task, TaskData, task_class
+from uniperceiver.tasks import TASK_TYPES, Fields, Task, TaskData, task_class
 
 logger = logging.getLogger(__name__)
 
@@ -57,14 +58,20 @@ def stored_tasks(
     processor: UniPerceiverProcessor,
     files: Sequence[Path] = (),
     task_types: Mapping[str, type[Task]] = TASK_TYPES,
+    run: Path | None = None,
 ) -> list[TaskData]:
-    """Each task that the model stores. Those that need nothing but a picture get `files` to predict on."""
+    """Each task that the model stores. Those that need nothing but a picture get `files` to predict on.
+
+    `run` is the folder that holds the model's, and its known values.
+    """
     for file in files:
         require_file(file)
     records, tasks = [Record(str(file), file) for file in files], []
     for card in (card for card in config.tasks if card.kind in task_types):
         suits = card.kind in ("caption", "fields") or (card.kind == "classification" and card.labels)
         task = task_class(task_types[card.kind], config)(card, config, processor)
+        if isinstance(task, Fields):
+            task.known = read_known(run, [card]).get(card.name)
         tasks.append(TaskData(task, test=records if suits else ()))
     if files and not any(data.test for data in tasks):
         raise InputError("The model has no task that predicts from a picture alone, so leave the files out.")
