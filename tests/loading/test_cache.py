@@ -89,12 +89,11 @@ def test_a_read_only_cache_is_named(clip, monkeypatch):
         find_folder(clip)
 
 
-def test_a_converted_model_opens_without_transformers(clip):
+def test_a_converted_model_opens_without_transformers_or_the_exporter(clip):
     find_folder(clip)
-    code = (
-        "import sys, uniperceiver as u; u.Predictor.from_pretrained(sys.argv[1]); print('transformers' in sys.modules)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code, clip], text=True).strip() == "False"
+    code = "import sys, uniperceiver as u; u.Predictor.from_pretrained(sys.argv[1]); print(*sys.modules)"
+    imported = set(subprocess.check_output([sys.executable, "-c", code, clip], text=True).split())
+    assert "uniperceiver.loading" in imported and not imported & {"transformers", "uniperceiver.export"}
 
 
 def test_no_absolute_path_is_stored_and_a_result_and_its_index_move_with_the_base(clip, data, tmp_path):
