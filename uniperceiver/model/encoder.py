@@ -66,7 +66,8 @@ class Encoder(nn.Module):
         self.connector = build_connector(config) if config.image.connector else None
         towers = {config.tower_name(modality): modality for modality in config.modalities_in(config.depth)}
         self.heads = nn.ModuleDict({name: build_head(config, modality) for name, modality in towers.items()})
-        self.output_words = nn.Parameter(torch.zeros_like(self.embeddings.text.words)) if config.text.untied else None
+        # `zeros_like` on the meta device would import sympy, which slows every start.
+        self.output_words = nn.Parameter(torch.zeros(self.embeddings.text.words.shape)) if config.text.untied else None
         self.group: comm.Group = None
         """Where weights are split over ranks, those that must all make each pass, with or without rows."""
         self.prepared = Prepared(self)
