@@ -29,7 +29,6 @@ from uniperceiver.run.build_solver import build_solver_config
 from uniperceiver.run.dry_run import dry_run
 from uniperceiver.run.train import build
 from uniperceiver.training.loader import load_steps
-from uniperceiver.training.saving import ModelSaver
 from uniperceiver.training.step import train_step
 from uniperceiver.training.trainer import Trainer
 
@@ -63,11 +62,7 @@ def measure(config: CfgNode) -> dict[str, int]:
     sharded, processor, tasks = build(config, device=torch.device("cpu"))
     model = sharded.model
     trainer = Trainer(
-        sharded,
-        tasks,
-        build_solver_config(config, model.config, tasks),
-        Path(config.OUTPUT_DIR),
-        ModelSaver(sharded, processor),
+        sharded, tasks, build_solver_config(config, model.config, tasks), Path(config.OUTPUT_DIR), processor
     )
     # A long run ends up with moments for every expert, not only for those that its first steps choose.
     for part in sharded.parts.values():
@@ -119,12 +114,13 @@ def write_data(folder: Path) -> None:
 
 
 def estimated(config: CfgNode, ranks: int) -> dict[str, Any]:
-    first = dry_run(config, ranks).estimate.ranks[0]
+    first = dry_run(config, ranks)["ranks"][0]
+    memory, traffic = first["estimated_memory_bytes"], first["estimated_traffic_bytes"]
     return {
-        "sent": sum(first.traffic.values()),
-        "weights": first.memory["weights"],
-        "optimizer": first.memory["optimizer"],
-        "sent_by_kind": {kind: size for kind, size in first.traffic.items() if size},
+        "sent": traffic.pop("total"),
+        "weights": memory["weights"],
+        "optimizer": memory["optimizer"],
+        "sent_by_kind": {kind: size for kind, size in traffic.items() if size},
     }
 
 

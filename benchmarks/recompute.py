@@ -24,8 +24,8 @@ from uniperceiver import UniPerceiver
 from uniperceiver.inference.devices import pick_device, pick_dtype
 from uniperceiver.model import ExpertConfig, ModelConfig, captions
 from uniperceiver.parallel import Mesh, Recompute, parallelize
-from uniperceiver.parallel.estimate import Setup, Workload, estimate
 from uniperceiver.segments import Batch, Segment
+from uniperceiver.training.estimate import Setup, Workload, estimate
 from uniperceiver.training.precision import autocast
 
 MODES = {"none": Recompute(), "activation": Recompute(activations=-1), "block": Recompute(blocks=-1)}
@@ -67,7 +67,8 @@ def measure(
 ) -> dict[str, Any]:
     with torch.device("meta"):
         model = UniPerceiver(config).train()
-    guess = estimate(model, [Workload.of(model, batch)], Setup(recompute=recompute, dtype=dtype)).ranks[0].memory
+    first = estimate(model, [Workload.of(model, batch)], Setup(recompute=recompute, dtype=dtype))["ranks"][0]
+    guess = first["estimated_memory_bytes"]
     parallelize(model, Mesh(device=device), recompute=recompute)
     batch, existing = batch.to(device), []
     for parameter in model.parameters():

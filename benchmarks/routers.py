@@ -24,7 +24,6 @@ from uniperceiver.run.build_solver import build_solver_config
 from uniperceiver.run.train import build
 from uniperceiver.tasks.visuals import VisualLoader
 from uniperceiver.training.loader import load_steps
-from uniperceiver.training.saving import ModelSaver
 from uniperceiver.training.trainer import Trainer
 
 STEPS, SAMPLES = 20, 64
@@ -88,9 +87,7 @@ def workloads(run: Path, data_root: str) -> tuple[Callable[[], object], Callable
     overrides = ["DATA_ROOT", data_root, "SOLVER.BASE_LR", "1e-6", "MODEL.WEIGHTS", str(run), "MODEL.DEVICE", "cpu"]
     config = load_config(run / "config.yaml", overrides)
     sharded, processor, tasks = build(config)
-    trainer = Trainer(
-        sharded, tasks, build_solver_config(config, sharded.model.config, tasks), run, ModelSaver(sharded, processor)
-    )
+    trainer = Trainer(sharded, tasks, build_solver_config(config, sharded.model.config, tasks), run, processor)
     sharded.model.train()
     pools = [Pool(entry.name, len(entry.train), entry.batch_size, entry.weight) for entry in tasks]
     steps, model = cycle(list(load_steps(tasks, plans(pools, 0, 0, 0, STEPS), 0, 0))), build(config)[0].model

@@ -38,15 +38,12 @@ def reseed(*key: object, device: torch.device | None = None) -> None:
 @contextmanager
 def seeded(*key: object, device: torch.device | None = None) -> Iterator[None]:
     """Seed the ambient generators, and restore them afterwards, which takes much longer than seeding."""
-    cpu_state = torch.get_rng_state()
-    device_state = torch.get_device_module(device).get_rng_state(device) if _has_generator(device) else None
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    reseed(*key, device=device)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(cpu_state)
-        if device_state is not None:
-            torch.get_device_module(device).set_rng_state(device_state, device)
+    own = [device] if device is not None and _has_generator(device) else []
+    with torch.random.fork_rng(own, device_type=own[0].type if own else "cpu"):
+        reseed(*key, device=device)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

@@ -1,5 +1,6 @@
 """Every layout gives one process's loss, raw gradients and clipping norm."""
 
+import copy
 import math
 import os
 from itertools import islice
@@ -18,7 +19,6 @@ from uniperceiver.parallel.parts import holding
 from uniperceiver.run.build_solver import build_solver_config
 from uniperceiver.run.train import build
 from uniperceiver.training.loader import load_steps
-from uniperceiver.training.saving import ModelSaver
 from uniperceiver.training.solver import Solver, SolverConfig
 from uniperceiver.training.step import train_step
 from uniperceiver.training.trainer import Trainer
@@ -34,21 +34,26 @@ def slow(*values):
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
+def whole_gradients(sharded):
+    """On rank 0, of the parameters that have one on any rank."""
+    own = {name: part for name, part in sharded.parts.items() if part.value.grad is not None}
+    present = set().union(*comm.gather_results(set(own), comm.world()))
+    gradients = copy.copy(sharded)
+    gradients.parts = {name: part._replace(value=part.value.grad) for name, part in own.items()}
+    gradients.shapes = {name: shape for name, shape in sharded.shapes.items() if name in present}
+    return gradients.gather()
+
+
 def two_steps(data, folder, overrides, tasks=TASKS):
     """For each step the loss, the norm and the raw gradients; and the number of values that this rank stores."""
     config = projects.configure(data, folder / str(comm.rank(comm.world())), tasks, f"{BASE} {overrides}")
     sharded, processor, tasks = build(config, device=torch.device("cpu"))
     model = sharded.model
-    trainer, steps = (
-        Trainer(
-            sharded, tasks, build_solver_config(config, model.config, tasks), folder, ModelSaver(sharded, processor)
-        ),
-        [],
-    )
+    trainer, steps = Trainer(sharded, tasks, build_solver_config(config, model.config, tasks), folder, processor), []
     update = trainer.solver.update
 
     def record(*arguments, **options):
-        steps.append({name: each.clone() for name, each in sharded.gather(gradients=True).items()})
+        steps.append({name: each.clone() for name, each in whole_gradients(sharded).items()})
         update(*arguments, **options)
 
     trainer.solver.update = record

@@ -20,6 +20,7 @@ from uniperceiver.run.dry_run import dry_run
 
 ROOT = Path(__file__).parents[2]
 TASKS = ["caption", "retrieval"]
+MEMORY, TRAFFIC = "estimated_memory_bytes", "estimated_traffic_bytes"
 MODEL = "MODEL.HEADS 4 MOE.NUM_EXPERTS 4 MOE.LAYERS all SOLVER.TASKS_PER_STEP 0"
 
 
@@ -35,12 +36,12 @@ def test_counts_are_those_of_a_real_run(data, trained, tmp_path):
     found = dry_run(projects.configure(data, tmp_path, projects.TASKS))
     model = UniPerceiver.from_pretrained(trained)
     total = sum(each.numel() for each in model.parameters())
-    assert found.from_data and found.vocabulary == model.config.text.vocab_size
-    assert found.estimate.parameters == found.estimate.trainable_parameters == total
-    assert found.estimate.ranks[0].stored_parameters == projects.logged(trained.parent)[-1]["local_parameters"]
+    assert found["shapes_from"] == "data" and found["vocabulary"] == model.config.text.vocab_size
+    assert found["parameters"] == found["trainable_parameters"] == total
+    assert found["ranks"][0]["stored_parameters"] == projects.logged(trained.parent)[-1]["local_parameters"]
     # One layer has three experts in each of its four projections, and two of them are chosen.
-    assert total - found.estimate.active_parameters == 33 * (96 + 32 + 64) + 65 * 32
-    assert not any(found.estimate.ranks[0].traffic.values()) and not (tmp_path / "run").exists()
+    assert total - found["active_parameters"] == 33 * (96 + 32 + 64) + 65 * 32
+    assert not any(found["ranks"][0][TRAFFIC].values()) and not (tmp_path / "run").exists()
 
 
 LAYOUTS = [
@@ -61,9 +62,9 @@ def test_rank_0_stores_what_a_real_run_logs(data, tmp_path, plan):
     files = [projects.write_config(data, tmp_path / str(index), ["retrieval"]) for index in range(len(LAYOUTS))]
     on_ranks(2, train_each, files)
     for file, layout in zip(files, LAYOUTS, strict=True):
-        found = plan(layout, tasks=["retrieval"]).estimate
-        assert found.ranks[0].stored_parameters == projects.logged(file.parent)[0]["local_parameters"], layout
-        assert found.ranks[0].stored_parameters < found.parameters
+        found = plan(layout, tasks=["retrieval"])
+        assert found["ranks"][0]["stored_parameters"] == projects.logged(file.parent)[0]["local_parameters"], layout
+        assert found["ranks"][0]["stored_parameters"] < found["parameters"]
 
 
 def measure_each(configs):
@@ -76,10 +77,10 @@ def test_traffic_is_near_what_is_measured(data, tmp_path):
     layouts = [layout for layout in LAYOUTS if "SHARD" not in layout and "TENSOR" not in layout]
     configs = [projects.configure(data, tmp_path, TASKS, f"{MODEL} MODEL.WIDTH 128 {each}") for each in layouts]
     for config, measured in zip(configs, on_ranks(2, measure_each, configs)[0], strict=True):
-        first = dry_run(config).estimate.ranks[0]
-        assert first.memory["weights"] == measured["weights"]
-        assert first.memory["optimizer"] == pytest.approx(measured["optimizer"], rel=1e-3)
-        assert sum(first.traffic.values()) == pytest.approx(measured["sent"], rel=0.15)
+        first = dry_run(config)["ranks"][0]
+        assert first[MEMORY]["weights"] == measured["weights"]
+        assert first[MEMORY]["optimizer"] == pytest.approx(measured["optimizer"], rel=1e-3)
+        assert first[TRAFFIC]["total"] == pytest.approx(measured["sent"], rel=0.15)
 
 
 @pytest.mark.parametrize(
@@ -101,25 +102,25 @@ def test_activations_are_near_what_is_measured(router, tower):
 def test_only_token_traffic_grows_with_the_batch(plan):
     def sent(router, rows):
         overrides = f"PARALLEL.EXPERT 4 MOE.ROUTER {router} TASKS.classification.BATCH_SIZE {rows}"
-        return plan(overrides, tasks=["classification"]).estimate.ranks[0].traffic
+        return plan(overrides, tasks=["classification"])["ranks"][0][TRAFFIC]
 
     assert sent("attribute", 8) == sent("attribute", 800)
     assert sent("token", 800)["tokens"] > 10 * sent("token", 8)["tokens"] > 0
 
 
 def test_state_follows_what_is_trained(plan):
-    found = plan("MODEL.FREEZE [embeddings] SOLVER.EMA_DECAY 0.9", 3).estimate
-    memory, learning = found.ranks[0].memory, 4 * found.trainable_parameters
-    assert learning < memory["weights"] == 4 * found.parameters
+    found = plan("MODEL.FREEZE [embeddings] SOLVER.EMA_DECAY 0.9", 3)
+    memory, learning = found["ranks"][0][MEMORY], 4 * found["trainable_parameters"]
+    assert learning < memory["weights"] == 4 * found["parameters"]
     assert (memory["gradients"], memory["optimizer"], memory["ema"]) == (learning, 2 * learning, learning)
-    assert found.ranks[0].traffic["gradients"] == round(learning * 2 * 2 / 3)
+    assert found["ranks"][0][TRAFFIC]["gradients"] == round(learning * 2 * 2 / 3)
 
 
 def test_early_stages_hold_more_microbatches(plan):
     base = "MOE.ROUTER task MODEL.DEPTH 8 PARALLEL.PIPELINE 4 SOLVER.ACCUMULATE 8"
-    ranks = plan(base, 8, ["caption"]).estimate.ranks
-    assert [each.rank for each in ranks] == [0, 2, 4, 6]
-    merged = [each.memory["merged_weights"] for each in ranks]
+    ranks = plan(base, 8, ["caption"])["ranks"]
+    assert [each["rank"] for each in ranks] == [0, 2, 4, 6]
+    merged = [each[MEMORY]["merged_weights"] for each in ranks]
     assert merged[:3] == [count * merged[2] // 2 for count in (4, 3, 2)] and merged[2] > 0
 
 
@@ -165,14 +166,14 @@ def test_a_folder_with_a_run_needs_resume(trained):
     before = sorted(trained.rglob("*"))
     with pytest.raises(InputError, match="already holds a run"):
         dry_run(config)
-    assert dry_run(config, resume=True).from_data and sorted(trained.rglob("*")) == before
+    assert dry_run(config, resume=True)["shapes_from"] == "data" and sorted(trained.rglob("*")) == before
 
 
 def test_without_data_it_plans_from_the_keys(plan, tmp_path, caplog):
     # With four bytes for each of its parameters, this model would fit in no machine that runs tests.
     huge = "MODEL.WIDTH 16384 MODEL.DEPTH 12 TOKENIZER.VOCAB_SIZE 1000"
     found = plan(f"{huge} DATA_ROOT {tmp_path / 'nowhere'}", tasks=projects.TASKS)
-    assert not found.from_data and found.vocabulary == 1000 and found.estimate.parameters > 1e11
+    assert found["shapes_from"] == "keys" and found["vocabulary"] == 1000 and found["parameters"] > 1e11
     (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert "captions.jsonl" in warning and "Planning from the keys" in warning
 
@@ -199,7 +200,7 @@ def test_the_command(data, tmp_path, capsys, monkeypatch):
 @pytest.mark.slow
 def test_built_in_data_leaves_nothing(tmp_path):
     pytest.importorskip("sklearn")
-    assert dry_run(load_config("demo", ["OUTPUT_DIR", str(tmp_path / "run")])).from_data
+    assert dry_run(load_config("demo", ["OUTPUT_DIR", str(tmp_path / "run")]))["shapes_from"] == "data"
     assert not any(tmp_path.iterdir())
 
 

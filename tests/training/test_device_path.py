@@ -22,7 +22,6 @@ from uniperceiver.run.build_solver import build_solver_config
 from uniperceiver.run.train import build
 from uniperceiver.segments import Segment
 from uniperceiver.training.loader import load_steps
-from uniperceiver.training.saving import ModelSaver
 from uniperceiver.training.trainer import Trainer
 
 TASKS = ["caption", "retrieval", "classification", "vqa", "masked_words"]
@@ -32,9 +31,7 @@ def stepped(data, folder, overrides, device, steps=2):
     config = projects.configure(data, folder, TASKS, f"SOLVER.TASKS_PER_STEP 3 SOLVER.EMA_DECAY 0.9 {overrides}")
     sharded, processor, tasks = build(config, device=torch.device(device))
     model = sharded.model
-    trainer = Trainer(
-        sharded, tasks, build_solver_config(config, model.config, tasks), folder, ModelSaver(sharded, processor)
-    )
+    trainer = Trainer(sharded, tasks, build_solver_config(config, model.config, tasks), folder, processor)
     model.train()
     pools = [Pool(entry.name, len(entry.train), entry.batch_size, 1) for entry in tasks]
     for loaded in load_steps(tasks, plans(pools, 3, 0, 0, steps), 0, 0):

@@ -27,42 +27,30 @@ _PERTURBATION = 0.01
 _FAINT = 1e-7
 """Scales a top-1 token router, which then still spreads the tokens but gives each expert the probability 1 / E."""
 
-_PROJECTION = re.compile(r"(encoder\.blocks\.(\d+)\.towers\.shared\.(qkv|out|mlp\.up|mlp\.down))\.(weight|bias)")
-_MLP = re.compile(r"(encoder\.blocks\.\d+\.towers\.shared\.mlp)\.((?:up|norm|down)\.\w+)")
-
 
 def upcycle(weights: Mapping[str, Tensor], config: ModelConfig, seed: int = 0) -> dict[str, Tensor]:
     """`weights`, with each dense projection that has experts in `config` replaced by those experts and their gate.
 
     Everything else passes through. Outputs stay the same up to rounding, which `merge_in_half` makes coarser.
     """
-    expected = UniPerceiver.outline(config).roles
-    if config.experts.merges and config.experts.has_base:
-        new = {name: role for name, role in expected.items() if role.place == "gates" or role.expert is not None}
-        return {name: initial_value(config, name, role, seed) for name, role in new.items()} | dict(weights)
-    result: dict[str, Tensor] = {}
-    added = set()
-    single = config.experts.top_k == 1
-    for name, value in weights.items():
-        found = _PROJECTION.fullmatch(name)
-        if (copied := _MLP.fullmatch(name)) and f"{copied[1]}.experts.0.{copied[2]}" in expected:
-            gain = config.experts.num_experts if single and copied[2].startswith("down.") else 1
-            result |= {f"{copied[1]}.experts.{i}.{copied[2]}": gain * value for i in range(config.experts.num_experts)}
-            added |= {f"{copied[1]}.{part}." for part in ("router", "shared", "shared_gate")}
-            continue
-        if found is None or f"{found[1]}.experts.0.{found[4]}" not in expected:
-            result[name] = value
-            continue
-        stem, layer, part, kind = found.groups()
-        for index, expert in enumerate(_experts(value, config.experts, name, seed)):
-            result[f"{stem}.experts.{index}.{kind}"] = expert
-        own_gate = part == "mlp.down" and not config.experts.share_mlp_decision
-        added.add(f"encoder.gates.{layer}.{'mlp_down' if own_gate else 'mlp' if 'mlp' in part else 'attention'}.")
-    for name, like in expected.items():
-        if name.startswith(tuple(added)):
+    roles, experts, result = UniPerceiver.outline(config).roles, config.experts, dict(weights)
+    if experts.merges and experts.has_base:
+        new = {name: role for name, role in roles.items() if role.place == "gates" or role.expert is not None}
+        return {name: initial_value(config, name, role, seed) for name, role in new.items()} | result
+    single, layers = experts.top_k == 1, set()
+    for name, role in roles.items():
+        if role.expert == 0 and (dense := name.replace(".experts.0.", ".")) in weights:
+            value = result.pop(dense)
+            gain = experts.num_experts if single and role.part == "down" else 1
+            copies = (gain * value for _ in range(experts.num_experts))
+            for index, each in enumerate(copies if experts.by_token else _experts(value, experts, dense, seed)):
+                result[name.replace(".experts.0.", f".experts.{index}.")] = each
+            layers.add(role.layer)
+    for name, role in roles.items():
+        if role.layer in layers and re.search(r"^encoder\.gates\.|\.mlp\.(router|shared|shared_gate)\.", name):
             is_zero = name.endswith((".score.weight", ".mlp.shared.down.weight"))
             scale = _FAINT if single and name.endswith(".router.weight") else 1
-            result[name] = torch.zeros(like.shape) if is_zero else scale * initial_value(config, name, like, seed)
+            result[name] = torch.zeros(role.shape) if is_zero else scale * initial_value(config, name, role, seed)
     return result
 
 

@@ -11,7 +11,7 @@ from uniperceiver.cli.common import load_task_types
 from uniperceiver.cli.output import emit
 from uniperceiver.config import load_config
 from uniperceiver.errors import InputError
-from uniperceiver.run.dry_run import DryRun, dry_run
+from uniperceiver.run.dry_run import dry_run
 from uniperceiver.run.train import train as run_training
 
 _HEADING = """\
@@ -29,8 +29,7 @@ def train(options: argparse.Namespace) -> int:
         raise InputError(f"--num-gpus must be between 1 and 1024, not {options.num_gpus}.")
     config, task_types = load_config(options.config_file, options.overrides), load_task_types(options.plugin)
     if options.dry_run:
-        planned = dry_run(config, _world_size(options), resume=options.resume, task_types=task_types)
-        result = _as_json(planned)
+        result = dry_run(config, _world_size(options), resume=options.resume, task_types=task_types)
         emit(options.json, result, _as_text(result))
     elif options.num_gpus > 1 and "LOCAL_RANK" not in os.environ:
         return _launch(options)
@@ -68,30 +67,6 @@ def _world_size(options: argparse.Namespace) -> int | None:
     if not variable.isdecimal():
         raise InputError(f"WORLD_SIZE is {variable!r}, which is not a number of ranks. Unset it, or pass --world-size.")
     return int(variable)
-
-
-def _as_json(planned: DryRun) -> dict[str, Any]:
-    estimate, setup = planned.estimate, planned.setup
-    return {
-        "world_size": setup.world,
-        "data_ranks": setup.plan.data_ranks(setup.world),
-        "microbatches": setup.microbatches,
-        "precision": str(setup.dtype).removeprefix("torch."),
-        "shapes_from": "data" if planned.from_data else "keys",
-        "vocabulary": planned.vocabulary,
-        "parameters": estimate.parameters,
-        "trainable_parameters": estimate.trainable_parameters,
-        "active_parameters": estimate.active_parameters,
-        "ranks": [
-            {
-                "rank": each.rank,
-                "stored_parameters": each.stored_parameters,
-                "estimated_memory_bytes": each.memory | {"total": sum(each.memory.values())},
-                "estimated_traffic_bytes": each.traffic | {"total": sum(each.traffic.values())},
-            }
-            for each in estimate.ranks
-        ],
-    }
 
 
 def _as_text(result: Mapping[str, Any]) -> str:

@@ -2,8 +2,7 @@
 
 from uniperceiver.parallel.mesh import Mesh, joining_ranks, on_first, together
 from uniperceiver.parallel.parts import Region
-from uniperceiver.parallel.plan import Parallelism
-from uniperceiver.parallel.recompute import Recompute
+from uniperceiver.parallel.plan import Parallelism, Recompute
 from uniperceiver.parallel.sharded import ShardedModel, parallelize
 
 __all__ = ["Mesh", "Parallelism", "Recompute", "joining_ranks", "parallelize"]

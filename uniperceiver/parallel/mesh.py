@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -44,9 +44,9 @@ class Mesh:
         return self._groups[partition]
 
 
-def on_first(group: comm.Group, action: Callable[[], Result]) -> Result:
-    """Run `action` on the group's first rank. Every rank gets its result, or its error."""
-    return together(group, lambda: action() if comm.rank(group) == 0 else None)[0]  # type: ignore[return-value]
+def on_first(group: comm.Group, action: Callable[..., Result], *arguments: Any) -> Result:
+    """Run `action(*arguments)` on the group's first rank. Every rank gets its result, or its error."""
+    return together(group, lambda: action(*arguments) if comm.rank(group) == 0 else None)[0]  # type: ignore[return-value]
 
 
 def together(group: comm.Group, action: Callable[[], Result]) -> list[Result]:

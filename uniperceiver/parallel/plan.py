@@ -3,10 +3,13 @@
 import math
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from uniperceiver.errors import InputError
 from uniperceiver.model import ModelConfig
+
+Mode = Literal["block", "activation"] | None
+"""What a layer computes again in the backward pass."""
 
 
 class Coordinates(NamedTuple):
@@ -44,15 +47,19 @@ class Parallelism:
     """Whether ranks that all hold the whole model sum their gradients during the backward pass."""
 
     def uses_ddp(self, world: int) -> bool:
-        return self.overlap_gradients and world > 1 and max(self.expert, self.shard, self.pipeline, self.grid) == 1
+        return self.overlap_gradients and world > 1 and not self.splits_weights
 
     @property
     def grid(self) -> int:
-        return self.tensor[0] * self.tensor[1]
+        return math.prod(self.tensor)
 
     @property
     def splits_weights(self) -> bool:
         return max(self.expert, self.shard, self.grid, self.pipeline) > 1
+
+    @property
+    def fewest_ranks(self) -> int:
+        return self.pipeline * self.grid * math.lcm(self.expert, self.shard)
 
     def data_ranks(self, world: int) -> int:
         return world // (self.pipeline * self.grid)
@@ -102,8 +109,7 @@ class Parallelism:
             raise InputError(f"PARALLEL.TENSOR takes two numbers, such as [2, 1], not {list(self.tensor)}.")
         if min(self.expert, self.shard, self.pipeline, self.virtual_stages, *self.tensor, *self.stage_layers) < 1:
             raise InputError(f"Every size in a layout must be at least 1: {self}.")
-        within = math.lcm(self.expert, self.shard)
-        if world % (needed := self.pipeline * self.grid * within):
+        if world % (needed := self.fewest_ranks):
             keys = {"EXPERT": self.expert, "SHARD": self.shard, "PIPELINE": self.pipeline, "TENSOR": list(self.tensor)}
             given = " and ".join(f"PARALLEL.{key} {value}" for key, value in keys.items() if value not in (1, [1, 1]))
             raise InputError(
@@ -148,3 +154,23 @@ def _refuse(*rules: tuple[bool, str]) -> None:
     for broken, problem in rules:
         if broken:
             raise InputError(f"Impossible layout: {problem}.")
+
+
+@dataclass(frozen=True)
+class Recompute:
+    """Trades time for memory, by budgets of layers per stage, counted from its first. -1 is all."""
+
+    blocks: int = 0
+    activations: int = 0
+    """Of the layers after those, how many recompute only their MLP's activation."""
+    per_rank: bool = False
+    """Whether the virtual stages of a rank share one budget, taking turns."""
+
+    def modes(self, plan: Parallelism, depth: int) -> list[Mode]:
+        blocks, activations = (depth**2 if each < 0 else each for each in (self.blocks, self.activations))
+        modes: list[Mode] = []
+        for stage, layers in enumerate(plan.stages(depth)):
+            for place in range(len(layers)):
+                turn = place * plan.virtual_stages + stage // plan.pipeline if self.per_rank else place
+                modes.append("block" if turn < blocks else "activation" if turn < blocks + activations else None)
+        return modes

@@ -14,17 +14,18 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.layers.block import Branch
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model.roles import Role, initial_value
-from uniperceiver.moe import FusedExperts, TokenMoE
+from uniperceiver.moe import MLP, FusedExperts, TokenMoE
 from uniperceiver.parallel.data import replicate, shard_block, shard_root
 from uniperceiver.parallel.mesh import Mesh
 from uniperceiver.parallel.parts import Region, holding
-from uniperceiver.parallel.recompute import Recompute, apply_recompute
+from uniperceiver.parallel.plan import Recompute
 from uniperceiver.parallel.stages import RemoteBlock, relay_between_stages
 from uniperceiver.parallel.tensor import split_branch
 from uniperceiver.segments import to_device
@@ -62,15 +63,14 @@ def parallelize(
     each whole tensor; by default they are the model's own or, on the meta device, the initial ones for seed 0.
     """
     mesh, config, encoder = mesh or Mesh(device=model.device), model.config, model.encoder
-    plan, whole = mesh.plan, dict(model.named_parameters())
+    plan = mesh.plan
     plan.check_model(config)
     holdings = {name: holding(role, config, plan, mesh.rank, mesh.size) for name, role in model.roles.items()}
     holders = {same: mesh.group(*same) for same in dict.fromkeys(each.same for each in holdings.values())}
     experts, grid = mesh.group("stage", "x", "y", "expert_set"), mesh.group("stage", "data")
     x, y = mesh.group("stage", "data", "y"), mesh.group("stage", "data", "x")
-    shapes = {name: each.shape for name, each in whole.items()}
-    learning = [name for name, each in whole.items() if each.requires_grad]
-    del whole
+    shapes = {name: each.shape for name, each in model.named_parameters()}
+    learning = [name for name, each in model.named_parameters() if each.requires_grad]
     if plan.expert > 1 and not config.experts.rank:
         _check_experts_learn_alike(model.roles, set(learning))
 
@@ -95,7 +95,11 @@ def parallelize(
             if isinstance(module, Branch) and grid is not None:
                 split_branch(module, x, y, grid, plan.overlap)
         fill(layer)
-        apply_recompute(block, mode, communicates=mesh.size > 1)
+        if mode == "block":  # Stopping at the last saved tensor could leave ranks at different collectives.
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False, early_stop=mesh.size == 1)
+        for module in block.modules():
+            if mode == "activation" and isinstance(module, MLP):
+                module.recompute_activation = True
         if plan.shard > 1:
             shard_block(block, mesh)
     fill(None)
@@ -200,27 +204,24 @@ class ShardedModel:
             squares.index_copy_(0, to_device(torch.tensor(list(counted)), self.mesh.device), norms.square())
         return comm.all_reduce(squares, self.mesh.world)
 
-    def gather(self, scratch: Path | None = None, *, gradients: bool = False) -> dict[str, Tensor]:
-        """On rank 0 the whole weights, or the whole gradients that there are; on other ranks nothing.
+    def gather(self, scratch: Path | None = None) -> dict[str, Tensor]:
+        """On rank 0 the whole weights; on other ranks nothing.
 
         Tensors that have to be put together are backed by files in `scratch`, if it is given, rather than by memory.
         """
         mesh, gathered = self.mesh, {}
-        own = {name: part.value.grad if gradients else part.value for name, part in self.parts.items()}
-        present = comm.all_reduce_max([own.get(name) is not None for name in self.shapes], mesh.world)
-        for (name, shape), exists in zip(self.shapes.items(), present, strict=True):
+        for name, shape in self.shapes.items():
             first = holding(self.model.roles[name], self.model.config, mesh.plan, 0, mesh.size).stored
-            value = own.get(name)
-            if exists and (first is None or not first.is_whole):
+            if first is None or not first.is_whole:
                 total = torch.zeros(shape)
-                if value is not None and self.parts[name].is_first:
-                    self.parts[name].region.paste(value.detach().cpu(), total)
+                if (part := self.parts.get(name)) is not None and part.is_first:
+                    part.region.paste(part.value.detach().cpu(), total)
                 dist.reduce(total := total.to(mesh.device), 0)
-                value = total.cpu()
-                if scratch is not None and mesh.rank == 0:
-                    value = torch.from_file(str(scratch / name), True, total.numel()).view(shape).copy_(total)
-            if value is not None and mesh.rank == 0:
-                gathered[name] = value.detach()
+                if mesh.rank == 0:
+                    file = torch.from_file(str(scratch / name), True, total.numel()) if scratch else None
+                    gathered[name] = total.cpu() if file is None else file.view(shape).copy_(total)
+            elif mesh.rank == 0:
+                gathered[name] = self.parts[name].value.detach()
         return gathered
 
 

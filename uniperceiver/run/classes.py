@@ -120,5 +120,5 @@ def _encode(trainer: Trainer, task: Classification, records: Sequence[Record]) -
 def _set_vectors(trainer: Trainer, name: str, vectors: Tensor, named: Tensor) -> None:
     """A softmax ignores what all classes share. Leaving that to the names lets a new label compete with these."""
     change = vectors - named
-    trainer.solver.set_weight(classifier_weight(name), change - change.mean(dim=0))
+    trainer.solver.set_weights({classifier_weight(name): change - change.mean(dim=0)})
     trainer.evaluator.forget(but=())

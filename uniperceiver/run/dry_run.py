@@ -4,14 +4,13 @@ On a machine that does not have the data, records are made up from the tasks' ke
 """
 
 import logging
-import math
 import string
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
@@ -23,7 +22,6 @@ from uniperceiver.inference.devices import pick_device
 from uniperceiver.inference.evaluator import check_files
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import TaskCard
-from uniperceiver.parallel.estimate import Estimate, Setup, Workload, estimate
 from uniperceiver.run.architecture import fit_is_enough
 from uniperceiver.run.build_model import build_model
 from uniperceiver.run.build_solver import build_parallelism, build_recompute, build_solver_config
@@ -33,6 +31,7 @@ from uniperceiver.run.resuming import begin, check_resumable
 from uniperceiver.run.splits import read_splits
 from uniperceiver.seeding import seeded
 from uniperceiver.tasks import TASK_TYPES, Task, TaskData
+from uniperceiver.training.estimate import Setup, Workload, estimate
 from uniperceiver.training.parameters import check_trainable, parameter_groups
 from uniperceiver.training.precision import compute_dtype
 
@@ -49,25 +48,16 @@ ASSUMED = (
 logger = logging.getLogger(__name__)
 
 
-class DryRun(NamedTuple):
-    estimate: Estimate
-    setup: Setup
-    vocabulary: int
-    from_data: bool
-    """False if the data could not be read, and the shapes follow from the keys alone."""
-
-
 def dry_run(
     config: Config,
     world_size: int | None = None,
     *,
     resume: bool = False,
     task_types: Mapping[str, type[Task]] = TASK_TYPES,
-) -> DryRun:
-    """Plan `train(config)` on that many ranks; by default the fewest that its layout needs."""
+) -> dict[str, Any]:
+    """Plan `train(config)` on that many ranks, or the fewest that its layout needs. Returns what `--json` prints."""
     plan = build_parallelism(config)
-    fewest = plan.pipeline * math.prod(plan.tensor) * math.lcm(plan.expert, plan.shard)
-    world = fewest if world_size is None else world_size
+    world = plan.fewest_ranks if world_size is None else world_size
     if world < 1:
         raise InputError(f"The world size must be at least 1, not {world}.")
     plan.check_ranks(world)
@@ -92,19 +82,17 @@ def dry_run(
     solver, plan = build_solver_config(config, model.config, tasks), plan.for_model(model.config)
     plan.check_model(model.config)
     parameter_groups(model, solver.weight_decay, solver.layer_decay, solver.lr_factors)
-    setup = Setup(
-        plan,
-        world,
-        build_recompute(config),
-        solver.accumulate,
-        # The run may be meant for a device that this machine lacks.
-        compute_dtype(solver.precision, pick_device("cpu" if config.MODEL.DEVICE == "cpu" else None)),
-        joint=solver.negatives == "batch",
-        penalizes=bool(solver.balance_loss or solver.z_loss),
-        averages=bool(solver.ema_decay),
-        normalizes=solver.normalize_task_gradients,
-    )
-    return DryRun(estimate(model, workloads, setup), setup, len(processor.tokenizer), from_data)
+    # The run may be meant for a device that this machine lacks.
+    dtype = compute_dtype(solver.precision, pick_device("cpu" if config.MODEL.DEVICE == "cpu" else None))
+    return {
+        "world_size": world,
+        "data_ranks": plan.data_ranks(world),
+        "microbatches": solver.accumulate,
+        "precision": str(dtype).removeprefix("torch."),
+        "shapes_from": "data" if from_data else "keys",
+        "vocabulary": len(processor.tokenizer),
+        **estimate(model, workloads, Setup(plan, world, build_recompute(config), dtype, solver)),
+    }
 
 
 def _workloads(model: UniPerceiver, tasks: Sequence[TaskData], per_step: int, seed: int) -> list[Workload]:

@@ -21,7 +21,7 @@ from uniperceiver.run.setup import SETUP
 from uniperceiver.run.splits import builtin_data, write_builtin_data
 from uniperceiver.training.guards import exclusive
 from uniperceiver.training.resume import is_checkpoint, list_checkpoints
-from uniperceiver.training.saving import SCRATCH
+from uniperceiver.training.trainer import SCRATCH
 
 MODELS = ("model", "best")
 

@@ -52,7 +52,6 @@ from uniperceiver.training.image_cache import cache_images
 from uniperceiver.training.loader import default_workers
 from uniperceiver.training.parameters import check_trainable
 from uniperceiver.training.precision import compute_dtype
-from uniperceiver.training.saving import ModelSaver
 from uniperceiver.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -127,7 +126,8 @@ def _build_trainer(
         tasks,
         solver,
         folder,
-        ModelSaver(sharded, processor, base_folder(config, start.folder, sharded.shapes)),
+        processor,
+        base_folder(config, start.folder, sharded.shapes),
         seed=config.SEED,
         workers=default_workers(device) if config.DATALOADER.NUM_WORKERS is None else config.DATALOADER.NUM_WORKERS,
         max_bad_files=config.DATALOADER.MAX_BAD_FILES,
@@ -161,7 +161,7 @@ def _start(
         on_first(world, lambda: keep_finished_models(folder))
     if not (was_finished and trainer.is_done) or not on_first(world, (folder / "config.yaml").exists):
         on_first(world, lambda: write_config(config, folder))
-        on_first(world, lambda: write_setup(folder, trainer.model.config, trainer.saver.processor, digests))
+        on_first(world, lambda: write_setup(folder, trainer.model.config, trainer.processor, digests))
     return before, doubts
 
 
@@ -175,7 +175,7 @@ def _finish(config: Config, trainer: Trainer, before: Scores, start: Path | None
     calibrate(trainer, start)
     calibrate_classes(trainer)
     remember_pictures(trainer)
-    trainer.saver.save(folder / "model")
+    trainer.save_model(folder / "model")
     report_best(trainer)
     scores = trainer.evaluator.write_scores(tasks, folder, trainer.model_step)
     on_first(comm.world(), lambda: write_card(config, trainer, scores))

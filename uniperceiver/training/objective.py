@@ -50,14 +50,13 @@ class Objective:
         self.microbatches: Sequence[Batch] = self.batch.split(config.accumulate)
         predictions = batch.predictions if batch.whole is None else batch.whole.predictions
         self.shares = [part.predictions / max(predictions, 1) for part in self.microbatches]
-        self.is_joint = config.negatives == "batch"
         self.routed = sum(map(self.model.config.has_experts, range(self.model.config.depth)))
         self.total = torch.zeros((), device=self.mesh.device)
         self.loads: dict[int, list[Load]] = {}
         self.first_choices: dict[int, Tensor] = {}
         self.feature_gradients: list[tuple[Tensor, ...]] = []
-        counts_tokens = self.model.config.experts.by_token and bool(config.balance_loss or config.z_loss)
-        if len(self.microbatches) > 1 and self.is_joint and (batch.paired or counts_tokens):
+        counts_tokens = self.model.config.experts.by_token and config.penalizes
+        if len(self.microbatches) > 1 and config.is_joint and (batch.paired or counts_tokens):
             self._cache_gradients()
 
     @contextmanager
@@ -83,10 +82,9 @@ class Objective:
         if self.batch.paired:
             inputs = [each.inputs.requires_grad_() for each in found]
             targets = [each.targets.requires_grad_() for each in found if each.targets is not None]
+            joined = found[0]._replace(inputs=torch.cat(inputs), targets=torch.cat(targets))
             with autocast(self.mesh.device, self.dtype):
-                loss = self._record(
-                    self._paired_loss(found[0]._replace(inputs=torch.cat(inputs), targets=torch.cat(targets)))
-                )
+                loss = self._record(self._paired_loss(joined))
             loss.backward()
             self.feature_gradients = [(a.grad, b.grad) for a, b in zip(inputs, targets, strict=True)]  # type: ignore[misc]
 
@@ -98,7 +96,7 @@ class Objective:
         if self.feature_gradients:
             pairs = zip(outputs, self.feature_gradients[index], strict=True)
             return balance + sum((output.float() * gradient).sum() for output, gradient in pairs)
-        if part.paired and self.is_joint:
+        if part.paired and self.config.is_joint:
             return balance + self._record(self._paired_loss(features))
         if not share:  # With no rows it has no loss, but its backward pass must still meet those of other ranks.
             return balance + 0 * sum(output.float().sum() for output in outputs)
@@ -120,7 +118,7 @@ class Objective:
         for layer, load in self._counted(index, loads, target_loads).items():
             self.loads.setdefault(layer, []).append(load.detach())
             first, share = load.first, self.shares[index]
-            if self.is_joint:
+            if self.config.is_joint:
                 first = self.first_choices[layer] if self.first_choices else comm.all_reduce(first, self.mesh.data)
                 share = 1
             with full_precision(self.mesh.device):
@@ -133,7 +131,7 @@ class Objective:
 
     def _counted(self, index: int, loads: Mapping[int, Load], target_loads: Mapping[int, Load]) -> dict[int, Load]:
         """Targets that every microbatch encodes, such as class names, count once over all of them."""
-        share = self.shares[index] if self.is_joint and not self.batch.paired else 1.0
+        share = self.shares[index] if self.config.is_joint and not self.batch.paired else 1.0
         sides = loads, {layer: load.scaled(share) for layer, load in target_loads.items()}
         layers = sorted({*loads, *target_loads})
         return {layer: Load.total([side[layer] for side in sides if layer in side]) for layer in layers}

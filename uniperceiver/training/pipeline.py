@@ -1,14 +1,14 @@
 """Running the microbatches of a batch forwards and backwards through a pipeline of ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from uniperceiver import comm
 from uniperceiver.model.encoder import Pass
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.segments import Batch
@@ -40,7 +40,7 @@ class Pipeline:
         self.objective = objective
         first = [torch.zeros(count, 1, device=device)] if self.mesh.at.stage == 0 else []
         self.schedules[objective.name, count][1].step(
-            *first, target=torch.zeros(count), index=torch.arange(count), return_outputs=False
+            *first, target=torch.zeros(count), microbatch=torch.arange(count), return_outputs=False
         )
         self.objective = None
 
@@ -51,21 +51,15 @@ class Pipeline:
             inside = 0 < boundary < len(self.stages)
             return torch.empty(1, size if inside else 1, device="meta", requires_grad=boundary > 0)
 
-        stages = [
-            PipelineStage(
-                _Stage(lambda received, index, stage=stage: self._forward(stage, received, int(index), size)),  # type: ignore[misc]
-                stage,
-                len(self.stages),
-                self.mesh.device,
-                input_args=(example(stage),),
-                output_args=(example(stage + 1),),
-                group=self.group,
-            )
-            for stage in range(self.mesh.at.stage, len(self.stages), comm.size(self.group))
-        ]
-        if len(stages) == 1:
-            return Schedule1F1B(stages[0], count, loss_fn=_as_loss, scale_grads=False)
-        return ScheduleInterleaved1F1B(list(stages), count, loss_fn=_as_loss, scale_grads=False)
+        def build(stage: int) -> PipelineStage:
+            module: Any = nn.Module()
+            module.forward = partial(self._forward, stage, size)
+            examples = (example(stage),), (example(stage + 1),)
+            return PipelineStage(module, stage, len(self.stages), self.mesh.device, *examples, group=self.group)
+
+        own = [build(stage) for stage in range(self.mesh.at.stage, len(self.stages), self.mesh.plan.pipeline)]
+        schedule: Any = partial(Schedule1F1B, own[0]) if len(own) == 1 else partial(ScheduleInterleaved1F1B, list(own))
+        return schedule(count, loss_fn=lambda output, _: output.sum(), scale_grads=False)
 
     def _begin(self, batch: Batch, stage: int) -> list[Pass]:
         """The passes in the shapes in which they reach a stage."""
@@ -75,8 +69,8 @@ class Pipeline:
         is_past_connector = encoder.connector is not None and self.stages[stage].start > first_text
         return [encoder.connect(each) for each in passes] if is_past_connector else passes
 
-    def _forward(self, stage: int, received: Tensor, index: int, size: int) -> Tensor:
-        objective, encoder = self.objective, self.model.encoder
+    def _forward(self, stage: int, size: int, received: Tensor, microbatch: Tensor) -> Tensor:
+        objective, encoder, index = self.objective, self.model.encoder, int(microbatch)
         assert objective is not None
         batch = objective.microbatches[index]
         with objective.scope(index, stage):
@@ -85,17 +79,12 @@ class Pipeline:
                 passes = self._begin(batch, stage)
             passes = _with_states(passes, received[0, 1:]) if stage else passes
             passes = [encoder.advance(each, routing, layers=self.stages[stage]) for each in passes]
-            total = received[0, 0] + objective.router_loss(
-                index, passes[0].loads, passes[1].loads if passes[1:] else {}
-            )
+            target_loads = passes[1].loads if passes[1:] else {}
+            total = received[0, 0] + objective.router_loss(index, passes[0].loads, target_loads)
             if stage == len(self.stages) - 1:
                 return (total + objective.loss(index, self.model.features(passes, routing.balance))).view(1, 1)
         sent = torch.cat([total[None], *(x.flatten() for x in _states(passes))])
         return F.pad(sent, (0, size - len(sent)))[None].requires_grad_()
-
-
-def _as_loss(output: Tensor, _: Tensor) -> Tensor:
-    return output.sum()
 
 
 def _states(passes: Sequence[Pass]) -> list[Tensor]:
@@ -108,12 +97,3 @@ def _with_states(passes: Sequence[Pass], flat: Tensor) -> list[Pass]:
     return [
         replace(each, states=[None if x is None else next(parts).view(x.shape) for x in each.states]) for each in passes
     ]
-
-
-class _Stage(nn.Module):
-    def __init__(self, run: Callable[[Tensor, Tensor], Tensor]) -> None:
-        super().__init__()
-        self.run = run
-
-    def forward(self, received: Tensor, index: Tensor) -> Tensor:
-        return self.run(received, index)

@@ -68,21 +68,20 @@ class CheckpointWriter:
     """Saves for all ranks of `group` together. In the `background`, the group must be used for nothing else."""
 
     def __init__(self, folder: Path, group: comm.Group = None, *, background: bool = False) -> None:
-        self.folder, self.group, self.background = folder, group, background
+        self.folder, self.group = folder, group
+        self._thread = ThreadPoolExecutor(1) if background else None
         self._pending: Future[None] | None = None
 
     def save(self, step: int, parts: Parts, values: dict[str, Any]) -> None:
         self.close()
-        if not self.background:
+        if self._thread is None:
             self._write(step, parts, values)
             return
         copies = {
             kind: {name: (value.detach().to("cpu", copy=True), region) for name, (value, region) in some.items()}
             for kind, some in parts.items()
         }
-        thread = ThreadPoolExecutor(1)
-        self._pending = thread.submit(self._write, step, copies, values)
-        thread.shutdown(wait=False)
+        self._pending = self._thread.submit(self._write, step, copies, values)
 
     def close(self) -> None:
         """Wait until the last checkpoint is whole on the disk. Raises what kept it from being so."""
@@ -124,7 +123,7 @@ class CheckpointWriter:
 
 def load_checkpoint(folder: Path, group: comm.Group = None) -> Checkpoint | None:
     """The newest whole checkpoint, or None if there has been none. The ranks of `group` share the checking."""
-    stored = on_first(group, lambda: list_checkpoints(folder))
+    stored = on_first(group, list_checkpoints, folder)
     for path in reversed(stored):
         try:
             return read_checkpoint(path, group)

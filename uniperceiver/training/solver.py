@@ -55,6 +55,14 @@ class SolverConfig:
     patience: int = 0
     best_by: BestBy = "score"
 
+    @property
+    def is_joint(self) -> bool:
+        return self.negatives == "batch"
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.balance_loss or self.z_loss)
+
     def learning_rate(self, step: int) -> float:
         """Linear warm-up, then a cosine that would reach `min_lr` one step after the last. Steps count from 1."""
         if step <= self.warmup_iters:
@@ -82,11 +90,8 @@ class Solver:
         self.sharded, self.config, device = sharded, config, sharded.mesh.device
         self.parameters = {name: sharded.parts[name].value for name in sharded.trainable if name in sharded.parts}
         self.dtype = compute_dtype(config.precision, device)
-        if (
-            self.dtype == torch.bfloat16
-            and sharded.model.config.experts.stages
-            and not sharded.mesh.plan.splits_weights
-        ):
+        adapts = sharded.model.config.experts.stages
+        if adapts and self.dtype == torch.bfloat16 and not sharded.mesh.plan.splits_weights:
             sharded.model.encoder.prepared.narrow()
         self.lamb_steps = 0
         """LAMB has one count for all parameters, where AdamW has one for each."""
@@ -161,15 +166,12 @@ class Solver:
     def keep_average(self) -> None:
         self._assign(self.average)
 
-    def load_weights(self, whole: Mapping[str, Tensor]) -> None:
-        self._assign({name: self.sharded.parts[name].region.cut(whole[name]) for name in self.parameters})
-
-    def set_weight(self, name: str, whole: Tensor) -> None:
-        """Its moving average starts from there too."""
-        if name in self.parameters:
-            self._assign({name: self.sharded.parts[name].region.cut(whole)})
-        if name in self.average:
-            self.average[name] = self.parameters[name].detach().clone()
+    def set_weights(self, whole: Mapping[str, Tensor]) -> None:
+        """Those of them that this rank trains. Their moving averages start from there too."""
+        for name in self.parameters.keys() & whole.keys():
+            self._assign({name: self.sharded.parts[name].region.cut(whole[name])})
+            if name in self.average:
+                self.average[name].copy_(self.parameters[name].detach())
 
     @torch.no_grad()
     def _assign(self, values: Mapping[str, Tensor]) -> None:

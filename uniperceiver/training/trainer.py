@@ -1,19 +1,23 @@
 """The one training loop."""
 
 import logging
+import shutil
 import time
 from collections.abc import Collection, Sequence
 from contextlib import closing, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from uniperceiver import comm
 from uniperceiver.data.sampling import plans
 from uniperceiver.errors import InputError
+from uniperceiver.files import atomic_folder
 from uniperceiver.inference.evaluator import Evaluator
 from uniperceiver.loading import storage
 from uniperceiver.loading.locating import lineage
-from uniperceiver.parallel import ShardedModel
+from uniperceiver.loading.processor import UniPerceiverProcessor
+from uniperceiver.model import evaluating
+from uniperceiver.parallel import ShardedModel, on_first
 from uniperceiver.progress import ProgressBar
 from uniperceiver.tasks import Cache, TaskData
 from uniperceiver.training.guards import Interrupted, deferred_signals
@@ -22,42 +26,42 @@ from uniperceiver.training.logs import GateLog, MetricsLog
 from uniperceiver.training.pipeline import Pipeline
 from uniperceiver.training.precision import allowing_tf32
 from uniperceiver.training.resume import CheckpointWriter, load_checkpoint
-from uniperceiver.training.saving import ModelSaver
 from uniperceiver.training.solver import Solver, SolverConfig, steps_per_epoch
 from uniperceiver.training.step import train_step
 from uniperceiver.training.tally import Progress, Tally, check_not_diverged, warn_of_unreached_weights
 from uniperceiver.training.validation import record_validation, validate
 
+SCRATCH = ".gathering"
+"""The folder in which the tensors that are split over ranks are put together."""
+
 logger = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class Trainer:
     """Trains a model on tasks, on every rank under any layout, writing the log and the checkpoints into `folder`.
 
-    Args:
-        saver: writes `best/` whenever validation has a new best. Training ends with those weights.
-        identity: stands for everything that a checkpoint assumes and does not store, such as the tokenizer.
+    It writes `best/` whenever validation has a new best, and training ends with those weights.
     """
 
-    def __init__(
-        self,
-        sharded: ShardedModel,
-        tasks: Sequence[TaskData],
-        config: SolverConfig,
-        folder: Path,
-        saver: ModelSaver,
-        *,
-        seed: int = 0,
-        workers: int = 0,
-        max_bad_files: int = 0,
-        cache: Cache | None = None,
-        identity: str = "",
-    ) -> None:
-        self.sharded, self.model, self.mesh = sharded, sharded.model, sharded.mesh
-        self.tasks, self.config, self.folder = {data.name: data for data in tasks}, config, folder
-        self.seed, self.workers, self.max_bad_files = seed, workers, max_bad_files
-        self.cache, self.saver, self.identity = cache or Cache(), saver, identity
-        self.evaluator = Evaluator(sharded, cache)
+    sharded: ShardedModel
+    data: Sequence[TaskData]
+    config: SolverConfig
+    folder: Path
+    processor: UniPerceiverProcessor
+    base: Path | None = None
+    """A model folder that saved models refer to for the weights that have not changed."""
+    seed: int = 0
+    workers: int = 0
+    max_bad_files: int = 0
+    cache: Cache = field(default_factory=Cache)
+    identity: str = ""
+    """Stands for everything that a checkpoint assumes and does not store, such as the tokenizer."""
+
+    def __post_init__(self) -> None:
+        sharded, tasks, config, folder = self.sharded, self.data, self.config, self.folder
+        self.model, self.mesh, self.tasks = sharded.model, sharded.mesh, {data.name: data for data in tasks}
+        self.evaluator = Evaluator(sharded, self.cache)
         self.validates = config.eval_period > 0 and any(data.val for data in tasks)
         self.solver, self.step = Solver(sharded, config), 0
         self.model_step = 0
@@ -106,13 +110,13 @@ class Trainer:
         self.model_step = self.step
         keeps_best = config.patience or not progress.keeps_last
         if keeps_best and progress.best_step is not None and progress.best_step != self.step:
-            self.solver.load_weights(storage.read(lineage(self.folder / "best")).weights)
+            self.solver.set_weights(storage.read(lineage(self.folder / "best")).weights)
             self.model_step = progress.best_step
         else:
             check_not_diverged(self.solver, progress, self.step)
 
     def _take_steps(self) -> None:
-        config, tasks = self.config, [data for data in self.tasks.values() if data.train]
+        config, tasks = self.config, [data for data in self.data if data.train]
         pools = [data.pool for data in tasks]
         remaining = plans(pools, config.tasks_per_step, self.seed, self.step, config.max_iter)
         began, undrawn = time.monotonic() - self.progress.seconds, {data.name for data in tasks}
@@ -181,22 +185,21 @@ class Trainer:
     def _mostly_bad(self) -> bool:
         """A small set can be all but unreadable and still stay under the limit."""
         bad, limit = set(self.progress.bad_files), 2 * self.max_bad_files
-        small = [data.train for data in self.tasks.values() if 0 < len(data.train) <= limit]
+        small = [data.train for data in self.data if 0 < len(data.train) <= limit]
         return any(2 * sum(str(record.file) in bad for record in records) > len(records) for records in small)
 
     def _validate(self) -> dict[str, float]:
-        tasks = list(self.tasks.values())
         with self.solver.averaged():
-            scores = validate(self.evaluator, tasks, self.step, self.solver.dtype, self.config.best_by)
-            if record_validation(self.progress, tasks, self.step, scores, self.config):
-                self.saver.save(self.folder / "best")
+            scores = validate(self.evaluator, self.data, self.step, self.solver.dtype, self.config.best_by)
+            if record_validation(self.progress, self.data, self.step, scores, self.config):
+                self.save_model(self.folder / "best")
         self.evaluator.forget(but=(self.step, self.progress.best_step))
         return {f"val/{name}/{metric}": value for name in scores for metric, value in scores[name].items()}
 
     def _log(self, log: MetricsLog | None, bar: ProgressBar, scores: dict[str, float]) -> None:
         self.tally.read()
         config, stored = self.config, sum(part.value.numel() for part in self.sharded.parts.values())
-        epoch = self.step / steps_per_epoch(list(self.tasks.values()), config.tasks_per_step)
+        epoch = self.step / steps_per_epoch(self.data, config.tasks_per_step)
         values = self.tally.last | {"lr": config.learning_rate(self.step), "epoch": epoch, "local_parameters": stored}
         # Gates that start tied, as those of whole experts added to a dense model do, need time to come apart.
         gates = self.gate_log.values(warn=self.is_done or 4 * self.step >= config.max_iter)
@@ -213,6 +216,23 @@ class Trainer:
         if log is not None:
             log.sync()
         parts, solver = self.solver.state()
-        self.writer.save(
-            self.step, parts, {"solver": solver, "progress": asdict(self.progress), "identity": self.identity}
-        )
+        values = {"solver": solver, "progress": asdict(self.progress), "identity": self.identity}
+        self.writer.save(self.step, parts, values)
+
+    def save_model(self, path: Path) -> None:
+        """As a model folder."""
+
+        def write(stored: storage.Stored) -> None:
+            with atomic_folder(path) as temporary:
+                storage.write(temporary, stored, self.base)
+                self.processor.save_pretrained(temporary)
+
+        with evaluating(self.model):
+            vocabularies = self.sharded.call(self.model.vocabularies.current)
+        scratch, world = path.with_name(SCRATCH), self.mesh.world
+        on_first(world, lambda: scratch.mkdir(exist_ok=True))
+        try:  # Nothing may keep the weights, since a file that is still mapped cannot be removed on NFS or Windows.
+            on_first(world, write, storage.Stored(self.model.config, self.sharded.gather(scratch), vocabularies))
+        finally:
+            if self.mesh.rank == 0:
+                shutil.rmtree(scratch, ignore_errors=True)

@@ -12,9 +12,9 @@ from torch import Tensor
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model.roles import Role
 from uniperceiver.parallel.parts import holding
-from uniperceiver.parallel.plan import Parallelism
-from uniperceiver.parallel.recompute import Recompute
+from uniperceiver.parallel.plan import Parallelism, Recompute
 from uniperceiver.segments import Batch, Modality, Route, Segment
+from uniperceiver.training.solver import SolverConfig
 
 FLOAT = 4
 """The bytes of a weight, a gradient, or a value of the residual stream, under every precision."""
@@ -90,15 +90,8 @@ class Setup:
     plan: Parallelism = Parallelism()
     world: int = 1
     recompute: Recompute = Recompute()
-    microbatches: int = 1
     dtype: torch.dtype = torch.float32
-    joint: bool = True
-    """Whether negatives and balance are taken over the whole batch."""
-    penalizes: bool = False
-    """Whether there is a balance loss or a z-loss."""
-    averages: bool = False
-    normalizes: bool = False
-    """Whether each task's gradient is summed and scaled on its own."""
+    solver: SolverConfig = SolverConfig()
 
 
 class Held(NamedTuple):
@@ -163,7 +156,7 @@ class Share:
 
     def rows(self, work: Workload) -> float:
         """In one microbatch."""
-        return work.rows / self.data_ranks / self.setup.microbatches
+        return work.rows / self.data_ranks / self.setup.solver.accumulate
 
     def spans(self, work: Workload) -> list[tuple[SpanShape, float]]:
         """With their sequences in one microbatch. Unless targets are paired, every microbatch encodes them all."""

@@ -2,21 +2,23 @@
 
 from collections.abc import Sequence
 
-from uniperceiver.parallel.estimate.workload import FLOAT, Share, Visit, Workload
-from uniperceiver.parallel.recompute import Mode
+from uniperceiver.parallel.plan import Mode
+from uniperceiver.training.estimate.workload import FLOAT, Share, Visit, Workload
 
 
 def memory(share: Share, workloads: Sequence[Workload]) -> dict[str, float]:
-    setup = share.setup
+    """By kind, for the task that needs most. They do not all peak at the same moment."""
+    setup, solver = share.setup, share.setup.solver
     learning = FLOAT * sum(each.stored for each in share.held if each.learns)
     # A schedule lives as long as the run, with a buffer for each microbatch that comes in from either side.
-    buffers = share.neighbours * setup.microbatches * sum(map(share.buffer, workloads))
+    buffers = share.neighbours * solver.accumulate * sum(map(share.buffer, workloads))
     return {
         "weights": FLOAT * sum(each.stored for each in share.held),
-        "gradients": learning * (1 + (setup.normalizes and sum(work.chance for work in workloads) > 1.5)),
+        "gradients": learning
+        * (1 + (solver.normalize_task_gradients and sum(work.chance for work in workloads) > 1.5)),
         "gradient_buckets": learning * setup.plan.uses_ddp(setup.world),
         "optimizer": 2 * learning,
-        "ema": learning * setup.averages,
+        "ema": learning * bool(solver.ema_decay),
         "gathered_units": _gathered(share),
         # Tasks run one after another.
         **max((_of_task(share, work) for work in workloads), key=lambda sizes: sum(sizes.values())),
@@ -51,7 +53,7 @@ def _of_task(share: Share, work: Workload) -> dict[str, float]:
     logits = 0.0
     if share.stage == share.plan.pipeline - 1:
         predictions = work.predictions * share.rows(work) / work.rows
-        pairs = work.rows if setup.joint else share.rows(work)
+        pairs = work.rows if setup.solver.is_joint else share.rows(work)
         logits = FLOAT * (3 * pairs**2 if work.paired else predictions * work.candidates)
         kept += logits + (FLOAT + 2 * size) * config.width * predictions
     # Autocast keeps its copy of each weight until the forward pass ends. Merged experts are cast after merging.
@@ -71,7 +73,7 @@ def _in_flight(share: Share) -> float:
     """The most microbatches whose activations the rank has at once, under the 1F1B schedules."""
     ranks, virtual, later = share.plan.pipeline, share.plan.virtual_stages, share.plan.pipeline - 1 - share.stage
     ahead = later + 1 if virtual == 1 else ((virtual - 1) * ranks + 2 * later + 1) / virtual
-    return min(ahead, share.setup.microbatches)
+    return min(ahead, share.setup.solver.accumulate)
 
 
 def _kept(share: Share, visit: Visit, mode: Mode) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from uniperceiver.parallel.estimate.workload import FLOAT, Held, Share, Visit, Workload
+from uniperceiver.training.estimate.workload import FLOAT, Held, Share, Visit, Workload
 
 
 def _others(ranks: int) -> float:
@@ -11,16 +11,16 @@ def _others(ranks: int) -> float:
 
 
 def traffic(share: Share, workloads: Sequence[Workload]) -> dict[str, float]:
-    sums = sum(work.chance for work in workloads) if share.setup.normalizes else 1
+    sums = sum(work.chance for work in workloads) if share.setup.solver.normalize_task_gradients else 1
     summed = sum(2 * _others(each.copies) * FLOAT * each.stored for each in share.held if each.learns)
     tasks = [{kind: work.chance * size for kind, size in _of_task(share, work).items()} for work in workloads]
     return {"gradients": sums * summed} | {kind: sum(each[kind] for each in tasks) for task in tasks for kind in task}
 
 
 def _of_task(share: Share, work: Workload) -> dict[str, float]:
-    config, setup, plan, size = share.config, share.setup, share.plan, share.setup.dtype.itemsize
-    looks_ahead = setup.microbatches > 1 and setup.joint
-    forwards = 1 + (looks_ahead and (work.paired or (config.experts.by_token and setup.penalizes)))
+    config, solver, plan, size = share.config, share.setup.solver, share.plan, share.setup.dtype.itemsize
+    looks_ahead = solver.accumulate > 1 and solver.is_joint
+    forwards = 1 + (looks_ahead and (work.paired or (config.experts.by_token and solver.penalizes)))
     sent = dict.fromkeys(("fsdp", "merged_experts", "tokens", "tensor_grid"), 0.0)
     sent["fsdp"] = _fsdp((each for each in share.held if each.layer is None), forwards)
     for layer in share.layers:
@@ -39,8 +39,8 @@ def _of_task(share: Share, work: Workload) -> dict[str, float]:
     sent["pipeline"] = share.neighbours * share.buffer(work)
     # Both sides' features are gathered, and their gradients scattered.
     features = 4 * _others(share.data_ranks) * size * work.rows * (config.feature_width or config.width)
-    sent = {kind: setup.microbatches * each for kind, each in sent.items()}
-    return sent | {"negatives": features * (work.paired and setup.joint)}
+    sent = {kind: solver.accumulate * each for kind, each in sent.items()}
+    return sent | {"negatives": features * (work.paired and solver.is_joint)}
 
 
 def _fsdp(unit: Iterable[Held], forwards: int) -> float:
