@@ -18,10 +18,6 @@ from uniperceiver.errors import InputError
 Group = dist.ProcessGroup | None
 Value = TypeVar("Value")
 
-# Newer releases of PyTorch have renamed these, and warn about the old names.
-all_gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-reduce_scatter_into = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-
 
 def world() -> Group:
     """All ranks, or None outside a distributed run."""
@@ -114,7 +110,7 @@ def all_gather(x: Tensor, group: Group, sizes: Sequence[int] | None = None) -> T
 
     def run(x: Tensor) -> Tensor:
         gathered = x.new_empty(size(group) * len(x), *x.shape[1:])
-        all_gather_into(gathered, x, group)
+        dist.all_gather_single(gathered, x, group)
         return gathered
 
     if _is_alone(group):
@@ -132,7 +128,7 @@ def reduce_scatter(x: Tensor, group: Group) -> Tensor:
 
     def run(x: Tensor) -> Tensor:
         share = x.new_empty(len(x) // size(group), *x.shape[1:])
-        reduce_scatter_into(share, x, group=group)
+        dist.reduce_scatter_single(share, x, group=group)
         return share
 
     return x if _is_alone(group) else _Linear.apply(x, run, partial(all_gather, group=group))

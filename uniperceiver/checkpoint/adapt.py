@@ -39,9 +39,8 @@ def adapt_weights(
             fitted[TEMPORAL] = F.pad(fitted[TEMPORAL], (0, 0, 0, frames - len(fitted[TEMPORAL])))
         elif frames != len(fitted[TEMPORAL]):
             logger.info("Interpolated the frame positions from %d to %d.", len(fitted[TEMPORAL]), frames)
-            fitted[TEMPORAL] = F.interpolate(
-                fitted[TEMPORAL].float().T[None], frames, mode="linear", align_corners=True
-            )[0].T
+            columns = fitted[TEMPORAL].float().T[None]
+            fitted[TEMPORAL] = F.interpolate(columns, frames, mode="linear", align_corners=True)[0].T
     if stored.experts.router == "none" and wanted.experts.router != "none" and not adds_stage:
         fitted = upcycle(fitted, wanted, seed)
         logger.info("Turned the dense projections into experts that give the same outputs.")
@@ -53,13 +52,9 @@ def adapt_weights(
         if name in expected:
             labels = next(each.labels for each in wanted.tasks if each.name == card.name)
             fitted[name] = torch.stack([rows.get(label, torch.zeros(stored.features)) for label in labels])
-    new = {
-        name
-        for name, role in model.roles.items()
-        if "prompt" in name
-        or role.place == "scoring"
-        or (adds_stage and (role.place == "gates" or role.expert is not None))
-    }
+    new = {name for name, role in model.roles.items() if "prompt" in name or role.place == "scoring"}
+    if adds_stage:
+        new |= {name for name, role in model.roles.items() if role.place == "gates" or role.expert is not None}
     problems = {name: why for name, why in mismatches(expected, fitted).items() if name in fitted or name not in new}
     if stored.heads != wanted.heads:  # No shape shows it.
         problems["MODEL.HEADS"] = f"is {wanted.heads}, but the weights were trained with {stored.heads}"

@@ -2,11 +2,13 @@
 
 import os
 import re
+from collections import ChainMap
 from collections.abc import Mapping
+from dataclasses import fields
 from functools import reduce
 from operator import getitem
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from yacs.config import CfgNode
@@ -23,6 +25,7 @@ RESOLVED_HEADING = "# The resolved config of this run."
 
 Config = CfgNode
 """A checked, frozen config, or a part of one."""
+Typed = TypeVar("Typed")
 _FIXED_PERIODS = {"SOLVER.WARMUP_ITERS": 100, "SOLVER.EVAL_PERIOD": 0}
 
 
@@ -156,9 +159,15 @@ def with_keys(config: CfgNode, values: Mapping[str, Any]) -> CfgNode:
     return changed
 
 
-def changes_between(old: CfgNode, new: CfgNode) -> dict[str, tuple[Any, Any]]:
-    before, after = flatten(old), flatten(new)
-    return {name: (before.get(name), after.get(name)) for name in before | after if before.get(name) != after.get(name)}
+def from_keys(kind: type[Typed], *sections: CfgNode) -> Typed:
+    """A dataclass, with each field that has the name of a key in these sections set to its value, unless null."""
+    keys = ChainMap(*sections)
+    values = {field.name: keys.get(field.name.upper()) for field in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in values.items() if x is not None})
+
+
+def output_folder(config: CfgNode) -> Path:
+    return Path(config.OUTPUT_DIR).expanduser()
 
 
 def data_path(config: CfgNode, name: str) -> Path:

@@ -1,5 +1,7 @@
 """Every config key, with its type, default and meaning. `docs/config.md` is generated from here."""
 
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any, get_args
 
@@ -11,6 +13,7 @@ from uniperceiver.moe.mlp import Activation
 _VISUAL = ("caption", "retrieval", "classification", "vqa", "fields")
 _CLASSIFYING = ("classification", "text_classification")
 _GENERATING = ("caption", "vqa")
+_EVERY = {"all": 1, "every_other": 2, "every_fourth": 4}
 
 
 def _model(field: str, doc: str, choices: tuple[str, ...] = (), low: float = 0, high: float = 2**20) -> Key:
@@ -233,3 +236,22 @@ TASK_KEYS: dict[str, Key] = {
     "AUGMENT.MIX_SWITCH": Key(float, 0.5, "The chance of CutMix where both are on.", high=1, kinds=("classification",)),
 }
 # fmt: on
+
+
+def with_model_keys(model: ModelConfig, values: Mapping[str, Any]) -> ModelConfig:
+    """With the fields that these keys set, unless they are null. `MOE.LAYERS` is left to `expert_layers`."""
+    for name, key in KEYS.items():
+        if key.field and values.get(name) is not None and name != "MOE.LAYERS":
+            model = _with(model, key.field.split("."), values[name])
+    return model
+
+
+def _with(value: Any, path: Sequence[str], new: Any) -> Any:
+    return replace(value, **{path[0]: _with(getattr(value, path[0]), path[1:], new)}) if path else new
+
+
+def expert_layers(layers: str | Iterable[int], depth: int) -> tuple[int, ...]:
+    """Those that a value of `MOE.LAYERS` names."""
+    if layers == "last_quarter":
+        return tuple(range(depth * 3 // 4, depth))
+    return tuple(range(0, depth, _EVERY[layers]) if isinstance(layers, str) else layers)

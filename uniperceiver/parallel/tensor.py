@@ -6,6 +6,7 @@ of its input through `up` to [S/y, F/x] and through `down` to [S/x, H/y], and th
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,10 +25,14 @@ def split_branch(branch: Branch, x: comm.Group, y: comm.Group, grid: comm.Group,
     """Make a branch compute with the parts of its weights that `holding` gives to this rank."""
     branch.heads, branch.kv_heads = branch.heads // comm.size(grid), branch.kv_heads // comm.size(grid)
     branch.out.matmul = lambda x, weight, bias: _plus(comm.all_reduce(linear(x, weight), grid), bias)
-    if isinstance(branch.mlp, MLP):
-        branch.mlp = _GridMLP(branch.mlp, x, y, overlap)
-    elif branch.mlp.reads_context:  # The summary is of values, and each rank has those of its own heads.
-        branch.mlp.register_forward_pre_hook(lambda _, given: (*given[:2], _gather_columns(given[2], grid)))
+    if isinstance(mlp := branch.mlp, MLP):
+        mlp.up.matmul = _GridMatmul(x, y, overlap, after_activation=False)
+        mlp.down.matmul = _GridMatmul(y, x, overlap, after_activation=True)
+        mlp.forward = partial(_on_own_block, mlp.forward, x, y)  # type: ignore[method-assign]
+        if isinstance(mlp.norm, nn.LayerNorm):
+            mlp.norm.forward = partial(_split_norm, mlp.norm, x)  # type: ignore[method-assign]
+    elif mlp.reads_context:  # The summary is of values, and each rank has those of its own heads.
+        mlp.register_forward_pre_hook(lambda _, given: (*given[:2], _gather_columns(given[2], grid)))
 
 
 def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -38,43 +43,24 @@ def _gather_columns(x: Tensor, group: comm.Group) -> Tensor:
     return comm.all_gather(x[None], group).movedim(0, -2).flatten(-2)
 
 
-class _GridMLP(MLP):
-    def __init__(self, whole: MLP, x: comm.Group, y: comm.Group, overlap: bool) -> None:
-        super().__init__(
-            whole.up,
-            whole.down,
-            whole.activation,
-            gated=whole.gated,
-            norm=_SplitNorm(whole.norm, x) if isinstance(whole.norm, nn.LayerNorm) else None,
-            activation_dropout=whole.activation_dropout,
-            dropout=whole.dropout,
-        )
-        self.x, self.y = x, y
-        self.up.matmul = _GridMatmul(x, y, overlap, after_activation=False)
-        self.down.matmul = _GridMatmul(y, x, overlap, after_activation=True)
-        self.train(whole.training)
-
-    def forward(self, x: Tensor, up: Choice = None, down: Choice = None) -> Tensor:
-        rows, across, along = x.flatten(0, -2), comm.size(self.x), comm.size(self.y)
-        padded = F.pad(rows, (0, 0, 0, -max(len(rows), 1) % (across * along) + (len(rows) == 0)))
-        block = padded.chunk(across)[comm.rank(self.x)].chunk(along, dim=1)[comm.rank(self.y)].clone()
-        output = _gather_columns(comm.all_gather(super().forward(block, up, down), self.x), self.y)
-        return output[: len(rows)].view(x.shape)
+def _on_own_block(
+    forward: Callable[..., Tensor], x: comm.Group, y: comm.Group, states: Tensor, *choices: Choice
+) -> Tensor:
+    rows, across, along = states.flatten(0, -2), comm.size(x), comm.size(y)
+    padded = F.pad(rows, (0, 0, 0, -max(len(rows), 1) % (across * along) + (len(rows) == 0)))
+    block = padded.chunk(across)[comm.rank(x)].chunk(along, dim=1)[comm.rank(y)].clone()
+    output = _gather_columns(comm.all_gather(forward(block, *choices), x), y)
+    return output[: len(rows)].view(states.shape)
 
 
-class _SplitNorm(nn.Module):
+def _split_norm(norm: nn.LayerNorm, group: comm.Group, x: Tensor) -> Tensor:
     """A LayerNorm whose columns are spread over a group."""
 
-    def __init__(self, whole: nn.LayerNorm, group: comm.Group) -> None:
-        super().__init__()
-        self.weight, self.bias, self.eps, self.group = whole.weight, whole.bias, whole.eps, group
+    def mean(values: Tensor) -> Tensor:
+        return comm.all_reduce(values.mean(dim=1, keepdim=True), group) / comm.size(group)
 
-    def forward(self, x: Tensor) -> Tensor:
-        def mean(values: Tensor) -> Tensor:
-            return comm.all_reduce(values.mean(dim=1, keepdim=True), self.group) / comm.size(self.group)
-
-        centred = x.float() - mean(x.float())
-        return (centred * (mean(centred.square()) + self.eps).rsqrt() * self.weight + self.bias).to(x.dtype)
+    centred = x.float() - mean(x.float())
+    return (centred * (mean(centred.square()) + norm.eps).rsqrt() * norm.weight + norm.bias).to(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -110,9 +96,9 @@ class _GridFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         (x, weight), how = ctx.saved_tensors, ctx.how
-        rows = _start(comm.all_gather_into, x, len(x) * comm.size(how.gather), how.gather)
-        gradient, partial = _gather_and_multiply(gradient.contiguous(), weight.T, how.scatter, how.overlap)
-        for_x, gathered = _start(comm.reduce_scatter_into, partial, len(x), how.gather), rows()
+        rows = _start(dist.all_gather_single, x, len(x) * comm.size(how.gather), how.gather)
+        gradient, summands = _gather_and_multiply(gradient.contiguous(), weight.T, how.scatter, how.overlap)
+        for_x, gathered = _start(dist.reduce_scatter_single, summands, len(x), how.gather), rows()
         for_weight = linear(gradient.T, gathered.T) if ctx.needs_input_grad[1] else None
         return for_x(), for_weight, None
 

@@ -4,18 +4,15 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import Any
 
-from uniperceiver.config.load import Config
-from uniperceiver.config.schema import KEYS
+from uniperceiver.config.load import Config, flatten
+from uniperceiver.config.schema import KEYS, expert_layers, with_model_keys
 from uniperceiver.errors import InputError, suggest
 from uniperceiver.families.family import Pretrained
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.loading.adapters import is_adapter
 from uniperceiver.model import BASE, ExpertConfig, ModelConfig, TaskCard
 from uniperceiver.model.config import MODALITIES
-
-_EVERY = {"all": 1, "every_other": 2, "every_fourth": 4}
 
 logger = logging.getLogger(__name__)
 
@@ -24,16 +21,11 @@ def describe_model(
     config: Config, start: Pretrained, cards: Sequence[TaskCard], tokenizer: TextTokenizer, *, training: bool = True
 ) -> ModelConfig:
     """The starting model's architecture, with the keys that are given, the tokenizer's ids and the tasks."""
-    model = before = start.config
-    for name, key in KEYS.items():
-        value = reduce(getattr, name.split("."), config)
-        if key.field and value is not None and name != "MOE.LAYERS":
-            model = _with(model, key.field.split("."), value)
+    before, ids = start.config, tokenizer.format
+    model = with_model_keys(before, flatten(config))
     if start.tokenizer is None:
-        ids = tokenizer.format
-        model = replace(
-            model, text=replace(model.text, vocab_size=len(tokenizer), end_id=ids.end_id, marker_id=ids.marker_id)
-        )
+        text = replace(model.text, vocab_size=len(tokenizer), end_id=ids.end_id, marker_id=ids.marker_id)
+        model = replace(model, text=text)
     experts = _describe_experts(config, model, before, cards, adapts=bool(start.weights), training=training)
     for card in cards:
         _check_task(card, model)
@@ -120,10 +112,6 @@ def _all_cards(
     return (*by_name.values(), *untouched)
 
 
-def _with(value: Any, path: Sequence[str], new: Any) -> Any:
-    return replace(value, **{path[0]: _with(getattr(value, path[0]), path[1:], new)}) if path else new
-
-
 def _with_class_prompts(
     model: ModelConfig, before: ModelConfig, trained: Sequence[str], count: int | None
 ) -> ModelConfig:
@@ -156,9 +144,16 @@ def _describe_experts(
 ) -> ExpertConfig:
     """`model` is the `start` model with the config's keys applied. `adapts` says that `start` comes with weights."""
     trained = [card for card in cards if config.TASKS[card.name].WEIGHT > 0]
-    experts = replace(model.experts, layers=_layers(config, model, start), towers=_towers(config, model, start))
+    usual = start.experts.layers or ("all" if model.experts.rank else "every_other")
+    layers = expert_layers(usual if config.MOE.LAYERS is None else config.MOE.LAYERS, model.depth)
+    experts = replace(model.experts, towers=_towers(config, model, start))
+    experts = replace(experts, layers=() if experts.router == "none" else layers)
     if experts.merges and not start.experts.merges:
-        experts = _with_defaults(config, experts, from_original=bool(config.MODEL.WEIGHTS) and not adapts)
+        # A checkpoint of the original holds whole experts, and only their gate has an activation.
+        if config.MOE.BASE is None:
+            experts = replace(experts, base=not ((config.MODEL.WEIGHTS and not adapts) or experts.gate_activation))
+        if config.MOE.NOISE is None:
+            experts = replace(experts, noise=0.0 if experts.has_base else 1.0)
     if start.experts.stages:
         experts = _as_before(config, experts, start.experts)
     elif experts.rank and experts.router == "none":
@@ -180,24 +175,6 @@ def _describe_experts(
             "Set MOE.RANK to give those low-rank experts, or MOE.ROUTER none."
         )
     return replace(experts, tasks=_known_tasks(start, cards, trained) if experts.router == "task" else ())
-
-
-def _with_defaults(config: Config, experts: ExpertConfig, *, from_original: bool) -> ExpertConfig:
-    """For new merged experts. A checkpoint of the original holds whole ones, and only their gate has an activation."""
-    if config.MOE.BASE is None:
-        experts = replace(experts, base=not (from_original or experts.gate_activation))
-    return experts if config.MOE.NOISE is not None else replace(experts, noise=0.0 if experts.has_base else 1.0)
-
-
-def _layers(config: Config, model: ModelConfig, start: ModelConfig) -> tuple[int, ...]:
-    layers = config.MOE.LAYERS
-    if layers is None:
-        layers = start.experts.layers or ("all" if model.experts.rank else "every_other")
-    if layers == "last_quarter":
-        layers = range(model.depth * 3 // 4, model.depth)
-    elif isinstance(layers, str):
-        layers = range(0, model.depth, _EVERY[layers])
-    return () if model.experts.router == "none" else tuple(layers)
 
 
 def _towers(config: Config, model: ModelConfig, start: ModelConfig) -> tuple[str, ...]:

@@ -1,9 +1,9 @@
 """From the model keys to a starting point, and from that and an architecture to a model with its weights."""
 
 import logging
-import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import reduce
 from pathlib import Path
 
@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from uniperceiver.checkpoint.adapt import adapt_weights
-from uniperceiver.config.load import Config, load_config
+from uniperceiver.config.load import Config, from_keys, load_config
 from uniperceiver.errors import InputError
 from uniperceiver.families.family import Pretrained
 from uniperceiver.families.original.preprocessing import original_image_format, original_tokenizer
 from uniperceiver.families.original.weights import read_original_weights
 from uniperceiver.families.table import load_towers
-from uniperceiver.inference.devices import total_memory
+from uniperceiver.inference.devices import pick_device, total_memory
 from uniperceiver.inputs.tokenizer import TextTokenizer
 from uniperceiver.loading import storage
 from uniperceiver.loading.adapters import starting_shares
@@ -28,10 +28,9 @@ from uniperceiver.loading.storage import Reference
 from uniperceiver.model import ModelConfig
 from uniperceiver.model.network import classifier_weight
 from uniperceiver.model.roles import Role, initial_value
-from uniperceiver.parallel import Mesh, ShardedModel, parallelize
+from uniperceiver.parallel import Mesh, Parallelism, Recompute, ShardedModel, parallelize
 from uniperceiver.run.architecture import changed_keys
-from uniperceiver.run.build_solver import build_recompute
-from uniperceiver.run.setup import read_setup
+from uniperceiver.run.resuming import read_setup
 from uniperceiver.training.parameters import freeze
 from uniperceiver.training.resume import is_checkpoint, read_checkpoint
 
@@ -109,7 +108,7 @@ def build_model(
     config: Config, start: Pretrained, architecture: ModelConfig, *, training: bool
 ) -> tuple[UniPerceiver, StartingWeights]:
     """The model on the meta device, with its frozen parameters marked, and the weights that will fill it."""
-    tensors = _inherited_tensors(config, start, architecture, training=training)
+    tensors = _inherited_tensors(config, start, architecture, training)
     model = UniPerceiver.outline(architecture, tensors).eval()
     freeze(model, config.MODEL.FREEZE, config.MODEL.TRAIN_ONLY)
     own = {classifier_weight(name) for name, keys in config.TASKS.items() if keys.WEIGHT}
@@ -123,11 +122,13 @@ def build_model(
 
 
 def load_weights(
-    config: Config, model: UniPerceiver, weights: StartingWeights, mesh: Mesh, *, training: bool
+    config: Config, model: UniPerceiver, weights: StartingWeights, device: torch.device | None, *, training: bool
 ) -> ShardedModel:
-    """Make a model on the meta device into this rank's share of it."""
+    """Make a model on the meta device into this rank's share of it. With no `device`, it stays whole."""
+    plan = None if device is None else from_keys(Parallelism, config.PARALLEL).for_model(model.config)
+    mesh = Mesh(plan, device or pick_device(config.MODEL.DEVICE), timedelta(seconds=config.PARALLEL.TIMEOUT))
     _check_fits(model, mesh, training=training)
-    sharded = parallelize(model, mesh, recompute=build_recompute(config), weights=weights)
+    sharded = parallelize(model, mesh, recompute=from_keys(Recompute, config.RECOMPUTE), weights=weights)
     with torch.no_grad():
         sharded.call(model.vocabularies.adopt, weights.vocabularies)
     return sharded
@@ -135,9 +136,8 @@ def load_weights(
 
 def _check_fits(model: UniPerceiver, mesh: Mesh, *, training: bool) -> None:
     """By a lower bound: an even share of the weights and, for those that learn, of a gradient and two moments."""
-    plan, sizes = mesh.plan, [(each.numel(), training and each.requires_grad) for each in model.parameters()]
-    needed: float = sum(4 * size * (4 if learns else 1) for size, learns in sizes)
-    needed /= plan.pipeline * plan.grid * math.lcm(plan.expert, plan.shard)
+    sizes = [(each.numel(), training and each.requires_grad) for each in model.parameters()]
+    needed = sum(4 * size * (4 if learns else 1) for size, learns in sizes) / mesh.plan.fewest_ranks
     if needed > (memory := total_memory(mesh.device)):
         raise InputError(
             f"This model has {sum(size for size, _ in sizes) / 1e6:,.0f}M parameters, and needs at least "
@@ -148,9 +148,7 @@ def _check_fits(model: UniPerceiver, mesh: Mesh, *, training: bool) -> None:
 
 def base_folder(config: Config, start: Path | None, names: Collection[str]) -> Path | None:
     """The model folder, if any, that a result with these parameters refers to for those that it does not train."""
-    if start is None:
-        return None
-    if not (config.MODEL.TRAIN_ONLY or config.MOE.RANK or storage.read_config(start).experts.stages):
+    if start is None or not (config.MODEL.TRAIN_ONLY or config.MOE.RANK or storage.read_config(start).experts.stages):
         return None
     base = lineage(start)[-1]
     if base.name == "best" and not (base.parent / "model").exists():  # A run that is under way will replace it.
@@ -159,18 +157,15 @@ def base_folder(config: Config, start: Path | None, names: Collection[str]) -> P
     return base if all(name in names for name in inherited) else None
 
 
-def _inherited_tensors(
-    config: Config, start: Pretrained, described: ModelConfig, *, training: bool
-) -> dict[str, Tensor]:
+def _inherited_tensors(config: Config, start: Pretrained, described: ModelConfig, training: bool) -> dict[str, Tensor]:
     """The tensors that the model takes from its starting point. It initialises the rest."""
     keys, weights = config.MODEL, config.MODEL.WEIGHTS
     if weights is None:
         _check_towers(start, described)
         return start.weights
     if is_original_file(weights):
-        return read_original_weights(
-            Path(weights).expanduser(), described, add_visual_type=keys.ADD_VISUAL_TYPE, allow_new=training
-        )
+        path = Path(weights).expanduser()
+        return read_original_weights(path, described, add_visual_type=keys.ADD_VISUAL_TYPE, allow_new=training)
     adds_experts = bool(described.experts.stages)
     if changes := [line for line in changed_keys(start.config, described) if not adds_experts or "MOE." not in line]:
         logger.warning("The config changes the model in %s: %s.", weights, "; ".join(changes))

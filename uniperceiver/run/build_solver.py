@@ -1,19 +1,16 @@
-"""From the `SOLVER`, `PARALLEL` and `RECOMPUTE` keys to their typed objects."""
+"""From the `SOLVER` keys and the amount of data to a `SolverConfig`."""
 
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import fields
-from datetime import timedelta
+from dataclasses import replace
 from typing import Any
 
-import torch
-
-from uniperceiver.config.load import Config, with_keys
+from uniperceiver.config.load import Config, from_keys, with_keys
 from uniperceiver.errors import InputError
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import ModelConfig
-from uniperceiver.parallel import Mesh, Parallelism, Recompute
+from uniperceiver.parallel import Parallelism
 from uniperceiver.tasks import TaskData
 from uniperceiver.training.parameters import parameter_groups, select
 from uniperceiver.training.solver import SolverConfig, steps_per_epoch
@@ -24,20 +21,6 @@ _AUTO_RATE, _AUTO_RATE_BATCH = 3e-3, 256
 _HIGHEST_TOWER_RATE, _TOWER_RATE = 1e-4, 1e-5
 
 logger = logging.getLogger(__name__)
-
-
-def build_parallelism(config: Config) -> Parallelism:
-    keys: dict[str, Any] = {field.name: config.PARALLEL[field.name.upper()] for field in fields(Parallelism)}
-    keys |= {name: tuple(keys[name]) for name in ("tensor", "stage_layers")}
-    return Parallelism(**keys)
-
-
-def build_mesh(config: Config, model: ModelConfig, device: torch.device) -> Mesh:
-    return Mesh(build_parallelism(config).for_model(model), device, timedelta(seconds=config.PARALLEL.TIMEOUT))
-
-
-def build_recompute(config: Config) -> Recompute:
-    return Recompute(config.RECOMPUTE.BLOCKS, config.RECOMPUTE.ACTIVATIONS, config.RECOMPUTE.PER_RANK)
 
 
 def _base_rate(config: Config, tasks: Sequence[TaskData]) -> float:
@@ -68,7 +51,7 @@ def with_tower_rates(config: Config, model: UniPerceiver, tasks: Sequence[TaskDa
 
 
 def build_solver_config(config: Config, model: ModelConfig, tasks: Sequence[TaskData]) -> SolverConfig:
-    solver, plan = config.SOLVER, build_parallelism(config)
+    solver, plan = config.SOLVER, from_keys(Parallelism, config.PARALLEL)
     if len(solver.BETAS) != 2:
         raise InputError(f"SOLVER.BETAS takes two numbers, such as [0.9, 0.95], not {solver.BETAS}.")
     if solver.OPTIMIZER == "lamb" and max(plan.shard, plan.grid) > 1:
@@ -77,13 +60,11 @@ def build_solver_config(config: Config, model: ModelConfig, tasks: Sequence[Task
         )
     if solver.NEGATIVES == "batch" and plan.pipeline > 1:
         raise InputError("A pipeline never has a whole batch's features at once, so SOLVER.NEGATIVES cannot be batch.")
-    values = {field.name: solver[field.name.upper()] for field in fields(SolverConfig) if field.name.upper() in solver}
-    values |= _periods(config, tasks) | {
+    values: dict[str, Any] = _periods(config, tasks) | {
         "base_lr": _base_rate(config, tasks),
-        "betas": tuple(solver.BETAS),
-        "lr_factors": dict(solver.LR_FACTORS),
         "accumulate": plan.microbatches(_accumulate(config, tasks)),
         "negatives": solver.NEGATIVES or ("microbatch" if plan.pipeline > 1 else "batch"),
+        "balance_loss": 0.01 * model.experts.by_token if config.MOE.BALANCE_LOSS is None else config.MOE.BALANCE_LOSS,
     }
     if plan.pipeline > 1:
         logger.info(
@@ -91,8 +72,7 @@ def build_solver_config(config: Config, model: ModelConfig, tasks: Sequence[Task
             "from the microbatch alone.",
             values["accumulate"],
         )
-    balance = 0.01 * model.experts.by_token if config.MOE.BALANCE_LOSS is None else config.MOE.BALANCE_LOSS
-    return SolverConfig(**values, balance_loss=balance, z_loss=config.MOE.TOKEN.Z_LOSS)
+    return replace(from_keys(SolverConfig, solver, config.MOE.TOKEN), **values)
 
 
 def _periods(config: Config, tasks: Sequence[TaskData]) -> dict[str, Any]:

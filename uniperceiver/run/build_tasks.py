@@ -3,13 +3,12 @@
 import heapq
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 
-from uniperceiver.config.load import Config
+from uniperceiver.config.load import Config, from_keys
 from uniperceiver.config.schema import TASK_KEYS
 from uniperceiver.data import Record
 from uniperceiver.data.records import dominant_class
@@ -17,7 +16,7 @@ from uniperceiver.data.splits import evenly_spaced
 from uniperceiver.errors import InputError
 from uniperceiver.families.family import Pretrained
 from uniperceiver.fields.confidence import read_known
-from uniperceiver.fields.schema import Schema, conform
+from uniperceiver.fields.schema import conform
 from uniperceiver.inputs.augment import Augment
 from uniperceiver.inputs.formats import ImageFormat
 from uniperceiver.inputs.images import load_image
@@ -72,8 +71,7 @@ def build_tasks(
         labels = tuple(keys.LABELS)
         if not labels and not (keys.TYPE == "vqa" and kinds[name].replies_in_words):
             labels = _find_labels(name, kinds[name], splits[name], options[name], stored)
-        positions = config.MODEL.TEXT.MAX_LENGTH or start.config.text.max_length
-        card = build_card(name, keys, media, labels, start.config, start.image_format.crop, positions)
+        card = build_card(config, name, media, labels, start)
         card = with_schema(card, config, splits[name], start.config) if keys.TYPE == "fields" else card
         card = _with_resolution(card, keys, start, splits[name], begun.config if begun else start.config)
         card = replace(card, familiarity=earlier.familiarity if earlier else ())
@@ -88,9 +86,8 @@ def build_tasks(
             cards[at] = _with_room_for(card, splits[card.name].train, tokenizer, start.config)
     architecture = describe_model(config, start, cards, tokenizer, training=training)
     if begun and (stages := begun.config.experts).stages == architecture.experts.stages:  # Its checkpoints have these.
-        architecture = replace(
-            architecture, experts=replace(architecture.experts, ranks=stages.ranks, apart=stages.apart)
-        )
+        experts = replace(architecture.experts, ranks=stages.ranks, apart=stages.apart)
+        architecture = replace(architecture, experts=experts)
     processor = UniPerceiverProcessor(replace(start.image_format, size=architecture.image.size), tokenizer)
 
     tasks = []
@@ -106,14 +103,7 @@ def build_tasks(
             for record in chain(samples, data.val, data.test):
                 task.check_fits(record)
         _warn_of_texts(task, samples)
-        if keys.TYPE == "caption" and start.config.image.tower and start.tokenizer is None:
-            _warn_of_few_captions(task, samples)
-        if task.need in ("label", "labelled_text") and not keys.BALANCE and (dominant := dominant_class(samples)):
-            logger.warning(
-                "The class %r has %.0f%% of the training records of %s, so judge it by balanced_accuracy. "
-                "TASKS.%s.BALANCE true draws every class equally often.",
-                *(dominant[0], 100 * dominant[1], name, name),
-            )
+        _warn_of_samples(task, keys, start, samples)
         if len(task.card.labels) == 1:
             raise InputError(f"TASKS.{name} has only one label to choose, {task.card.labels[0]!r}. It needs two.")
         val = evenly_spaced(data.val, keys.VAL_LIMIT) if config.SOLVER.EVAL_PERIOD != 0 and not data.by_folds else ()
@@ -134,7 +124,7 @@ def _batch_size(model: ModelConfig, samples: int) -> int:
 def _with_resolution(card: TaskCard, keys: Config, start: Pretrained, splits: Splits, before: ModelConfig) -> TaskCard:
     """A task that goes on keeps its resolution. A new one follows its data, if the starting model would use tiles."""
     where, format = f"TASKS.{card.name}.RESOLUTION", start.image_format
-    is_cropped = card.crop < 1 or build_options(card.name, keys).augment != Augment()
+    is_cropped = card.crop < 1 or from_keys(Augment, keys.AUGMENT) != Augment()
     if keys.RESOLUTION is not None:
         if not (start.config.chat and start.config.generates(card.kind)):
             raise InputError(f"{where} needs a chat model, such as SmolVLM, as MODEL.WEIGHTS.")
@@ -150,39 +140,32 @@ def _with_resolution(card: TaskCard, keys: Config, start: Pretrained, splits: Sp
     return card
 
 
-def build_card(
-    name: str,
-    keys: Config,
-    media: Media,
-    labels: tuple[str, ...],
-    start: ModelConfig,
-    crop: float = 1.0,
-    positions: int = 0,
-) -> TaskCard:
-    """Keys that are not given follow the nearest task of the `start` model, where that has any."""
-    video, where = keys.VIDEO, f"TASKS.{name}"
+def build_card(config: Config, name: str, media: Media, labels: tuple[str, ...], source: Pretrained) -> TaskCard:
+    """Keys that are not given follow the nearest task of the starting model, where that has any."""
+    keys, start, where = config.TASKS[name], source.config, f"TASKS.{name}"
     stored = next((card for card in start.tasks if card.name == name and card.kind == keys.TYPE), None)
     nearest = stored or start.cards(keys.TYPE, media)[0]
     worded = stored or next((card for card in start.tasks if card.name == BASE and card.kind == keys.TYPE), None)
     if nearest.name not in (card.name for card in start.tasks):
-        nearest = replace(nearest, crop=crop)
+        nearest = replace(nearest, crop=source.image_format.crop)
     if keys.LABEL_TEXTS and len(keys.LABEL_TEXTS) != len(keys.LABELS):
         raise InputError(f"{where}.LABEL_TEXTS needs one entry for each of the {len(keys.LABELS)} in LABELS.")
     if len(set(labels)) < len(labels):
         raise InputError(f"{where}.LABELS holds {max(labels, key=labels.count)!r} twice.")
     if keys.TYPE == "classification" and "{}" not in (keys.TEMPLATE or "{}"):
         raise InputError(f"{where}.TEMPLATE needs a {{}} where the class name goes.")
-    decode = {f"DECODE.{key}": value for key, value in keys.DECODE.items()}
-    is_default = all(x == TASK_KEYS[key].default for key, x in decode.items())
+    is_default = all(value == TASK_KEYS[f"DECODE.{key}"].default for key, value in keys.DECODE.items())
     if keys.TYPE == "vqa" and not start.chat and not is_default:
         raise InputError(f"{where}.DECODE has no effect, since only a chat model such as SmolVLM writes its answers.")
     if start.chat and (keys.AUGMENT.MIXUP or keys.AUGMENT.CUTMIX):
         raise InputError(f"{where}.AUGMENT cannot mix samples for a chat model, which writes one class name for each.")
-    if video.CROPS == 2:
+    if keys.VIDEO.CROPS == 2:
         raise InputError(f"{where}.VIDEO.CROPS must be 1 or 3.")
-    longest = positions or start.text.max_length
+    longest = config.MODEL.TEXT.MAX_LENGTH or start.text.max_length
     longest = min(longest, TaskCard.max_length) if keys.TYPE == "masked_words" else longest  # That of its passages.
-    clips = Clips(video.FRAMES or 4, video.STRIDE, video.VIEWS, video.INTERLEAVE, video.CONSECUTIVE, video.CROPS)
+    clips = replace(from_keys(Clips, keys.VIDEO), frames=keys.VIDEO.FRAMES or 4)
+    max_tokens = keys.DECODE.MAX_TOKENS or (stored.decoding.max_tokens if stored else LEAST_MAX_TOKENS)
+    decoding = replace(from_keys(Decoding, keys.DECODE), max_tokens=max_tokens)
     return TaskCard(
         name,
         keys.TYPE,
@@ -195,45 +178,23 @@ def build_card(
         max_length=keys.MAX_LENGTH or longest,
         crop=keys.CROP or nearest.crop,
         clips=clips if media == "video" else next((card.clips for card in start.tasks if card.name == BASE), Clips()),
-        decoding=Decoding(
-            1 if keys.TYPE == "fields" else keys.DECODE.BEAMS,
-            keys.DECODE.LENGTH_PENALTY,
-            keys.DECODE.MAX_TOKENS or (stored.decoding.max_tokens if stored else LEAST_MAX_TOKENS),
-            no_repeat_ngram=keys.DECODE.NO_REPEAT_NGRAM,
-            repetition_penalty=keys.DECODE.REPETITION_PENALTY,
-        ),
+        decoding=replace(decoding, beams=1) if keys.TYPE == "fields" else decoding,
         dtype=keys.DTYPE or (stored.dtype if stored else "float32"),
         prompt=keys.PROMPT if keys.PROMPT is not None else worded.prompt if worded else "",
     )
 
 
 def build_options(name: str, keys: Config) -> TaskOptions:
-    augment = keys.AUGMENT
     if unknown := set(keys.EXTRA_METRICS) - set(TOOLKIT_METRICS):
         raise InputError(f"TASKS.{name}.EXTRA_METRICS may hold METEOR and SPICE, not {unknown.pop()}.")
     if keys.EXTRA_METRICS:
         check_toolkit(keys.EXTRA_METRICS)  # Now, rather than when training is over.
     try:
-        transforms = Augment(
-            augment.MIN_SCALE, augment.FLIP, augment.COLOR_JITTER, augment.AUTO_AUGMENT or "", augment.ERASE
-        )
+        augment = from_keys(Augment, keys.AUGMENT)
     except InputError as error:
         raise InputError(f"TASKS.{name}.AUGMENT: {error}") from error
-    return TaskOptions(
-        label_smoothing=keys.LABEL_SMOOTHING,
-        augment=transforms,
-        mixup=augment.MIXUP,
-        cutmix=augment.CUTMIX,
-        mix_probability=augment.MIX_PROBABILITY,
-        mix_switch=augment.MIX_SWITCH,
-        random_frame_offset=keys.VIDEO.RANDOM_OFFSET,
-        candidates=keys.CANDIDATES,
-        captions_per_image=keys.CAPTIONS_PER_IMAGE,
-        mask_rate=keys.MASK_RATE,
-        max_answers=keys.MAX_ANSWERS,
-        eval_batch_size=keys.EVAL_BATCH_SIZE,
-        extra_metrics=tuple(keys.EXTRA_METRICS),
-    )
+    options = from_keys(TaskOptions, keys, keys.AUGMENT)
+    return replace(options, augment=augment, random_frame_offset=keys.VIDEO.RANDOM_OFFSET)
 
 
 def _trained_on(name: str, splits: Splits, earlier: TaskCard | None) -> tuple[str, ...]:
@@ -256,47 +217,42 @@ def _find_labels(
 def _with_room_for(card: TaskCard, records: Sequence[Record], tokenizer: TextTokenizer, start: ModelConfig) -> TaskCard:
     """The card, able to write the longest of these replies. A chat model may go well beyond what it was taught."""
     schema = json.loads(card.schema or "{}")
-    texts = (text for each in records for text in (*each.captions, *each.answers, *_as_json(each, schema)))
-    lengths = (len(tokenizer.encode(text)) + 1 for text in heapq.nlargest(_MEASURED, texts, key=_size))
-    longest = min(max(lengths, default=0), card.max_length)
+    texts = (text for each in records for text in (*each.captions, *each.answers))
+    objects = (json.dumps(conform(each.fields, schema, schema), ensure_ascii=False) for each in records if schema)
+    largest = heapq.nlargest(_MEASURED, chain(texts, objects), key=lambda text: len(text.encode(errors="replace")))
+    longest = min(max((len(tokenizer.encode(text)) + 1 for text in largest), default=0), card.max_length)
     needed = max(2 * longest, _LEAST_CHAT_TOKENS) if start.chat else longest
     most = min(max(needed, card.decoding.max_tokens), card.max_length if not start.chat else start.text.max_length)
     return replace(card, decoding=replace(card.decoding, max_tokens=most, taught_tokens=longest))
 
 
-def _as_json(record: Record, schema: Schema) -> list[str]:
-    return [] if not schema else [json.dumps(conform(record.fields, schema, schema), ensure_ascii=False)]
-
-
-def _size(text: str) -> int:
-    return len(text.encode(errors="replace"))
-
-
 def with_resolution_for(card: TaskCard, records: Sequence[Record], format: ImageFormat, limit: int) -> TaskCard:
     """The card, with a resolution that keeps the detail of nine pictures in ten, up to the model's `limit`."""
-    files = list(dict.fromkeys(file for record in evenly_spaced(records, _MEASURED) for file in record.files))
-    zoom = _FIELDS_ZOOM if card.kind == "fields" else 1.0
-    across = sorted(min(count * format.size, limit) for count in _tiles_across(files, format, zoom))
+    zoom, across = _FIELDS_ZOOM if card.kind == "fields" else 1.0, []
+    for file in {file for record in evenly_spaced(records, _MEASURED) for file in record.files}:
+        with suppress(InputError):  # A clip is not cut into tiles, and a bad file is reported when it is reached.
+            across.append(min(tiles_across(load_image(pages_of(file)[0]), format, zoom) * format.size, limit))
     if not across:
         return card
-    resolution = across[len(across) * 9 // 10]
+    resolution = sorted(across)[len(across) * 9 // 10]
     # Where all fill that many tiles, a fixed size costs nothing, and other libraries can then be set to the same.
-    return replace(card, resolution=resolution, enlarge=across[0] == resolution or zoom > 1)
+    return replace(card, resolution=resolution, enlarge=min(across) == resolution or zoom > 1)
 
 
-def _tiles_across(files: Sequence[Path], format: ImageFormat, zoom: float) -> Iterator[int]:
-    for file in files:
-        with suppress(InputError):  # A clip is not cut into tiles, and a bad file is reported when it is reached.
-            yield tiles_across(load_image(pages_of(file)[0]), format, zoom)
-
-
-def _warn_of_few_captions(task: Task, samples: Sequence[Record]) -> None:
-    """For a captioner that starts with a pretrained image tower but no pretrained text."""
-    if 0 < (count := sum(len(record.captions) for record in samples)) < FEW_CAPTIONS:
+def _warn_of_samples(task: Task, keys: Config, start: Pretrained, samples: Sequence[Record]) -> None:
+    """If one class has most of them, or a captioner with no pretrained text has too few."""
+    name, learns_language = task.card.name, keys.TYPE == "caption" and start.config.image.tower and not start.tokenizer
+    if learns_language and 0 < (count := sum(len(record.captions) for record in samples)) < FEW_CAPTIONS:
         logger.warning(
             "%s has to learn the language itself, and %d captions are too few for that. The config adapt/captions "
             "starts from a model that can already write.",
-            *(task.card.name, count),
+            *(name, count),
+        )
+    if task.need in ("label", "labelled_text") and not keys.BALANCE and (dominant := dominant_class(samples)):
+        logger.warning(
+            "The class %r has %.0f%% of the training records of %s, so judge it by balanced_accuracy. "
+            "TASKS.%s.BALANCE true draws every class equally often.",
+            *(dominant[0], 100 * dominant[1], name, name),
         )
 
 

@@ -70,5 +70,5 @@ def describe_original(config: Config, tokenizer: TextTokenizer) -> ModelConfig:
         reads_text = keys.TYPE in ("masked_words", "text_classification")
         media: Media = "text" if reads_text else "video" if keys.VIDEO.FRAMES else "image"
         if not name.startswith(_USUAL) or all((card.kind, card.media) != (keys.TYPE, media) for card in cards):
-            cards.append(build_card(name, keys, media, tuple(keys.LABELS), ModelConfig()))
+            cards.append(build_card(config, name, media, tuple(keys.LABELS), Pretrained()))
     return describe_model(config, Pretrained(), cards, tokenizer)

@@ -6,7 +6,7 @@ On a machine that does not have the data, records are made up from the tasks' ke
 import logging
 import string
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from uniperceiver.config.load import Config, with_keys
+from uniperceiver.config.load import Config, from_keys, output_folder, with_keys
 from uniperceiver.data import Need, Record, Source
 from uniperceiver.data.sampling import draw_tasks, plans
 from uniperceiver.errors import InputError
@@ -22,13 +22,15 @@ from uniperceiver.inference.devices import pick_device
 from uniperceiver.inference.evaluator import check_files
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import TaskCard
+from uniperceiver.parallel import Parallelism, Recompute
 from uniperceiver.run.architecture import fit_is_enough
+from uniperceiver.run.beginning import begin
 from uniperceiver.run.build_model import build_model
-from uniperceiver.run.build_solver import build_parallelism, build_recompute, build_solver_config
+from uniperceiver.run.build_solver import build_solver_config
 from uniperceiver.run.build_tasks import build_tasks
 from uniperceiver.run.folder import has_run
-from uniperceiver.run.resuming import begin, check_resumable
-from uniperceiver.run.splits import read_splits
+from uniperceiver.run.resuming import check_resumable
+from uniperceiver.run.splits import TaskTypes, read_splits
 from uniperceiver.seeding import seeded
 from uniperceiver.tasks import TASK_TYPES, Task, TaskData
 from uniperceiver.training.estimate import Setup, Workload, estimate
@@ -49,20 +51,16 @@ logger = logging.getLogger(__name__)
 
 
 def dry_run(
-    config: Config,
-    world_size: int | None = None,
-    *,
-    resume: bool = False,
-    task_types: Mapping[str, type[Task]] = TASK_TYPES,
+    config: Config, world_size: int | None = None, *, resume: bool = False, task_types: TaskTypes = TASK_TYPES
 ) -> dict[str, Any]:
     """Plan `train(config)` on that many ranks, or the fewest that its layout needs. Returns what `--json` prints."""
-    plan = build_parallelism(config)
+    plan = from_keys(Parallelism, config.PARALLEL)
     world = plan.fewest_ranks if world_size is None else world_size
     if world < 1:
         raise InputError(f"The world size must be at least 1, not {world}.")
     plan.check_ranks(world)
-    folder = Path(config.OUTPUT_DIR).expanduser()
-    config, start = begin(config, folder)
+    folder = output_folder(config)
+    config, start = begin(config)
     with TemporaryDirectory() as scratch:  # For built-in data.
         asked, config = config, with_keys(config, {"OUTPUT_DIR": scratch})
         try:
@@ -91,7 +89,7 @@ def dry_run(
         "precision": str(dtype).removeprefix("torch."),
         "shapes_from": "data" if from_data else "keys",
         "vocabulary": len(processor.tokenizer),
-        **estimate(model, workloads, Setup(plan, world, build_recompute(config), dtype, solver)),
+        **estimate(model, workloads, Setup(plan, world, from_keys(Recompute, config.RECOMPUTE), dtype, solver)),
     }
 
 
@@ -109,7 +107,7 @@ def _workloads(model: UniPerceiver, tasks: Sequence[TaskData], per_step: int, se
     return workloads
 
 
-def _with_placeholders(config: Config, task_types: Mapping[str, type[Task]]) -> tuple[Config, dict[str, type[Task]]]:
+def _with_placeholders(config: Config, task_types: TaskTypes) -> tuple[Config, dict[str, type[Task]]]:
     """A config and task types that read nothing, and otherwise go through all that the real ones do."""
     config = config.clone()
     config.defrost()

@@ -11,20 +11,20 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from uniperceiver.config.load import RESOLVED_HEADING, Config, dump_config, is_resolved, load_config, with_keys
+from uniperceiver.config.load import RESOLVED_HEADING, Config, dump_config, is_resolved, load_config
+from uniperceiver.data.contents import DIGESTS
 from uniperceiver.errors import InputError
 from uniperceiver.fields.confidence import KNOWN_VALUES
 from uniperceiver.files import checksum, recover_folder, write_json, write_text
 from uniperceiver.loading import storage
 from uniperceiver.run.given_data import DataFiles
-from uniperceiver.run.setup import SETUP
-from uniperceiver.run.splits import builtin_data, write_builtin_data
+from uniperceiver.run.splits import builtin_data, locate_data
 from uniperceiver.training.guards import exclusive
 from uniperceiver.training.resume import is_checkpoint, list_checkpoints
 from uniperceiver.training.trainer import SCRATCH
 
 MODELS = ("model", "best")
-
+SETUP = Path(DIGESTS).parent.name
 LIKELY_WRONG = "predictions/{}.likely_wrong.json"
 
 _LIST = ".written.json"
@@ -81,20 +81,19 @@ def writing(config: Config, folder: Path, names: Sequence[str], given: DataFiles
     That includes the folder of the `given` data. It also writes the data that are built in.
     """
     names = [*names, *["data"] * bool(builtin_data(config)), *{path.parent.name for path in given}]
+    _check_ours(folder, names)
     if _is_of_an_earlier_release(folder):
         names += [*training_files(config), *score_files(config, "before/"), *score_files(config, "eval_only/"), "best"]
-    else:
-        _check_ours(folder, names)
-    with _claiming(folder, names):
-        write_builtin_data(config)
+    # They are listed before they are written, in case of a kill, and afterwards only those that were.
+    write_json(folder / _LIST, dict.fromkeys(names) | (_written(folder) or {}))
+    try:
+        for data in builtin_data(config):  # Ahead of reading, so that one rank does it for all.
+            locate_data(config, data)
         yield
-
-
-def with_keys_as_begun(config: Config, begun: Config) -> Config:
-    """Where `config` leaves the kind of experts or a tower's rate open, a run that is resumed keeps what it has."""
-    kept = {f"MOE.{name}": begun.MOE[name] for name in ("BASE", "NOISE") if config.MOE[name] is None}
-    factors = {side: factor for side, factor in begun.SOLVER.LR_FACTORS.items() if side in ("image", "text")}
-    return with_keys(config, kept | {"SOLVER.LR_FACTORS": Config(factors | config.SOLVER.LR_FACTORS)})
+    finally:
+        with suppress(OSError):  # A full disk has been reported already.
+            kept = {each: crc for each, crc in (_written(folder) or {}).items() if any(folder.glob(each))}
+            write_json(folder / _LIST, kept)
 
 
 def check_folder(config: Config, folder: Path) -> None:
@@ -108,8 +107,7 @@ def check_folder(config: Config, folder: Path) -> None:
             raise InputError(
                 f"MODEL.WEIGHTS is {config.MODEL.WEIGHTS}, which this run would replace. Set another OUTPUT_DIR."
             )
-    if not _is_of_an_earlier_release(folder):
-        _check_ours(folder, training_files(config))
+    _check_ours(folder, training_files(config))
     if has_run(folder) and (folder / "model").exists() and not list_checkpoints(folder / "checkpoints"):
         raise InputError(f"{folder} holds a finished model and no checkpoint to resume from. Set another OUTPUT_DIR.")
 
@@ -117,9 +115,8 @@ def check_folder(config: Config, folder: Path) -> None:
 def keep_finished_models(folder: Path) -> None:
     """Before a finished run is extended, since other models may have been tuned from it and refer to its weights."""
     for model in (folder / name for name in MODELS if (folder / name / storage.WEIGHTS).exists()):
-        logger.info(
-            "Keeping a copy of %s as %s, for models that were tuned from it.", model, storage.keep_earlier(model)
-        )
+        copy = storage.keep_earlier(model)
+        logger.info("Keeping a copy of %s as %s, for models that were tuned from it.", model, copy)
 
 
 def write_config(config: Config, folder: Path) -> None:
@@ -141,23 +138,10 @@ def _written(folder: Path) -> dict[str, str | None] | None:
 def _check_ours(folder: Path, patterns: Iterable[str]) -> None:
     """Refuse to write where someone else has."""
     written = _written(folder) or {}
-    for pattern in patterns:
+    for pattern in () if _is_of_an_earlier_release(folder) else patterns:
         if pattern not in written and (found := next(folder.glob(pattern), None)):
             raise InputError(
                 f"This run would replace {found}, which it did not write. Move that away, or set another OUTPUT_DIR."
-            )
-
-
-@contextmanager
-def _claiming(folder: Path, patterns: Iterable[str]) -> Iterator[None]:
-    """List the patterns before they are written, in case of a kill, and afterwards only those that were."""
-    write_json(folder / _LIST, dict.fromkeys(patterns) | (_written(folder) or {}))
-    try:
-        yield
-    finally:
-        with suppress(OSError):  # A full disk has been reported already.
-            write_json(
-                folder / _LIST, {each: crc for each, crc in (_written(folder) or {}).items() if any(folder.glob(each))}
             )
 
 

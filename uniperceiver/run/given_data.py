@@ -68,7 +68,9 @@ def written_data(files: DataFiles) -> Iterator[None]:
 
 def _write(path: Path, splits: Mapping[str, Any], *, is_parquet: bool) -> None:
     if is_parquet:
-        _joined(splits).to_parquet(path)
+        from datasets import concatenate_datasets
+
+        concatenate_datasets([_marked(rows, name) if name else rows for name, rows in splits.items()]).to_parquet(path)
         return
     with path.open("w", encoding="utf-8") as file:
         for split, rows in splits.items():
@@ -81,17 +83,8 @@ def _is_dataset(rows: object) -> bool:
     return hasattr(rows, "features") and hasattr(rows, "add_column") and hasattr(rows, "__len__")
 
 
-def _joined(splits: Mapping[str, Any]) -> Any:
-    from datasets import concatenate_datasets
-
-    return concatenate_datasets(
-        [
-            rows.remove_columns(list({"split"} & {*rows.column_names})).add_column("split", [split] * len(rows))
-            if split
-            else rows
-            for split, rows in splits.items()
-        ]
-    )
+def _marked(rows: Any, split: str) -> Any:
+    return rows.remove_columns(list({"split"} & {*rows.column_names})).add_column("split", [split] * len(rows))
 
 
 def _columns(row: object) -> dict[str, Any]:
@@ -108,9 +101,8 @@ def _plain(value: Any, folder: Path) -> Any:
     """What JSON has no type for. A picture becomes a file that is named by its content."""
     if isinstance(value, Image.Image):
         encoded = io.BytesIO()
-        value.convert("RGB" if value.mode in ("CMYK", "YCbCr") else value.mode).save(
-            encoded, "PNG", compress_level=1, exif=value.getexif()
-        )
+        mode = "RGB" if value.mode in ("CMYK", "YCbCr") else value.mode
+        value.convert(mode).save(encoded, "PNG", compress_level=1, exif=value.getexif())
         value = folder / "pictures" / f"{hashlib.sha256(encoded.getvalue()).hexdigest()[:32]}.png"
         value.parent.mkdir(exist_ok=True)
         value.write_bytes(encoded.getvalue())

@@ -23,8 +23,7 @@ def apply_label_set(
 
     The labels are distinct, in class order. ImageNet has two classes called crane: the second is `crane (2)`.
     """
-    name = card.name
-    keys = config.TASKS[name]
+    name, keys = card.name, config.TASKS[card.name]
     path = data_path(config, keys.LABEL_SET)
     data = data_path(config, keys.DATA or keys.TEST_DATA or keys.VAL_DATA or config.DATA)
     if keys.LABELS:
@@ -45,11 +44,8 @@ def apply_label_set(
     known = {label: label for label in labels} | by_index
     # Kinetics and Moments label their clips by name, and number the names in this file.
     if (mapping := data.with_name("category_mapping.txt")).is_file():
-        known |= {
-            each: by_index[index]
-            for index, each in read_label_names(mapping, keys.ENCODING).items()
-            if index in by_index
-        }
+        names = read_label_names(mapping, keys.ENCODING)
+        known |= {each: by_index[index] for index, each in names.items() if index in by_index}
     train, val, test = (_relabel(each, known, path, len(labels)) for each in (splits.train, splits.val, splits.test))
     card = replace(card, labels=tuple(labels), label_texts=tuple(texts) if labels != texts else ())
     return card, replace(splits, train=train, val=val, test=test)

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from uniperceiver import comm
-from uniperceiver.config.load import Config, data_path
+from uniperceiver.config.load import Config, data_path, output_folder
 from uniperceiver.data import Record, Source
 from uniperceiver.data.contents import Contents, Digests, by_name, read_digests
 from uniperceiver.data.digits import write_digit_scenes, write_warped_digits
@@ -19,6 +19,8 @@ from uniperceiver.tasks import Task
 from uniperceiver.training.resume import is_checkpoint
 
 BUILTIN = {"builtin:scenes": "scenes.jsonl", "builtin:digits": "digits.jsonl", "builtin:warped": "warped/digits.jsonl"}
+
+TaskTypes = Mapping[str, type[Task]]
 
 _FEW = 1000
 
@@ -41,10 +43,9 @@ class Splits:
     """Whether the pool is too small to spare any records, and is validated by folds."""
     contents: Contents = field(default_factory=lambda: Contents(()))
 
-
-def is_by_name(digests: Digests) -> bool:
-    """Whether they are those of an earlier release's run."""
-    return "trained" in digests
+    def identifier(self, earlier: Digests) -> Callable[[Record], tuple[int, ...]]:
+        """What gives the digests of a record as they are in `earlier`. The runs of an earlier release went by names."""
+        return by_name if "trained" in earlier else self.contents
 
 
 def inherited_digests(config: Config, start: Pretrained) -> Digests:
@@ -55,7 +56,7 @@ def inherited_digests(config: Config, start: Pretrained) -> Digests:
     return {key: each for key, each in digests.items() if key.startswith("trained/")}
 
 
-def check_tasks(config: Config, task_types: Mapping[str, type[Task]]) -> None:
+def check_tasks(config: Config, task_types: TaskTypes) -> None:
     for name, keys in config.TASKS.items():
         if keys.TYPE not in task_types:
             raise InputError(
@@ -68,7 +69,7 @@ def check_tasks(config: Config, task_types: Mapping[str, type[Task]]) -> None:
 
 def read_splits(
     config: Config,
-    task_types: Mapping[str, type[Task]],
+    task_types: TaskTypes,
     *,
     training: bool,
     earlier: Digests | None = None,
@@ -121,7 +122,7 @@ def _choose_scored(name: str, splits: Splits, fraction: float, earlier: Digests)
     contents, pool, trained = splits.contents, splits.pool, earlier.get(f"trained/{name}", set())
     if splits.picked:
         held = earlier.get(f"held/{name}", set())
-        identify = by_name if is_by_name(earlier) else contents
+        identify = splits.identifier(earlier)
         picks = [record for record in pool if all(digest in held for digest in identify(record))]
         # Copies count as one, and go where the first of them goes.
         firsts = list({contents(record): record for record in reversed(pool)}.values())
@@ -145,8 +146,22 @@ def _unseen(name: str, splits: Splits, trained: Set[int]) -> Splits:
 
 
 def _read_task(config: Config, name: str, kind: type[Task], training: bool, knows_trained: bool) -> Splits:
-    keys, read = config.TASKS[name], _reader(config, name, kind)
+    keys = config.TASKS[name]
     data, media = (keys.DATA, keys.MEDIA) if keys.DATA else (config.DATA, keys.MEDIA or config.MEDIA)
+
+    @cache
+    def read(data: str | None, media: str | None, split: str | None) -> list[Record]:
+        if data is None:
+            raise _no_data(name)
+        path = locate_data(config, data)
+        folder, names = (None if each is None else data_path(config, each) for each in (media, keys.LABEL_NAMES))
+        try:
+            return kind.read(Source(path, folder, split, dict(keys.COLUMNS), names, keys.ENCODING))
+        except InputError as error:
+            # A pattern of shards never exists itself, and a fault within a shard is no matter of paths.
+            is_lost = not path.exists() and "does not exist" in str(error)
+            hint = f" Relative paths start at DATA_ROOT, now {config.DATA_ROOT!r}." if is_lost else ""
+            raise InputError(f"TASKS.{name}: {error}{hint}") from error
 
     def given(part: str) -> list[Record]:
         its_data, its_media, split = (keys[f"{part.upper()}_{key}"] for key in ("DATA", "MEDIA", "SPLIT"))
@@ -188,54 +203,29 @@ def _no_data(name: str) -> InputError:
     return InputError(f"Set DATA, or TASKS.{name}.DATA, to an annotation file, a folder of class folders or shards.")
 
 
-def _reader(
-    config: Config, name: str, kind: type[Task]
-) -> Callable[[str | None, str | None, str | None], list[Record]]:
-    keys = config.TASKS[name]
-
-    @cache
-    def read(data: str | None, media: str | None, split: str | None) -> list[Record]:
-        if data is None:
-            raise _no_data(name)
-        path = _locate(config, data)
-        folder, names = (None if each is None else data_path(config, each) for each in (media, keys.LABEL_NAMES))
-        try:
-            return kind.read(Source(path, folder, split, dict(keys.COLUMNS), names, keys.ENCODING))
-        except InputError as error:
-            # A pattern of shards never exists itself, and a fault within a shard is no matter of paths.
-            is_lost = not path.exists() and "does not exist" in str(error)
-            hint = f" Relative paths start at DATA_ROOT, now {config.DATA_ROOT!r}." if is_lost else ""
-            raise InputError(f"TASKS.{name}: {error}{hint}") from error
-
-    return read
-
-
 def builtin_data(config: Config) -> set[str]:
     named = [config.DATA, *(keys[key] for keys in config.TASKS.values() for key in ("DATA", "VAL_DATA", "TEST_DATA"))]
     return BUILTIN.keys() & named
 
 
-def write_builtin_data(config: Config) -> None:
-    """Ahead of reading, so that one rank does it for all."""
-    for data in builtin_data(config):
-        _locate(config, data)
+def locate_data(config: Config, data: str) -> Path:
+    """Data that are built in are written first, unless they are there."""
+    if data not in BUILTIN:
+        return data_path(config, data)
+    folder = output_folder(config) / "data"
+    write_digit_scenes(folder)
+    if data == "builtin:warped":
+        write_warped_digits(folder / "warped")
+    return folder / BUILTIN[data]
 
 
-def _locate(config: Config, data: str) -> Path:
-    if data in BUILTIN:
-        folder = Path(config.OUTPUT_DIR).expanduser() / "data"
-        write_digit_scenes(folder)
-        if data == "builtin:warped":
-            write_warped_digits(folder / "warped")
-        return folder / BUILTIN[data]
-    return data_path(config, data)
-
-
-def is_readable(record: Record) -> bool:
+def is_readable(record: Record, report: Callable[[str, str], None] | None = None) -> bool:
     """An unreadable file is left to training, which skips and counts it. In evaluation it would end the run."""
     try:
         for file in record.files:
             check_media(file)
-    except InputError:
+    except InputError as error:
+        if report is not None:
+            report(str(record.file), str(error))
         return False
     return True

@@ -20,13 +20,10 @@ logger = logging.getLogger(__name__)
 
 
 def describe_run(sharded: ShardedModel, tasks: Sequence[TaskData], dtype: torch.dtype) -> None:
-    total, learning = (
-        sum(sharded.shapes[name].numel() for name in each) for each in (sharded.shapes, sharded.trainable)
-    )
-    mesh, precision = sharded.mesh, str(dtype).removeprefix("torch.")
+    mesh, sizes = sharded.mesh, {name: shape.numel() / 1e6 for name, shape in sharded.shapes.items()}
     lines = [
-        f"Training {learning / 1e6:.2f}M of {total / 1e6:.2f}M parameters on {mesh.device} in {precision}, "
-        f"with {len(tasks[0].task.tokenizer)} tokens."
+        f"Training {sum(sizes[name] for name in sharded.trainable):.2f}M of {sum(sizes.values()):.2f}M parameters on "
+        f"{mesh.device} in {str(dtype).removeprefix('torch.')}, with {len(tasks[0].task.tokenizer)} tokens."
     ]
     if mesh.size > 1:
         stored = sum(part.value.numel() for part in sharded.parts.values())
@@ -35,10 +32,8 @@ def describe_run(sharded: ShardedModel, tasks: Sequence[TaskData], dtype: torch.
             f"The first stores {stored / 1e6:.2f}M parameters."
         )
     for data in tasks:
-        lines.append(
-            f"  {data.name} ({data.task.card.kind}): {len(data.train)} training samples, {len(data.test)} to score"
-        )
-        lines += [f"    {line}" for line in _settings(data.task)]
+        counts = f"{len(data.train)} training samples, {len(data.test)} to score"
+        lines += [f"  {data.name} ({data.task.card.kind}): {counts}", *(f"    {x}" for x in _settings(data.task))]
     logger.info("%s", "\n".join(lines))
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from uniperceiver import comm
-from uniperceiver.config.load import Config, with_keys
+from uniperceiver.config.load import Config, from_keys, output_folder, with_keys
 from uniperceiver.data.contents import Digests, read_digests
 from uniperceiver.errors import InputError
 from uniperceiver.families.family import Pretrained
@@ -21,14 +21,14 @@ from uniperceiver.loading import storage
 from uniperceiver.loading.processor import UniPerceiverProcessor
 from uniperceiver.metrics.report import chance_warnings
 from uniperceiver.model import evaluating
-from uniperceiver.parallel import Mesh, ShardedModel, joining_ranks, on_first
+from uniperceiver.parallel import Parallelism, ShardedModel, joining_ranks, on_first
 from uniperceiver.run.architecture import changed_keys, fit_is_enough
+from uniperceiver.run.beginning import begin, with_task_names
 from uniperceiver.run.build_model import StartingWeights, base_folder, build_model, load_start, load_weights
-from uniperceiver.run.build_solver import build_mesh, build_parallelism, build_solver_config, with_tower_rates
+from uniperceiver.run.build_solver import build_solver_config, with_tower_rates
 from uniperceiver.run.build_tasks import build_tasks
-from uniperceiver.run.classes import Doubts, calibrate_classes, fit_classes, report_doubts
-from uniperceiver.run.familiarity import remember_pictures
 from uniperceiver.run.fields import calibrate
+from uniperceiver.run.fitting import Doubts, calibrate_classes, fit_classes, remember_pictures, report_doubts
 from uniperceiver.run.folder import (
     config_as_begun,
     has_run,
@@ -40,13 +40,11 @@ from uniperceiver.run.folder import (
     writing,
 )
 from uniperceiver.run.given_data import DataFiles, GivenData, place_data, written_data
-from uniperceiver.run.names import with_task_names
-from uniperceiver.run.resuming import begin, cannot_resume, check_resumable
-from uniperceiver.run.setup import digest_splits, note_edits, read_setup, write_setup
-from uniperceiver.run.splits import check_tasks, inherited_digests, read_splits
+from uniperceiver.run.resuming import cannot_resume, check_resumable, digest_splits, note_edits, read_setup, write_setup
+from uniperceiver.run.splits import TaskTypes, check_tasks, inherited_digests, read_splits
 from uniperceiver.run.summary import describe_run, report_best, report_changes, write_card
 from uniperceiver.store import DiskStore
-from uniperceiver.tasks import TASK_TYPES, Cache, Caption, MaskedWords, Task, TaskData
+from uniperceiver.tasks import TASK_TYPES, Cache, Caption, MaskedWords, TaskData
 from uniperceiver.tasks.frozen import Frozen, frozen_parts
 from uniperceiver.training.image_cache import cache_images
 from uniperceiver.training.loader import default_workers
@@ -63,7 +61,7 @@ def train(
     resume: bool = False,
     eval_only: bool = False,
     data: GivenData | None = None,
-    task_types: Mapping[str, type[Task]] = TASK_TYPES,
+    task_types: TaskTypes = TASK_TYPES,
 ) -> Scores:
     """Train and evaluate as `config` says, into its `OUTPUT_DIR`. Returns each task's final metrics.
 
@@ -72,17 +70,17 @@ def train(
 
     Under torchrun, or in a process group that is already set up, every rank calls it.
     """
-    folder, timeout = Path(config.OUTPUT_DIR).expanduser(), timedelta(seconds=config.PARALLEL.TIMEOUT)
+    folder, timeout = output_folder(config), timedelta(seconds=config.PARALLEL.TIMEOUT)
     files: DataFiles = {}
     if data is not None:
         config, files = place_data(config, data, folder / ("given_eval_data" if eval_only else "given_data"))
     check_tasks(config, task_types)
     with joining_ranks(pick_device(config.MODEL.DEVICE), timeout) as device, _first_rank_speaks():
-        build_parallelism(config).check_ranks(comm.size(comm.world()))
+        from_keys(Parallelism, config.PARALLEL).check_ranks(comm.size(comm.world()))
         with _on_first_rank(open_folder(folder)), closing(DiskStore()) as store:
             if eval_only:
-                return _evaluate(config, folder, resume, task_types, device, files, store)
-            config, start = begin(config, folder, comm.world())
+                return _evaluate(config, resume, task_types, device, files, store)
+            config, start = begin(config, comm.world())
             with _on_first_rank(writing(config, folder, training_files(config), files)):
                 earlier_run, inherited = start.folder and start.folder.parent, inherited_digests(config, start)
                 with _on_first_rank(written_data(files)):
@@ -96,16 +94,11 @@ def train(
 
 
 def _build_trainer(
-    config: Config,
-    start: Pretrained,
-    resume: bool,
-    task_types: Mapping[str, type[Task]],
-    device: torch.device,
-    store: DiskStore,
+    config: Config, start: Pretrained, resume: bool, task_types: TaskTypes, device: torch.device, store: DiskStore
 ) -> tuple[Config, Trainer, Digests, bool]:
     """Also returns the config as it is to be stored, the digests of the records, and whether those were edited."""
-    world, folder = comm.world(), Path(config.OUTPUT_DIR).expanduser()
-    goes_on = on_first(world, lambda: has_run(folder))
+    world, folder = comm.world(), output_folder(config)
+    goes_on = on_first(world, has_run, folder)
     own = read_digests(folder) if goes_on else {}
     earlier, begun = own or inherited_digests(config, start), read_setup(folder)[1] if own else None
     may_fold = fit_is_enough(config, start) and not goes_on
@@ -114,12 +107,12 @@ def _build_trainer(
     on_first(world, lambda: check_resumable(config, folder, splits, architecture, resume=resume))
     model, weights = build_model(config, start, architecture, training=True)
     check_trainable(model, tasks)
-    on_first(world, lambda: check_files(tasks))
+    on_first(world, check_files, tasks)
     if not goes_on:
         config = with_tower_rates(config, model, tasks)
-        on_first(world, lambda: write_config(config, folder))
+        on_first(world, write_config, config, folder)
     solver = build_solver_config(config, model.config, tasks)
-    sharded = load_weights(config, model, weights, build_mesh(config, model.config, device), training=True)
+    sharded = load_weights(config, model, weights, device, training=True)
     describe_run(sharded, tasks, compute_dtype(solver.precision, device))
     trainer = Trainer(
         sharded,
@@ -158,10 +151,10 @@ def _start(
     if edited and was_finished and trainer.is_done:
         raise cannot_resume(folder, "its data have changed, and it has no steps left in which to learn them")
     if was_finished and not trainer.is_done:
-        on_first(world, lambda: keep_finished_models(folder))
+        on_first(world, keep_finished_models, folder)
     if not (was_finished and trainer.is_done) or not on_first(world, (folder / "config.yaml").exists):
-        on_first(world, lambda: write_config(config, folder))
-        on_first(world, lambda: write_setup(folder, trainer.model.config, trainer.processor, digests))
+        on_first(world, write_config, config, folder)
+        on_first(world, write_setup, folder, trainer.model.config, trainer.processor, digests)
     return before, doubts
 
 
@@ -178,7 +171,7 @@ def _finish(config: Config, trainer: Trainer, before: Scores, start: Path | None
     trainer.save_model(folder / "model")
     report_best(trainer)
     scores = trainer.evaluator.write_scores(tasks, folder, trainer.model_step)
-    on_first(comm.world(), lambda: write_card(config, trainer, scores))
+    on_first(comm.world(), write_card, config, trainer, scores)
     for warning in chance_warnings({data.name: scores[data.name] for data in tasks if data.train and data.test}):
         logger.warning("%s", warning)
     report_changes(tasks, before, scores)
@@ -189,17 +182,11 @@ def _finish(config: Config, trainer: Trainer, before: Scores, start: Path | None
 
 
 def _evaluate(
-    config: Config,
-    folder: Path,
-    resume: bool,
-    task_types: Mapping[str, type[Task]],
-    device: torch.device,
-    files: DataFiles,
-    store: DiskStore,
+    config: Config, resume: bool, task_types: TaskTypes, device: torch.device, files: DataFiles, store: DiskStore
 ) -> Scores:
-    world = comm.world()
-    own, weights, is_run = folder / "model", config.MODEL.WEIGHTS, on_first(world, lambda: has_run(folder))
-    begun = on_first(world, lambda: config_as_begun(folder))
+    world, folder = comm.world(), output_folder(config)
+    own, weights, is_run = folder / "model", config.MODEL.WEIGHTS, on_first(world, has_run, folder)
+    begun = on_first(world, config_as_begun, folder)
     # A recipe always sets MODEL.WEIGHTS, which is no wish to score that model in place of the run's own.
     names_its_start = config.MOE.RANK and begun is not None and weights == begun.MODEL.WEIGHTS
     config = with_task_names(config, None, begun)
@@ -212,13 +199,13 @@ def _evaluate(
         earlier = read_digests(folder) if is_run else None
         scored = with_keys(config, {"MODEL.WEIGHTS": weights})
         sharded, _, tasks = build(scored, training=False, task_types=task_types, device=device, earlier=earlier)
-        on_first(world, lambda: check_files(tasks))
+        on_first(world, check_files, tasks)
         evaluator = Evaluator(sharded, _open_cache(config, sharded, tasks, store))
         # A run's eval.json always describes that run's own model.
         is_own = weights is not None and Path(weights).expanduser().resolve() in (own.resolve(), folder.resolve())
         is_own = is_own and not changed_keys(storage.read_config(own), sharded.model.config)
         if not is_run:
-            on_first(world, lambda: write_config(config, folder))
+            on_first(world, write_config, config, folder)
         return evaluator.write_scores(tasks, folder / "eval_only" if is_run and not is_own else folder)
 
 
@@ -249,7 +236,7 @@ def _identity(sharded: ShardedModel, weights: StartingWeights, tasks: Sequence[T
 def _on_first_rank(context: AbstractContextManager[None]) -> Iterator[None]:
     """One rank enters it. If that fails, all do."""
     with ExitStack() as stack:
-        on_first(comm.world(), lambda: stack.enter_context(context))
+        on_first(comm.world(), stack.enter_context, context)
         yield
 
 
@@ -257,10 +244,8 @@ def _on_first_rank(context: AbstractContextManager[None]) -> Iterator[None]:
 def _first_rank_speaks() -> Iterator[None]:
     """It shows its progress from Python as it does on the command line, unless the package's logger has a level."""
     package, handler = logging.getLogger("uniperceiver"), logging.StreamHandler()
-    level = package.level
-    package.setLevel(
-        logging.ERROR if comm.rank(comm.world()) else level or min(package.getEffectiveLevel(), logging.INFO)
-    )
+    level, shown = package.level, package.level or min(package.getEffectiveLevel(), logging.INFO)
+    package.setLevel(logging.ERROR if comm.rank(comm.world()) else shown)
     if not package.hasHandlers():
         package.addHandler(handler)
     try:
@@ -274,7 +259,7 @@ def build(
     config: Config,
     *,
     training: bool = True,
-    task_types: Mapping[str, type[Task]] = TASK_TYPES,
+    task_types: TaskTypes = TASK_TYPES,
     device: torch.device | None = None,
     earlier: Digests | None = None,
 ) -> tuple[ShardedModel, UniPerceiverProcessor, list[TaskData]]:
@@ -285,5 +270,4 @@ def build(
     splits = read_splits(config, task_types, training=training, earlier=earlier, group=group)
     architecture, processor, tasks = build_tasks(config, start, splits, task_types, training=training)
     model, weights = build_model(config, start, architecture, training=training)
-    mesh = Mesh(device=pick_device(config.MODEL.DEVICE)) if device is None else build_mesh(config, architecture, device)
-    return load_weights(config, model, weights, mesh, training=training), processor, tasks
+    return load_weights(config, model, weights, device, training=training), processor, tasks

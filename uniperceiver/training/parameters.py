@@ -21,11 +21,8 @@ def select(model: UniPerceiver, pattern: str, key: str) -> set[str]:
                 f"{key}: {pattern} has no tower of its own in this model. Start it from one with MODEL.INIT, or name "
                 f"parts of the shared weights, such as embeddings.{pattern}."
             )
-        return {
-            name
-            for name, role in model.roles.items()
-            if role.tower == pattern and role.part != "projection" and role.place != "connector"
-        }
+        own = {name: role for name, role in model.roles.items() if role.tower == pattern}
+        return {name for name, role in own.items() if role.part != "projection" and role.place != "connector"}
     whole_numbers = r"(?<!\d)" * pattern[:1].isdigit() + re.escape(pattern) + r"(?!\d)" * pattern[-1:].isdigit()
     chosen = {name for name in names if re.search(whole_numbers, name)}
     if not chosen:

@@ -7,6 +7,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from statistics import fmean
 
 import torch
@@ -107,7 +108,7 @@ class Tally:
         self._loads = {}
         totals: dict[tuple[str, int], Tensor] = {}
         for key, counts in (each for some in comm.gather_results(own, self.group) for each in some):
-            totals[key] = totals[key] + counts if key in totals else counts
+            totals[key] = totals.get(key, 0) + counts
         for (name, layer), counts in sorted(totals.items()):
             *shares, dropped = (round(each, 4) for each in (counts / counts[:-1].sum().clamp(min=1e-9)).tolist())
             values |= {f"load/{name}/{layer}/{expert}": share for expert, share in enumerate(shares)}
@@ -124,9 +125,7 @@ def warn_of_unreached_weights(solver: Solver) -> None:
         return name if role.expert is None else role._replace(expert=0)
 
     sharded = solver.sharded
-    reached = {
-        without_expert(name) for some in comm.gather_results(solver.reached, sharded.mesh.world) for name in some
-    }
+    reached = set(map(without_expert, chain(*comm.gather_results(solver.reached, sharded.mesh.world))))
     sizes = {name: sharded.shapes[name].numel() for name in sharded.trainable}
     idle = {name: size for name, size in sizes.items() if without_expert(name) not in reached}
     if sum(idle.values()) > sum(sizes.values()) / 20:

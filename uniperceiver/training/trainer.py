@@ -3,7 +3,7 @@
 import logging
 import shutil
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -132,7 +132,8 @@ class Trainer:
             closing(self.writer),
         ):
             for loaded in steps:
-                self.note_bad_files(loaded.unreadable.values())
+                for file, reason in loaded.unreadable.values():
+                    self.note_bad_file(file, reason)
                 self.take_step(loaded)
                 bar.update()
                 self.progress.seconds = time.monotonic() - began
@@ -171,12 +172,11 @@ class Trainer:
             )
         self.tally.add(step, result)
 
-    def note_bad_files(self, unreadable: Collection[tuple[str, str]]) -> None:
-        for file, reason in unreadable:
-            if file not in self.progress.bad_files:
-                self.progress.bad_files.append(file)
-                logger.warning("Skipping a sample. %s", reason)
-        if len(self.progress.bad_files) > self.max_bad_files or (unreadable and self._mostly_bad()):
+    def note_bad_file(self, file: str, reason: str) -> None:
+        if file not in self.progress.bad_files:
+            self.progress.bad_files.append(file)
+            logger.warning("Skipping a sample. %s", reason)
+        if len(self.progress.bad_files) > self.max_bad_files or self._mostly_bad():
             raise InputError(
                 f"{len(self.progress.bad_files)} files were unreadable, the last being {self.progress.bad_files[-1]}. "
                 "`uniperceiver check-data` lists them; DATALOADER.MAX_BAD_FILES sets how many may be skipped."

@@ -1,16 +1,16 @@
 """The original's model, expert and prompt keys as ours."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 from uniperceiver.config.original.keys import OldKeys
+from uniperceiver.config.schema import expert_layers, with_model_keys
 from uniperceiver.errors import InputError
 from uniperceiver.families.original.names import original_name
-from uniperceiver.model import ExpertConfig, ModelConfig, Network, PromptConfig, TowerConfig
+from uniperceiver.model import ExpertConfig, ModelConfig, Network, PromptConfig
 
 _SPE_AS_A_WORD = 36676
-_LOCATIONS = {"all": ("all", 1), "odd": ("every_other", 2), "four": ("every_fourth", 4)}
+_LOCATIONS = {"all": "all", "odd": "every_other", "four": "every_fourth"}
 _FIXED: dict[str, bool | int | str] = {
     "MODEL.VOCAB_SIZE": 49411,
     "MODEL.PRED_USE_NORM": True,
@@ -68,10 +68,9 @@ def model_keys(old: OldKeys) -> dict[str, Any]:
     }
     old.accept("MODEL.MAEParamsInit", "True", "true")
     tuning, trained = old.get("MODEL.PROMPT", False), old.get("MODEL.PROMPT_PARAM", [])
-    prompts = _prompts(old, tuning, trained)
-    keys |= {f"PROMPT.{name.upper()}": value for name, value in vars(prompts).items()}
+    keys |= {f"PROMPT.{name.upper()}": value for name, value in vars(_prompts(old, tuning, trained)).items()}
     if tuning:
-        keys["MODEL.TRAIN_ONLY"] = _trained_parts(keys, prompts, trained)
+        keys["MODEL.TRAIN_ONLY"] = _trained_parts(keys, trained)
         if not keys["MODEL.TRAIN_ONLY"]:
             raise InputError(f"{old.nodes['MODEL.PROMPT'].where}: MODEL.PROMPT_PARAM names no parameter to train.")
     return keys
@@ -98,15 +97,14 @@ def _expert_keys(old: OldKeys, depth: int) -> dict[str, Any]:
     if not parts <= {"FFN", "SA"}:
         raise InputError(f"{old.nodes['MOE.MOE_EXPERT_TYPE'].where}: MOE.MOE_EXPERT_TYPE takes FFN, SA or FFN,SA.")
     start, end = old.get("MOE.MOE_LAYER_START_IDX", -1, low=-1), old.get("MOE.MOE_LAYER_END_IDX", 999)
-    word, step = _LOCATIONS[location]
-    listed = [layer for layer in range(0, min(depth, end), step) if layer >= start]
+    listed = [layer for layer in expert_layers(_LOCATIONS[location], min(depth, end)) if layer >= start]
     noise = old.get("MOE.NOISE_STD", 1.0)
     old.accept("MOE.NOISY_GATE_POLICY", "vmoe")
     return {
         "MOE.ROUTER": "attribute",
         "MOE.BASE": False,
         # The word stays right if the depth is overridden.
-        "MOE.LAYERS": word if start <= 0 and end >= depth else listed,
+        "MOE.LAYERS": _LOCATIONS[location] if start <= 0 and end >= depth else listed,
         "MOE.ATTENTION": "SA" in parts,
         "MOE.MLP": "FFN" in parts,
         "MOE.SHARE_MLP_DECISION": old.get("MOE.FFN_SHARE_GATE_DECISION", False),
@@ -137,28 +135,14 @@ def _prompts(old: OldKeys, tuning: bool, trained: list[str]) -> PromptConfig:
     )
 
 
-def _trained_parts(keys: dict[str, Any], prompts: PromptConfig, entries: list[str]) -> list[str]:
+def _trained_parts(keys: dict[str, Any], entries: list[str]) -> list[str]:
     """`PROMPT_PARAM` holds parts of the original's parameter names. These parts of ours select the same parameters."""
-    depth, layers = keys["MODEL.DEPTH"], keys.get("MOE.LAYERS", [])
-    config = ModelConfig(
-        depth=depth,
-        shared=TowerConfig(
-            layer_scale=keys["MODEL.LAYER_SCALE"],
-            projection=keys["MODEL.PROJECTION"],
-            final_norm=keys["MODEL.FINAL_NORM"],
-        ),
-        experts=ExpertConfig(
-            keys["MOE.ROUTER"],
-            layers=tuple(range(0, depth, dict(_LOCATIONS.values())[layers]) if isinstance(layers, str) else layers),
-            num_experts=2,
-            attention=keys.get("MOE.ATTENTION", False),
-            mlp=keys.get("MOE.MLP", False),
-            share_mlp_decision=keys.get("MOE.SHARE_MLP_DECISION", True),
-        ),
-        prompts=replace(prompts, classes=1),
-        lead="marker",
-        share_embed_norm=keys["MODEL.SHARE_EMBED_NORM"],
-    )
+    experts = ExpertConfig(layers=expert_layers(keys.get("MOE.LAYERS", []), keys["MODEL.DEPTH"]), num_experts=2)
+    # Sizes change no name, and may not fit together until the overrides are applied.
+    naming = {
+        name: value for name, value in keys.items() if re.search("DEPTH|LAYER_SCALE|NORM|PROJ|^MOE|^PROMPT", name)
+    }
+    config = with_model_keys(ModelConfig(experts=experts, lead="marker"), naming | {"PROMPT.CLASSES": 1})
     names = list(Network.outline(config).state_dict())
     theirs = {name: original_name(name, config, "moe" if config.experts.layers else "dense") or "" for name in names}
     chosen = {name for name in names if any(entry in theirs[name] for entry in entries)}

@@ -1,8 +1,9 @@
-"""What a run does for a pretrained model's classifier: it fits the classes before training, and calibrates after it."""
+"""What a run fits to the features of its pictures: a pretrained model's classifier, and which pictures are familiar."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,14 +12,17 @@ from torch import Tensor
 from uniperceiver.data import Record
 from uniperceiver.data.contents import Contents, Digests
 from uniperceiver.data.splits import share_of
-from uniperceiver.errors import InputError
 from uniperceiver.files import write_json
-from uniperceiver.inputs.stills import check_media
+from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import evaluating
 from uniperceiver.model.network import classifier_weight
 from uniperceiver.parallel import on_first
 from uniperceiver.run.folder import LIKELY_WRONG
-from uniperceiver.tasks import Classification, TaskData
+from uniperceiver.run.splits import is_readable
+from uniperceiver.tasks import Classification, Task, TaskData
+from uniperceiver.tasks.familiarity import LEAST_IN_GROUP, describe, fit_familiarity
+from uniperceiver.tasks.fields import BLANK
+from uniperceiver.tasks.frozen import frozen_parts
 from uniperceiver.tasks.probe import fit_probe, fit_weights, likely_wrong
 from uniperceiver.training.precision import autocast
 from uniperceiver.training.trainer import Trainer
@@ -27,6 +31,7 @@ Doubts = Mapping[str, list[dict[str, Any]]]
 """By task, the training pictures whose labels are likely wrong."""
 
 _MOST_PICTURES = 50_000
+_ENOUGH_TO_REMEMBER = 600
 _SHOWN = 10
 
 logger = logging.getLogger(__name__)
@@ -40,7 +45,8 @@ def fit_classes(trainer: Trainer, inherited: Digests) -> Doubts:
     """
     doubts = {}
     for data, task in _fitted(trainer):
-        records = _readable(trainer, share_of(data.train, _MOST_PICTURES / len(data.train)))
+        some = share_of(data.train, _MOST_PICTURES / len(data.train))
+        records = [record for record in some if is_readable(record, trainer.note_bad_file)]
         logger.info("Fitting the classes of %s to the features of %d pictures.", data.name, len(records))
         features, named, prior = _encode(trainer, task, records)
         labels, contents = task.label_indices(records), Contents(records, trainer.mesh.data)
@@ -76,7 +82,7 @@ def calibrate_classes(trainer: Trainer) -> None:
 def report_doubts(trainer: Trainer, doubts: Doubts) -> None:
     for name, rows in doubts.items():
         path = trainer.folder / LIKELY_WRONG.format(name)
-        on_first(trainer.mesh.world, partial(write_json, path, rows))
+        on_first(trainer.mesh.world, write_json, path, rows)
         lines = ["  {file}: labelled {label}, but looks like {likelier} ({probability:.2f})".format(**x) for x in rows]
         if lines:
             heading = f"Of the training labels of {name}, {len(rows)} may be wrong. {path} lists them, clearest first."
@@ -90,18 +96,6 @@ def _fitted(trainer: Trainer) -> Iterator[tuple[TaskData, Classification]]:
         if data.train and classifier_weight(name) in trainer.sharded.trainable:
             assert isinstance(data.task, Classification)
             yield data, data.task
-
-
-def _readable(trainer: Trainer, records: Sequence[Record]) -> list[Record]:
-    kept = []
-    for record in records:
-        try:
-            for file in record.files:
-                check_media(file)
-            kept.append(record)
-        except InputError as error:
-            trainer.note_bad_files([(str(record.file), str(error))])
-    return kept
 
 
 def _encode(trainer: Trainer, task: Classification, records: Sequence[Record]) -> tuple[Tensor, Tensor, Tensor]:
@@ -122,3 +116,33 @@ def _set_vectors(trainer: Trainer, name: str, vectors: Tensor, named: Tensor) ->
     change = vectors - named
     trainer.solver.set_weights({classifier_weight(name): change - change.mean(dim=0)})
     trainer.evaluator.forget(but=())
+
+
+def remember_pictures(trainer: Trainer) -> None:
+    """A task that is continued keeps what it knew. Once the tower itself has been trained, no task does."""
+    model, cards = trainer.model, {card.name: card.familiarity for card in trainer.model.config.tasks}
+    if not (is_frozen := "tower" in frozen_parts(model, trainer.sharded.trainable)):
+        cards = dict.fromkeys(cards, ())
+    for name, data in trainer.tasks.items() if is_frozen else ():
+        if len(records := _pictures(data.train)) <= LEAST_IN_GROUP:
+            continue
+        task = data.task.for_evaluation(None, trainer.cache)
+        with evaluating(model), autocast(trainer.mesh.device, trainer.solver.dtype):
+            descriptions = trainer.sharded.call(_describe_all, model, task, records)
+        cards[name] = (*cards[name], fit_familiarity(descriptions, model.config.states_layer("image")))
+    tasks = tuple(replace(card, familiarity=cards[card.name]) for card in model.config.tasks)
+    model.config = replace(model.config, tasks=tasks)
+
+
+def _pictures(records: Sequence[Record]) -> list[Record]:
+    """Enough of them, from every class, and no picture twice: a copy would make a held-out one look familiar."""
+    own = list({tuple(each.files): each for each in records if each.files and each.origin != BLANK}.values())
+    some = share_of(own, _ENOUGH_TO_REMEMBER / max(len(own), 1))
+    contents = Contents(some)
+    return list(filter(is_readable, {contents(each): each for each in some}.values()))
+
+
+def _describe_all(model: UniPerceiver, task: Task, records: Sequence[Record]) -> Tensor:
+    """[n, D]. Every rank takes all."""
+    found = task.map_batches(records, lambda some: [describe(model, each) for each in task.load(some)])
+    return torch.stack([each for each in chain(*found) if each is not None])
