@@ -126,7 +126,7 @@ def started(arguments):
 @pytest.mark.slow
 def test_the_tutorial_leads_from_scans_to_a_served_model(outside, data, tmp_path, monkeypatch):
     """A tiny random model stands in for SmolVLM, and learns one set of values by heart."""
-    httpx, *_ = map(pytest.importorskip, ("httpx", "openai", "fastapi", "prometheus_client"))
+    httpx2, *_ = map(pytest.importorskip, ("httpx2", "openai", "fastapi", "prometheus_client"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     scans, model = shutil.copytree(data / "classes/red", tmp_path / "scans"), str(outside["idefics3"])
@@ -140,7 +140,7 @@ def test_the_tutorial_leads_from_scans_to_a_served_model(outside, data, tmp_path
 
         def call(action, **more):
             body = {"action": action, "tab": "one", **more}
-            return httpx.post(f"{address}/call", json=body, timeout=60).raise_for_status().json()
+            return httpx2.post(f"{address}/call", json=body, timeout=60).raise_for_status().json()
 
         page = call("state")
         assert list(page["job"]["blank"]) == list(values)

@@ -8,7 +8,7 @@ import time
 from base64 import b64encode
 from contextlib import chdir
 
-import httpx
+import httpx2
 import jinja2
 import outside_models
 import pytest
@@ -122,7 +122,7 @@ def test_llama_cpp_gives_our_probabilities(taught, tmp_path):
     with open(tmp_path / "log", "w") as log, chdir(tmp_path):
         server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
-            client = httpx.Client(transport=httpx.HTTPTransport(uds="a.sock", retries=5), base_url="http://localhost")
+            client = httpx2.Client(transport=httpx2.HTTPTransport(uds="a.sock", retries=5), base_url="http://localhost")
             assert any(client.get("/health").is_success or time.sleep(0.1) for _ in range(100))
             found = client.post("/v1/chat/completions", json=request).json()["choices"][0]["logprobs"]["content"]
         finally:

@@ -27,7 +27,7 @@ from uniperceiver.tasks.frozen import Frozen
 
 for module in ("fastapi", "prometheus_client", "openai"):
     pytest.importorskip(module, reason="needs the serve and dev extras")
-import httpx  # noqa: E402
+import httpx2  # noqa: E402
 import openai  # noqa: E402
 import pydantic  # noqa: E402
 from serving import about, client_for, data_address, serving, wait_until  # noqa: E402
@@ -102,7 +102,7 @@ def check(client, expected, task, file, stream):
 
 def plain(client, method, path, **options):
     key = {"Authorization": f"Bearer {client.api_key}"} | options.pop("headers", {})
-    return httpx.request(
+    return httpx2.request(
         method, str(client.base_url).removesuffix("/v1/") + path, headers=key, trust_env=False, **options
     )
 
