@@ -128,6 +128,7 @@ def teach(device: torch.device, dtype: torch.dtype, scratch: Path) -> Contenders
     def ours() -> None:
         os.environ["UNIPERCEIVER_CACHE"] = str(folder := scratch / f"run{next(runs)}")
         keys = f"SOLVER.EPOCHS {EPOCHS} TASKS.fields.RESOLUTION {RESOLUTION} TASKS.fields.VAL_FRACTION 0"
+        keys += " SOLVER.PATIENCE 0"
         places = ["DATA", scratch / "rows.jsonl", "OUTPUT_DIR", folder / "run", "MODEL.DEVICE", device]
         train(load_config("adapt/fields", [*keys.split(), *map(str, places)]))
 

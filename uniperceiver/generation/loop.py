@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import compress
 from typing import Protocol
@@ -167,7 +168,9 @@ class Decoder:
 
     def _logits(self, segments: Sequence[Segment], cache: KVCache | None, tasks: list[str] | None = None) -> Tensor:
         routing = self._routing(tasks or [self.task])
-        features = self.encoder(segments, routing, cache, project=self.config.vocabulary == "encoded")
+        # That mode makes each small call cheaper, but neither gloo nor FSDP can work on its tensors.
+        with torch.inference_mode() if comm.world() is None else nullcontext():
+            features = self.encoder(segments, routing, cache, project=self.config.vocabulary == "encoded")
         return self.scorer(features).float()
 
     def _tensor(self, values: Sequence[object], shape: tuple[int, ...]) -> Tensor:

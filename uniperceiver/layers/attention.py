@@ -110,7 +110,8 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
 def join(sources: Sequence[KeysValues], dtype: torch.dtype) -> KeysValues:
     """Concatenate keys, and values, along their length."""
     if len(sources) == 1:
-        return sources[0][0].to(dtype), sources[0][1].to(dtype)
+        keys, values = sources[0]
+        return sources[0] if keys.dtype == values.dtype == dtype else (keys.to(dtype), values.to(dtype))
     keys = torch.cat([keys.to(dtype) for keys, _ in sources], dim=2)
     return keys, torch.cat([values.to(dtype) for _, values in sources], dim=2)
 
@@ -129,7 +130,7 @@ def rotate(x: Tensor, rotation: Rotation | None, rows: slice = slice(None)) -> T
     cosines, sines = rotation if rows == slice(None) else (each[:, :, rows] for each in rotation)
     if cosines.dtype != x.dtype:
         cosines, sines = cosines.to(x.dtype), sines.to(x.dtype)
-    return x * cosines + x.roll(x.shape[3] // 2, dims=3) * sines
+    return x * cosines + x.roll(x.shape[3] // 2, 3) * sines
 
 
 class LayerCache:
@@ -142,16 +143,15 @@ class LayerCache:
 
     def extend(self, keys_values: KeysValues, keep: int) -> KeysValues:
         """Return the past followed by `keys_values`, of which the first `keep` positions join the past."""
-        keys, values = keys_values
-        batch, heads, added, width = keys.shape
+        batch, heads, added, width = keys_values[0].shape
         if self.buffer is None:
-            self.buffer = keys.new_empty(2, batch, heads, added + self.room, width)
+            self.buffer = keys_values[0].new_empty(2, batch, heads, added + self.room, width)
         if (end := self.length + added) > self.buffer.shape[3]:
             self.buffer = self.past(end + self.room)
-        self.buffer[0, :, :, self.length : end] = keys
-        self.buffer[1, :, :, self.length : end] = values
+        self.buffer.narrow(3, self.length, added).copy_(torch.stack(keys_values))
         self.length += keep
-        return self.buffer[0, :, :, :end], self.buffer[1, :, :, :end]
+        keys, values = self.buffer.narrow(3, 0, end).unbind()
+        return keys, values
 
     def past(self, capacity: int) -> Tensor:
         """A new buffer of this capacity, with zeros after the past."""

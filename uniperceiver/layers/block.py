@@ -191,15 +191,17 @@ class Branch(nn.Module):
         if (int8 := int8_of(choice)) or rows == ALL:
             packed = self.qkv(x, choice)
             packed = packed.to(INT8_ATTENTION) if int8 and not int8.is_fine else packed
-            queries, packed = packed.split([edge, 2 * self.kv_heads * self.head_width], dim=2)
-            queries = queries if rows in (ALL, None) else queries[:, rows]
-        else:  # The q/kv split, on whole experts that are merged once for both products.
-            choice = choice if getattr(self.qkv, "rank", 0) else _merged(self.qkv, choice)
-            packed = self.qkv(x, choice, slice(edge, None))
-            queries = None if rows is None else self.qkv(x[:, rows], choice, slice(edge))
-        keys, values = split_heads(packed, 2 * self.kv_heads).chunk(2, dim=1)
-        asked = None if rows is None else rotate(split_heads(queries, self.heads), span.rotation, rows)
-        return asked, (rotate(keys, span.rotation), values)
+            every = split_heads(packed, self.heads + 2 * self.kv_heads)
+            turned, values = every.split_with_sizes([self.heads + self.kv_heads, self.kv_heads], 1)
+            queries, keys = rotate(turned, span.rotation).split_with_sizes([self.heads, self.kv_heads], 1)
+            return None if rows is None else queries if rows == ALL else queries[:, :, rows], (keys, values)
+        # The q/kv split, on whole experts that are merged once for both products.
+        choice = choice if getattr(self.qkv, "rank", 0) else _merged(self.qkv, choice)
+        keys, values = split_heads(self.qkv(x, choice, slice(edge, None)), 2 * self.kv_heads).chunk(2, dim=1)
+        offered = rotate(keys, span.rotation), values
+        if rows is None:
+            return None, offered
+        return rotate(split_heads(self.qkv(x[:, rows], choice, slice(edge)), self.heads), span.rotation, rows), offered
 
     def forward(
         self,

@@ -1,7 +1,6 @@
 """Experts that merge into one linear map. E experts, k choices, r the rank of a low-rank expert."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -67,25 +66,23 @@ class FusedExperts(nn.Module):
 
         With no choice, the base weight is used as it is.
         """
-        if isinstance(choice, Packed | Int8):
-            return choice(x, rows)
         if isinstance(choice, Decision) and self.rank:  # Merging would make a gradient of the base weight's size.
             choice = Unmerged(*self.factors(choice))
         if isinstance(choice, Unmerged):
             return self._beside_base(x, choice, rows)
+        if isinstance(choice, Packed | Int8):
+            return choice(x, rows)
         weight, bias = _own_rows(*(choice if isinstance(choice, Merged) else self.merge(choice)), rows)
         if self.keep_fp32 and x.element_size() < 4:
             return self.matmul(x.float(), weight, bias).to(x.dtype)
         return self.matmul(x, weight, bias)
 
     def _beside_base(self, x: Tensor, choice: "Unmerged", rows: slice | None) -> Tensor:
-        x = x if choice.base is None else x.float()
-        with nullcontext() if choice.base is None else full_precision(x.device):
-            inner = F.linear(x, choice.a.to(x.dtype))
-            inner = inner if choice.mask is None else inner * choice.mask
-            update = F.linear(inner, (choice.b if rows is None else choice.b[rows]).to(x.dtype))
+        a, b = choice.a, choice.b if rows is None else choice.b[rows]
         if choice.base is not None:
-            return update.add_(choice.base(x, rows))
+            with full_precision(x.device):
+                return _low_rank(x := x.float(), a, b, choice.mask).add_(choice.base(x, rows))
+        update = _low_rank(x, a.to(x.dtype), b.to(x.dtype), choice.mask)
         weight, bias = _own_rows(*self.base(), rows)
         if weight.element_size() >= 4 and matmul_dtype(x).itemsize >= 4:
             return self.matmul(x, weight, bias) + update
@@ -200,6 +197,11 @@ class Dense(nn.Linear):
 
 
 Projection = Dense | FusedExperts
+
+
+def _low_rank(x: Tensor, a: Tensor, b: Tensor, mask: Tensor | None) -> Tensor:
+    inner = F.linear(x, a)
+    return F.linear(inner if mask is None else inner * mask, b)
 
 
 def _own_rows(weight: Tensor, bias: Tensor | None, rows: slice | None) -> tuple[Tensor, Tensor | None]:

@@ -48,9 +48,10 @@ class Int8:
         """[..., in] to [..., out], or to the output `rows`. The layout cannot be sliced, so all are computed."""
         mixed, largest = self._mixed(x)  # Where the largest is 0, so is the product, whatever a row is rounded to.
         if self.is_fine:
-            whole = torch.addcdiv(_FINE_ZERO, mixed, largest, value=_FINE_LIMIT).to(torch.int32)
-            both = whole.unsqueeze(-1).view(torch.uint8).narrow(-1, 0, 2).movedim(-1, 0).contiguous()
-            y = torch.add(*_product(both, _FINE_LIMIT, self.packed, self.scales, self.zeros).unbind(), alpha=256)
+            whole = torch.addcdiv(_FINE_ZERO, mixed, largest, value=_FINE_LIMIT).int()
+            both = whole.view(torch.uint8).as_strided((2, *x.shape), (1, *[4 * step for step in whole.stride()]))
+            low, high = _product(both.contiguous(), _FINE_LIMIT, self.packed, self.scales, self.zeros).unbind()
+            y = low.add(high, alpha=256)
         else:
             whole = mixed.mul_(127 / largest).add_(128.5).to(torch.int16)
             y = _product(whole.to(torch.uint8), 127, self.packed, self.scales, self.zeros)
@@ -60,10 +61,12 @@ class Int8:
     def _mixed(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """[..., in], and the largest size in each row, [..., 1]."""
         blocks = x.float().reshape(-1, self.mixer.shape[0])
-        is_long = blocks.shape[0] > _FEW_BLOCKS  # Then the passes over memory count, and else the number of calls.
         with full_precision(x.device):
-            mixed = (onednn_linear if is_long else torch.mm)(blocks, self.mixer).view(x.shape)
-        return mixed, mixed.amax(-1, True).maximum(-mixed.amin(-1, True)) if is_long else mixed.abs().amax(-1, True)
+            if blocks.shape[0] <= _FEW_BLOCKS:  # Then the number of calls counts, and else the passes over memory.
+                mixed = blocks.mm(self.mixer).view_as(x)
+                return mixed, mixed.abs().amax(-1, True)
+            mixed = onednn_linear(blocks, self.mixer).view_as(x)
+        return mixed, mixed.amax(-1, True).maximum(-mixed.amin(-1, True))
 
 
 def has_int8() -> bool:

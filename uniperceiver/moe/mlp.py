@@ -83,13 +83,13 @@ class MLP(nn.Module):
             else:
                 inplace = not torch.is_grad_enabled() and not _is_hooked(self.up)
                 hidden = activate(hidden, activation, inplace=inplace)
-            hidden = F.dropout(hidden, self.activation_dropout, self.training)
+            hidden = F.dropout(hidden, self.activation_dropout) if self.training else hidden
             return hidden if norm is None else norm(hidden)
 
         hidden = up(x)
         frees = self.recompute_activation and hidden.requires_grad and hidden.numel() > 0
         output = _without_keeping(inner, hidden, down) if frees else down(inner(hidden))
-        return F.dropout(output, self.dropout, self.training)
+        return F.dropout(output, self.dropout) if self.training else output
 
 
 def _is_hooked(module: nn.Module) -> bool:
