@@ -35,6 +35,14 @@ def test_inputs_in_two_bytes_leave_only_the_rounding_of_the_weights():
     assert (layer.fine()(x) - expected).norm() < (layer(x) - expected).norm() / 50
 
 
+def test_without_vnni_generated_text_meets_the_unrounded_weights(monkeypatch):
+    monkeypatch.setattr(int8, "_weight_limit", lambda: 63)
+    weight, bias, x = torch.randn(50, 64).bfloat16(), torch.randn(50), torch.randn(3, 2, 64)
+    layer, expected = Int8(weight, bias), F.linear(x, weight.float(), bias)
+    torch.testing.assert_close(layer.fine()(x, slice(10, None)), expected[..., 10:], atol=1e-4, rtol=0)
+    assert 1e-3 < (layer(x) - expected).abs().max() < 1
+
+
 def test_no_overflow_without_vnni():
     code = f"import runpy; assert runpy.run_path({__file__!r})['error']() < 0.08"
     subprocess.run(

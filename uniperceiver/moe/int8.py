@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from uniperceiver.moe.matmul import full_precision, onednn_linear
+from uniperceiver.moe.matmul import Packed, full_precision, onednn_linear
 
 _MIXED = 32
 """Neighbouring inputs that are mixed by an orthogonal matrix, which spreads an outlier over all of them."""
@@ -23,8 +23,10 @@ class Int8:
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self.mixer, self.zeros = _hadamard(weight.shape[1]), torch.zeros(1, dtype=torch.long)
-        self.bias = None if bias is None else bias.detach().float()
+        self.bias = bias = None if bias is None else bias.detach().float()
         self.is_fine = False
+        # Without VNNI, oneDNN repacks int8 weights in every call. On few rows, packed fp32 ones are then faster.
+        self._unrounded = None if _weight_limit() == 127 else functools.cache(lambda: Packed(weight.float(), bias))
         rounded, self.scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight))
         for at in range(0, len(weight), _ROWS_AT_ONCE):
             mixed, largest = self._mixed(weight.detach()[at : at + _ROWS_AT_ONCE])
@@ -39,6 +41,7 @@ class Int8:
         """The same weights, for inputs in two bytes. On few rows that costs little: reading the weights bounds it.
 
         With one byte, the least change to an input changes how later ones round, and so at times which token wins.
+        A CPU without VNNI uses the weights as they were before rounding.
         """
         other = copy.copy(self)
         other.is_fine = True
@@ -46,6 +49,8 @@ class Int8:
 
     def __call__(self, x: Tensor, rows: slice | None = None) -> Tensor:
         """[..., in] to [..., out], or to the output `rows`. The layout cannot be sliced, so all are computed."""
+        if self.is_fine and self._unrounded is not None:
+            return self._unrounded()(x.float(), rows)
         mixed, largest = self._mixed(x)  # Where the largest is 0, so is the product, whatever a row is rounded to.
         if self.is_fine:
             whole = torch.addcdiv(_FINE_ZERO, mixed, largest, value=_FINE_LIMIT).int()
