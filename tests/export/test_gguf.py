@@ -45,7 +45,8 @@ def start(tmp_path_factory):
 @pytest.fixture(scope="module")
 def taught(start, data, tmp_path_factory):
     root = tmp_path_factory.mktemp("taught")
-    model = adapt("captions", start, data, root, "TASKS.caption.RESOLUTION 48 SOLVER.MAX_ITER 2")
+    one_expert = "MOE.NUM_EXPERTS 1 MOE.TOP_K 1"  # As adapt/fields has.
+    model = adapt("captions", start, data, root, f"TASKS.caption.RESOLUTION 48 SOLVER.MAX_ITER 2 {one_expert}")
     config = json.loads((model / "config.json").read_text())
     next(card for card in config["architecture"]["tasks"] if card["name"] == "caption")["prompt"] = PROMPT
     (model / "config.json").write_text(json.dumps(config))

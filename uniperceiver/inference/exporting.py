@@ -193,5 +193,6 @@ def expert_updates(model: UniPerceiver, routes: list[Route]) -> Updates:
             for part, decision in parts:
                 projection = block.get_submodule(f"towers.{tower}.{part}")
                 if isinstance(projection, FusedExperts) and isinstance(decision, Decision):
-                    updates[f"encoder.blocks.{layer}.towers.{tower}.{part}"] = projection.factors(decision)
+                    a, b = projection.factors(decision)  # A lone expert's are its parameters themselves.
+                    updates[f"encoder.blocks.{layer}.towers.{tower}.{part}"] = a.detach(), b.detach()
     return updates
