@@ -24,7 +24,7 @@ def peak(run: str, tasks: int, image: Image.Image, folder: Path) -> float:
     client = servers.ours(folder)
     with ThreadPoolExecutor(CLIENTS) as pool:
         list(pool.map(lambda at: servers.ask(client, f"task{at % tasks}", image.copy(), TOKENS), range(REQUESTS)))
-    server = max(psutil.Process().children(recursive=True), key=lambda each: each.create_time())
+    (server,) = max(psutil.Process().children(), key=lambda each: each.create_time()).children()  # Under `timeout`.
     status = Path(f"/proc/{server.pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
 
