@@ -86,6 +86,14 @@ def test_a_result_is_never_worse_than_its_start(data, tmp_path, scripted, caplog
     assert json.loads((tmp_path / "run/before/eval.json").read_text())["classification"]["top1"] == 50
 
 
+def test_a_run_without_validation_keeps_its_last_step(data, tmp_path):
+    overrides = "SOLVER.EPOCHS 1 SOLVER.EVAL_PERIOD 0"
+    run(data, tmp_path, ["classification"], overrides)
+    start = build(projects.configure(data, tmp_path, ["classification"], overrides))[0].model.state_dict()
+    assert not all(value.equal(start[name]) for name, value in weights(tmp_path / "run/model").items())
+    assert not (tmp_path / "run/best").exists()
+
+
 @pytest.mark.parametrize(("scores", "kept"), [({2: 50.0, 4: 24.0}, 2), ({2: 50.0, 4: 50.0}, 4)])
 def test_without_patience_the_best_model_is_used_too(data, tmp_path, scripted, scores, kept):
     scripted(scores)
