@@ -100,7 +100,7 @@ class Trainer:
     def train(self) -> None:
         """Take the remaining steps. The model ends in evaluation mode, with the weights that are to be kept."""
         config, progress = self.config, self.progress
-        if self.step == 0 and config.validate_start and self.validates:
+        if self.step == 0 and config.validate_start:
             progress.start_scores = {name.replace("val", "start", 1): x for name, x in self._validate().items()}
         if not self.is_done:
             self.model.train()
