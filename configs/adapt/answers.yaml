@@ -7,6 +7,7 @@ MODEL:
 TASKS:
   vqa:
     TYPE: vqa
+    DTYPE: int8
     PROMPT: Give a very brief answer.
     BATCH_SIZE: 8
     VAL_LIMIT: 200

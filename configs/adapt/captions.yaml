@@ -7,6 +7,7 @@ MODEL:
 TASKS:
   caption:
     TYPE: caption
+    DTYPE: int8
     BATCH_SIZE: 4
     VAL_LIMIT: 100
     DECODE: {BEAMS: 1}

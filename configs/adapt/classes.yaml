@@ -11,6 +11,7 @@ MOE:
 TASKS:
   classification:
     TYPE: classification
+    DTYPE: int8
     BATCH_SIZE: 16
     # Each class name that a step compares with runs through the text tower.
     CANDIDATES: 32

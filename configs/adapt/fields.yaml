@@ -20,7 +20,8 @@ TASKS:
 
 SOLVER:
   EPOCHS: 4
-  BEST_BY: score
+  # Accuracy goes on rising after the loss has turned, and a few documents cannot tell two epochs apart.
+  BEST_BY: last
 
 EVAL:
   # The first validation shows the starting model, whose replies are long and slow.

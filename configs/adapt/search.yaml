@@ -14,6 +14,7 @@ MOE:
 TASKS:
   retrieval:
     TYPE: retrieval
+    DTYPE: int8
     BATCH_SIZE: auto
     VAL_LIMIT: 500
 

@@ -35,12 +35,12 @@ def test_inputs_in_two_bytes_leave_only_the_rounding_of_the_weights():
     assert (layer.fine()(x) - expected).norm() < (layer(x) - expected).norm() / 50
 
 
-def test_without_vnni_generated_text_meets_the_unrounded_weights(monkeypatch):
+def test_without_vnni_generated_text_meets_weights_in_fp16(monkeypatch):
     monkeypatch.setattr(int8, "_weight_limit", lambda: 63)
     weight, bias, x = torch.randn(50, 64).bfloat16(), torch.randn(50), torch.randn(3, 2, 64)
     layer, expected = Int8(weight, bias), F.linear(x, weight.float(), bias)
     torch.testing.assert_close(layer.fine()(x, slice(10, None)), expected[..., 10:], atol=1e-4, rtol=0)
-    assert 1e-3 < (layer(x) - expected).abs().max() < 1
+    assert layer.fine()(x[:0]).shape == (0, 2, 50) and 1e-3 < (layer(x) - expected).abs().max() < 1
 
 
 def test_no_overflow_without_vnni():

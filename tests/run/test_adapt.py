@@ -31,11 +31,12 @@ NAMES = {"captions": "caption", "answers": "vqa", "classes": "classification", "
 LABELS = ["red", "green", "a blue wall"]
 
 
-def adapt(recipe, start, data, folder, overrides="", **options):
+def adapt(recipe, start, data, folder, overrides="", dtype="float32", **options):
+    """In floating point, in which results can equal those of a reference. With None, in the recipe's own dtype."""
     task = f"TASKS.{NAMES[recipe]}"
     short = f"{task}.DECODE.MAX_TOKENS 6" if recipe in ("captions", "answers") else ""
     keys = f"{task}.MAX_LENGTH 20 {short} SOLVER.PATIENCE 0 SOLVER.MAX_ITER 6 SOLVER.WARMUP_ITERS 0 SOLVER.BASE_LR 0.03"
-    keys += " SOLVER.PRECISION fp32"
+    keys += " SOLVER.PRECISION fp32" + f" {task}.DTYPE {dtype}" * bool(dtype)
     paths = ["DATA", str(data / DATA[recipe]), "MODEL.WEIGHTS", str(start), "OUTPUT_DIR", str(folder)]
     train(load_config(f"adapt/{recipe}", [*paths, *keys.split(), *overrides.split()]), **options)
     return folder / "model"

@@ -1,6 +1,8 @@
 """Several tasks of one base model: from one look, in one batch, in int8, combined, and as activated LoRAs."""
 
 import json
+import subprocess
+import sys
 
 import peft
 import pytest
@@ -11,11 +13,12 @@ from PIL import Image
 from test_adapt import adapt, outputs
 from test_chat_runs import run, write_rows
 
-from uniperceiver import InputError, Predictor, UniPerceiver, combine, export_task, fold
+from uniperceiver import InputError, Predictor, UniPerceiver, UniPerceiverProcessor, combine, export_task, fold
 from uniperceiver.cli import main
 from uniperceiver.generation.loop import Decoder
 from uniperceiver.model.encoder import Encoder
 from uniperceiver.moe.int8 import has_int8
+from uniperceiver.tasks.frozen import Frozen
 
 needs_int8 = pytest.mark.skipif(not has_int8(), reason="needs oneDNN's int8 product")
 
@@ -146,6 +149,45 @@ def test_a_task_runs_in_the_dtype_that_it_was_taught_in(apart, files):
 
 
 @needs_int8
+def test_tasks_from_all_recipes_share_one_look_in_int8(apart, outside, data, files, tmp_path, monkeypatch):
+    start = apart["fields"]
+    for recipe in ("captions", "answers"):
+        start = adapt(recipe, start, data, tmp_path / recipe, dtype=None)
+    predictor, looks, look = Predictor.from_pretrained(start), [], Frozen._through_tower
+    monkeypatch.setattr(Frozen, "_through_tower", lambda *given: looks.append(len(given[1])) or look(*given))
+    predictor.run(files[:1], names := ["fields", "caption", "vqa"], question="why", max_tokens=4, resolution=24)
+    assert looks == [1] and all(map(predictor.model.is_int8, names))
+
+
+@needs_int8
+@pytest.mark.parametrize("recipe", ["classes", "search"])
+def test_the_recipes_for_siglip_train_and_predict_in_int8(recipe, outside, data, files, tmp_path):
+    model = adapt(recipe, outside["siglip"], data, tmp_path, dtype=None)
+
+    def scores(**options):
+        predictor = Predictor.from_pretrained(model, **options)
+        rows = predictor.classify(files) if recipe == "classes" else predictor.match(files, ["red"], task="retrieval")
+        return [score for row in rows for score in row.values()]
+
+    assert scores() == scores(dtype="int8") != scores(dtype="float32")
+    assert scores() == pytest.approx(scores(dtype="float32"), abs=0.1)
+
+
+@needs_int8
+def test_a_chat_model_in_bf16_writes_what_its_copy_in_fp32_does(outside, files, tmp_path):
+    model = UniPerceiver.from_pretrained(outside["idefics3"], dtype=torch.bfloat16)
+    for name in ("narrow", "wide"):
+        model.save_pretrained(tmp_path / name)
+        UniPerceiverProcessor.from_pretrained(outside["idefics3"]).save_pretrained(tmp_path / name)
+        model.float()
+    narrow, wide = (Predictor.from_pretrained(tmp_path / name, dtype="int8") for name in ("narrow", "wide"))
+    assert_same(narrow.caption(files, max_tokens=8), wide.caption(files, max_tokens=8))
+    assert narrow.model.encoder.output_words.dtype == torch.bfloat16
+    narrow.model.encoder.prepared.int8 = False
+    assert_same(narrow.caption(files, max_tokens=20), alone(tmp_path / "wide", None, files))
+
+
+@needs_int8
 @pytest.mark.parametrize("model", ["siglip", "trained"])
 def test_int8_features_are_near_the_reference(outside, trained, files, model):
     folder = trained if model == "trained" else outside[model]
@@ -184,6 +226,23 @@ def test_continued_fields_keep_their_segments(apart, outside, tmp_path):
     run("fields", outside["idefics3"], rows, tmp_path / "all", f"{keys} MOE.SEGMENTS all")
     run("fields", tmp_path / "all", rows, tmp_path / "again", f"{keys} NAME fields")
     assert (text_only(apart["fields"]), text_only(tmp_path / "again")) == (("fields",), ())
+
+
+@pytest.mark.parametrize("corrected", [False, True])
+def test_a_continued_run_keeps_its_start_unless_labels_were_corrected(corrected, apart, tmp_path, caplog):
+    rows = [{"image": f"{n}.png", "fields": {"odd": bool(n % 2) != (corrected and n < 4)}} for n in range(8)]
+    # With so small a rate no step validates better, and of equal ones the first is kept.
+    keys = "NAME fields SOLVER.PATIENCE 3 SOLVER.BASE_LR 1e-7"
+    run("fields", apart["fields"], write_rows(tmp_path / "data", rows), tmp_path / "again", keys)
+    old, new = (UniPerceiver.from_pretrained(each).state_dict() for each in (apart["fields"], tmp_path / "again"))
+    assert any(new[name].any() for name in new.keys() - old.keys() if name.endswith(".b")) == corrected
+    assert ("changed labels" in caplog.text) == corrected
+
+
+def test_a_taught_model_opens_without_the_compiler(apart):
+    code = "import sys, uniperceiver as u; u.Predictor.from_pretrained(sys.argv[1]); print(*sys.modules)"
+    imported = set(subprocess.check_output([sys.executable, "-c", code, apart["fields"]], text=True).split())
+    assert "uniperceiver.loading" in imported and not imported & {"torch._dynamo", "sympy"}
 
 
 def test_adapters_of_others_combine_under_new_names(outside, files, tmp_path):

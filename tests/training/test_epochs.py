@@ -76,6 +76,13 @@ def test_patience_stops_keeps_the_best_and_scores_nothing_twice(data, tmp_path, 
     assert_close(weights(tmp_path / "run/model"), best, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(("last", "kept"), [(40.0, 40), (20.0, 35)])
+def test_best_by_last_keeps_the_latest_model_that_beats_the_start(last, kept, data, tmp_path, scripted):
+    scripted({0: 30.0, 3: 60.0, 6: 35.0, 9: last})
+    overrides = "SOLVER.EPOCHS 3 SOLVER.PATIENCE 2 SOLVER.BEST_BY last"
+    assert run(data, tmp_path, ["classification"], overrides)["classification"]["top1"] == kept
+
+
 def test_a_result_is_never_worse_than_its_start(data, tmp_path, scripted, caplog):
     scripted({0: 50.0, 3: 40.0})
     overrides = "SOLVER.EPOCHS 1 SOLVER.PATIENCE 3 EVAL.BEFORE true"

@@ -51,12 +51,10 @@ class UniPerceiver(Network):
         prepared.int8 = None if dtype is None else dtype == torch.int8
         is_stored = dtype is None and any(card.dtype == "int8" for card in stored.config.tasks)
         prepared.is_narrow = rounds and (is_stored or dtype == torch.int8) and not stored.config.experts.by_token
-        weights = {}
-        for name, value in stored.weights.items():
-            role = loaded.roles[name]
-            is_base = role.place == "blocks" and role.is_matrix and role.expert is None
-            stays = prepared.is_narrow and is_base and value.dtype == torch.bfloat16
-            weights[name] = value if stays else value.to(torch.float32, copy=True)
+        # Only the copy in int8 is used, so these stay in their file.
+        bases = (name for name, role in loaded.roles.items() if role.is_base and prepared.is_narrow)
+        mapped = {name for name in bases if stored.weights[name].dtype == torch.bfloat16}
+        weights = {name: x if name in mapped else x.to(torch.float32, copy=True) for name, x in stored.weights.items()}
         loaded.load_state_dict(weights, assign=True)
         loaded.to(device, None if dtype == torch.int8 else dtype).eval()
         loaded.vocabularies.adopt(stored.vocabularies)

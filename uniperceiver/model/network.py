@@ -70,11 +70,11 @@ class Network(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.encoder.embeddings.text.words.device
+        return self.encoder.words.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.encoder.embeddings.text.words.dtype
+        return self.encoder.words.dtype
 
     def is_int8(self, task: str) -> bool:
         """Whether the task with this route predicts in int8."""

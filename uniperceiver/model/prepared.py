@@ -37,7 +37,7 @@ class Prepared:
 
     def is_int8(self, task: str) -> bool:
         """Passes with gradients never are. Nor are those on a GPU, or in half precision."""
-        cards, table = self.encoder.config.tasks, self.encoder.word_table
+        cards, table = self.encoder.config.tasks, self.encoder.words
         wanted = any(x.route_name == task and x.dtype == "int8" for x in cards) if self.int8 is None else self.int8
         return wanted and table.is_cpu and table.dtype == torch.float32 and has_int8()
 
@@ -49,12 +49,12 @@ class Prepared:
 
     def widen_for(self, task: str) -> None:
         """Before a pass that needs the base weights in fp32."""
-        if not self.is_narrow or matmul_dtype(self.encoder.word_table) == torch.bfloat16:
+        if not self.is_narrow or matmul_dtype(self.encoder.words) == torch.bfloat16:
             return
         if self.encoder.training or torch.is_grad_enabled() or not self.is_int8(task):
             self.is_narrow = False
             for weight in self._base_weights():
-                weight.data = weight.data.to(self.encoder.word_table.dtype)
+                weight.data = weight.data.to(self.encoder.words.dtype)
 
     def base_routing(self, route: Route) -> Routing:
         """For a pass, without gradients, in which the route meets no experts."""
@@ -78,7 +78,7 @@ class Prepared:
         table = self.encoder.word_table
         if not self.is_narrow or table.requires_grad:
             return table
-        known, dtype = self._laid_out.valid_for(self._base_weights()), matmul_dtype(table)
+        known, dtype = self._laid_out.valid_for(self._base_weights()), matmul_dtype(self.encoder.words)
         return known[dtype] if dtype in known else known.setdefault(dtype, table.to(dtype))
 
     def int8_table(self) -> Int8:
@@ -89,7 +89,7 @@ class Prepared:
 
     def routing(self, routes: Sequence[Route]) -> Routing:
         """The experts of taught tasks are never merged, since a copy of the weights for each would add up."""
-        encoder, config, table = self.encoder, self.encoder.config, self.encoder.word_table
+        encoder, config, table = self.encoder, self.encoder.config, self.encoder.words
         experts, choices = config.experts, {}
         known = self._chosen.valid_for(encoder) if len(encoder.gates) or experts.folded else {}
         if experts.stages and len(known) > _KEPT_ROUTES * config.depth:

@@ -44,6 +44,11 @@ class Role(NamedTuple):
         """The weight of a linear layer or of the patch convolution."""
         return self.attribute == "weight" and not self.is_norm
 
+    @property
+    def is_base(self) -> bool:
+        """A matrix of the blocks that all routes share, or a table that only scores words."""
+        return (self.place == "blocks" and self.is_matrix and self.expert is None) or self.attribute == "output_words"
+
 
 def parameter_roles(model: nn.Module) -> dict[str, Role]:
     """By name, in the order of `named_parameters`."""

@@ -224,7 +224,9 @@ class LowRankExpert(nn.Module):
 
     def __init__(self, in_features: int, out_features: int, rank: int) -> None:
         super().__init__()
-        self.a = nn.Parameter(torch.randn(rank, in_features) * in_features**-0.5)
+        self.a = nn.Parameter(torch.empty(rank, in_features))
+        if not self.a.is_meta:  # Drawing there would import PyTorch's compiler, which takes over a second.
+            nn.init.normal_(self.a, std=in_features**-0.5)
         self.b = nn.Parameter(torch.zeros(out_features, rank))
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from uniperceiver.moe.matmul import Packed, full_precision, onednn_linear
+from uniperceiver.moe.matmul import full_precision, onednn_linear
 
 _MIXED = 32
 """Neighbouring inputs that are mixed by an orthogonal matrix, which spreads an outlier over all of them."""
@@ -25,8 +25,10 @@ class Int8:
         self.mixer, self.zeros = _hadamard(weight.shape[1]), torch.zeros(1, dtype=torch.long)
         self.bias = bias = None if bias is None else bias.detach().float()
         self.is_fine = False
-        # Without VNNI, oneDNN repacks int8 weights in every call. On few rows, packed fp32 ones are then faster.
-        self._unrounded = None if _weight_limit() == 127 else functools.cache(lambda: Packed(weight.float(), bias))
+        # Without VNNI, oneDNN repacks int8 weights in every call. On few rows, FBGEMM's fp16 ones are then faster.
+        self._halves = None
+        if _weight_limit() < 127 and "fbgemm" in torch.backends.quantized.supported_engines:
+            self._halves = functools.cache(lambda: torch.ops.quantized.linear_prepack_fp16(weight.float(), bias))
         rounded, self.scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight))
         for at in range(0, len(weight), _ROWS_AT_ONCE):
             mixed, largest = self._mixed(weight.detach()[at : at + _ROWS_AT_ONCE])
@@ -41,7 +43,7 @@ class Int8:
         """The same weights, for inputs in two bytes. On few rows that costs little: reading the weights bounds it.
 
         With one byte, the least change to an input changes how later ones round, and so at times which token wins.
-        A CPU without VNNI uses the weights as they were before rounding.
+        A CPU without VNNI uses the weights in fp16 instead.
         """
         other = copy.copy(self)
         other.is_fine = True
@@ -49,8 +51,9 @@ class Int8:
 
     def __call__(self, x: Tensor, rows: slice | None = None) -> Tensor:
         """[..., in] to [..., out], or to the output `rows`. The layout cannot be sliced, so all are computed."""
-        if self.is_fine and self._unrounded is not None:
-            return self._unrounded()(x.float(), rows)
+        if self.is_fine and self._halves is not None and x.numel():
+            y = torch.ops.quantized.linear_dynamic_fp16.default(x.float(), self._halves())
+            return y if rows is None else y[..., rows]
         mixed, largest = self._mixed(x)  # Where the largest is 0, so is the product, whatever a row is rounded to.
         if self.is_fine:
             whole = torch.addcdiv(_FINE_ZERO, mixed, largest, value=_FINE_LIMIT).int()

@@ -26,6 +26,14 @@ _LEAST_WEIGHTS = 1 << 17
 """On smaller matrices, preparing a oneDNN call costs what it would save."""
 
 
+def reuse_freed_memory() -> None:
+    """glibc hands freed memory back once it exceeds twice the largest block yet freed, up to 32 MB.
+
+    Each layer of a tower would then fault its pages in anew, which can take as long as its products.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
 def _autocasts(device: torch.device) -> bool:
     return device.type != "meta" and torch.is_autocast_enabled(device.type)
 

@@ -148,6 +148,13 @@ def note_edits(splits: Mapping[str, Splits], earlier: Digests) -> bool:
     return "training" in edited
 
 
+def count_corrections(name: str, splits: Splits, earlier: Digests) -> int:
+    """How many records to train on show what an `earlier` run taught this task, but with other labels."""
+    shown, learned = earlier.get(f"shown/{name}"), earlier.get(f"training/{name}", set())
+    known = (record for record in splits.train if shown and set(splits.contents(record)) <= shown)
+    return sum(_record_digest(record, splits.contents) not in learned for record in known)
+
+
 def _parts(splits: Splits) -> dict[str, Sequence[Record]]:
     return {"training": splits.train, "held-out": [*splits.val, *splits.test]}
 

@@ -48,12 +48,16 @@ class Splits:
         return by_name if "trained" in earlier else self.contents
 
 
-def inherited_digests(config: Config, start: Pretrained) -> Digests:
-    """What the starting model's tasks were trained on, if it still lies in its run's folder."""
+def start_digests(config: Config, start: Pretrained) -> Digests:
+    """Those of the starting model's run, if it still lies in that folder."""
     weights = config.MODEL.WEIGHTS
     place = Path(weights).expanduser().resolve().parent if is_checkpoint(weights) else start.folder
-    digests = read_digests(place.resolve().parent) if place else {}
-    return {key: each for key, each in digests.items() if key.startswith("trained/")}
+    return read_digests(place.resolve().parent) if place else {}
+
+
+def inherited_digests(config: Config, start: Pretrained) -> Digests:
+    """What the starting model's tasks were trained on."""
+    return {key: each for key, each in start_digests(config, start).items() if key.startswith("trained/")}
 
 
 def check_tasks(config: Config, task_types: TaskTypes) -> None:

@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -40,8 +41,16 @@ from uniperceiver.run.folder import (
     writing,
 )
 from uniperceiver.run.given_data import DataFiles, GivenData, place_data, written_data
-from uniperceiver.run.resuming import cannot_resume, check_resumable, digest_splits, note_edits, read_setup, write_setup
-from uniperceiver.run.splits import TaskTypes, check_tasks, inherited_digests, read_splits
+from uniperceiver.run.resuming import (
+    cannot_resume,
+    check_resumable,
+    count_corrections,
+    digest_splits,
+    note_edits,
+    read_setup,
+    write_setup,
+)
+from uniperceiver.run.splits import TaskTypes, check_tasks, inherited_digests, read_splits, start_digests
 from uniperceiver.run.summary import describe_run, report_best, report_changes, write_card
 from uniperceiver.store import DiskStore
 from uniperceiver.tasks import TASK_TYPES, Cache, Caption, MaskedWords, TaskData
@@ -111,7 +120,11 @@ def _build_trainer(
     if not goes_on:
         config = with_tower_rates(config, model, tasks)
         on_first(world, write_config, config, folder)
-    solver = build_solver_config(config, model.config, tasks)
+    solver, taught = build_solver_config(config, model.config, tasks), start_digests(config, start)
+    stepped = (data.name for data in tasks if not data.task.card.fitted)  # Classes are fitted anew before the start.
+    if solver.validate_start and (edits := sum(count_corrections(name, splits[name], taught) for name in stepped)):
+        logger.info("The starting model has yet to learn %d changed labels, so the run will not keep it.", edits)
+        solver = replace(solver, validate_start=False)
     sharded = load_weights(config, model, weights, device, training=True)
     describe_run(sharded, tasks, compute_dtype(solver.precision, device))
     trainer = Trainer(

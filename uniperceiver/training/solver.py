@@ -18,7 +18,7 @@ from uniperceiver.training.parameters import parameter_groups
 from uniperceiver.training.precision import LossScale, Precision, compute_dtype
 from uniperceiver.training.resume import Parts
 
-BestBy = Literal["score", "loss"]
+BestBy = Literal["score", "loss", "last"]
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,8 @@ def record_validation(
 ) -> bool:
     """Returns whether it is the best so far, by the mean of the trained tasks' main metrics or of their losses.
 
-    Of equal ones, a run that stops early keeps the first, and any other the last.
+    Of equal ones, a run that stops early keeps the first, and any other the last. With `last`, a step has only
+    the starting model to beat.
     """
     own = [(scores[data.name], data.task.main_metric) for data in tasks if data.train and data.val]
     if not own:
@@ -68,5 +69,7 @@ def record_validation(
     progress.last_scores = {name: headline(metrics) for name, metrics in scores.items()}
     progress.validations_without_gain = 0 if score > best else progress.validations_without_gain + 1
     if is_best := score > best or (score == best and not config.patience):
-        progress.best_score, progress.best_step, progress.best_scores = score, step, progress.last_scores
+        progress.best_step, progress.best_scores = step, progress.last_scores
+        if config.best_by != "last" or step == 0:
+            progress.best_score = score
     return is_best
