@@ -172,7 +172,7 @@ def test_known_values_reach_the_text_streamed_or_not(taught, monkeypatch):
     predictor, file = Predictor.from_pretrained(taught[0], device="cpu"), taught[1][0]
     short = {"type": "object", "properties": {"shop": {"enum": ["red", "rod"]}}, "required": ["shop"]}
     known = KnownValues("fields", (), (KnownField("shop", ("reod",), 0.1),), Calibration())
-    monkeypatch.setattr("uniperceiver.inference.predictor.read_known", lambda *_: {"fields": known})
+    monkeypatch.setattr("uniperceiver.inference.loaded.read_known", lambda *_: {"fields": known})
     wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": short}}
     with serving(predictor) as client:
         texts = [ask(client, x, model="fields", messages=about(file), response_format=wanted)[0] for x in (False, True)]

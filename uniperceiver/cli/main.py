@@ -1,5 +1,7 @@
 """Runs a command, and turns a user's mistakes into one message and a status."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -15,6 +17,8 @@ from uniperceiver.errors import InputError
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status. A command that returns none has succeeded."""
+    if arguments is None:  # The process is ours. Collecting PyTorch's objects as it ends would take half a second.
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A caption or file name may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     with logging_to_stderr():
