@@ -8,6 +8,7 @@ The baseline gets whichever `C` scores best on the test pictures.
 """
 
 import argparse
+import gc
 import json
 import logging
 import os
@@ -72,6 +73,7 @@ def main() -> None:
                 row, between = ours(some, test, Path(scratch, "run"), cache=not options.time), time.perf_counter()
                 row |= baseline(some, test, cache=not options.time)
                 seconds = {"our_seconds": between - began, "baseline_seconds": time.perf_counter() - between}
+                gc.collect()
                 rows.append(row | seconds if options.time else row)
             means = {key: round(float(np.mean([row[key] for row in rows])), 3) for key in rows[0]}
             print(json.dumps({"shots": shots} | means), flush=True)

@@ -239,6 +239,15 @@ def test_a_continued_run_keeps_its_start_unless_labels_were_corrected(corrected,
     assert ("changed labels" in caplog.text) == corrected
 
 
+def test_an_untaught_model_finds_its_pictures_in_the_cache(outside, files, monkeypatch):
+    plain, first, second = (Predictor.from_pretrained(outside["siglip"], cache=each) for each in (False, True, True))
+    expected = plain.embed(files)
+    torch.testing.assert_close(first.embed(files), expected)
+    monkeypatch.setattr(second.model.encoder.embeddings.image, "forward", None)
+    torch.testing.assert_close(second.embed(files), expected)
+    assert second.classify(files[0], ["a", "b"])[0] == pytest.approx(plain.classify(files[0], ["a", "b"])[0], abs=1e-5)
+
+
 def test_a_taught_model_opens_without_the_compiler(apart):
     code = "import sys, uniperceiver as u; u.Predictor.from_pretrained(sys.argv[1]); print(*sys.modules)"
     imported = set(subprocess.check_output([sys.executable, "-c", code, apart["fields"]], text=True).split())

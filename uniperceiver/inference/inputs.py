@@ -21,6 +21,7 @@ from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import Media
 from uniperceiver.model.encoder import Encoder
 from uniperceiver.segments import Tiles
+from uniperceiver.store import DiskStore
 from uniperceiver.tasks import Task
 from uniperceiver.tasks.familiarity import is_familiar, known_pictures
 from uniperceiver.tasks.replies import Replying, warn_of_cut
@@ -76,6 +77,7 @@ class MediaInputs:
         """Decode and preprocess a batch at a time. Yields the places of the usable inputs, and their views."""
         model, is_chat = self._model, bool(task.replies_in_words and task.config.chat)
         is_known = model is not None and bool(known_pictures(model, task.card))
+        is_kept = task.cache.frozen is not None and isinstance(task.cache.frozen.store, DiskStore)
         if is_chat and model is not None and isinstance(model.encoder, Encoder):
             batch_size = min(batch_size, model.encoder.images_at_once)  # Tiles are large, and replies join one by one.
         for some, reads in self._views(self.places[media], task, batch_size):
@@ -87,7 +89,7 @@ class MediaInputs:
                     self._results[place] = read
                 else:
                     views[place] = read
-            if is_chat or is_known or self._seen is not None:
+            if is_chat or is_known or is_kept or self._seen is not None:
                 views = dict(zip(views, task.through_tower(list(views.values())), strict=True))
             if model is not None and is_known:
                 self._familiar |= {place: is_familiar(model, task.card, each) for place, each in views.items()}

@@ -1,5 +1,6 @@
 """One folder being labelled: its queue, its decisions and its rounds of training."""
 
+import gc
 import json
 import logging
 import os
@@ -139,6 +140,7 @@ class Review:
         with self.lock:
             self.suggester, self.round = suggester, finished
             self.queue.suggestions.clear()
+        gc.collect()  # A model refers to itself, so the earlier one would stay in memory for long.
 
     def work(self) -> bool:
         """Take over a round that has ended, or read one picture. Returns whether there was anything to do."""
