@@ -20,7 +20,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from uniperceiver import Predictor
+from uniperceiver import InputError, Predictor
 from uniperceiver.cli import main
 from uniperceiver.fields.confidence import Extraction
 from uniperceiver.printing import printable
@@ -219,6 +219,17 @@ def test_a_slow_model_shows_progress_and_never_the_caption_of_an_earlier_file(pa
     assert "about 2.png" in (seen := page.evaluate("window.seen")) and "about 1.png" not in seen
 
 
+def test_a_server_that_is_stopping_runs_no_call_that_waited(app):
+    from uniperceiver.app.trial import Trial
+
+    trial, asked = Trial(app.predictor, app.searcher, "walls", 1), {"text": "red", "task": "", "turns": []}
+    server = trial.server("127.0.0.1")
+    assert trial.answer({"action": "find", **asked}, None)["figures"]
+    server.should_exit = True
+    with pytest.raises(InputError, match="stopping"):
+        trial.answer({"action": "find", **asked}, None)
+
+
 def test_mistakes_are_explained(page, data, tmp_path):
     press(page, "Caption", "Write a caption")
     shows(page, "#caption", "Drop in a photo or a clip first.")
@@ -333,6 +344,14 @@ def test_a_chat_model_takes_prompts_talks_and_reads_fields(page, app, data, outs
             expect(page.locator("#dialogue .text")).to_have_count(2 * count)
             expect(page.get_by_label("Message")).to_have_value("")
         first, second = asked
+        free = threading.Event()
+        predictor.chat = lambda *_, **__: free.wait(60) and chat([{"role": "user", "content": "hi"}], max_tokens=3)
+        for text in ("one", "two"):  # The second waits in its box, and does not take the place of the first.
+            page.get_by_label("Message").fill(text)
+            page.get_by_label("Message").press("Enter")
+        free.set()
+        expect(page.locator("#dialogue .said").last).to_have_text("one")
+        expect(page.get_by_label("Message")).to_have_value("two")
         for messages in asked:
             picture, question = messages[0]["content"]
             assert (picture["image"].name, question["text"]) == (file.name, "what is it?")

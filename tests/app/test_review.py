@@ -11,6 +11,7 @@ from PIL import Image
 
 from uniperceiver.cli import main
 from uniperceiver.data import Source, read_records
+from uniperceiver.fields.confidence import DOUBTFUL
 from uniperceiver.listening import listen
 from uniperceiver.review.job import Job
 from uniperceiver.review.session import Review
@@ -107,6 +108,10 @@ def test_from_typed_names_through_decisions_to_a_restart(outside, folder, readin
         page.get_by_role("button", name="Begin").click()
         first = look(page)
         expect(page.get_by_label("shop")).to_have_value(MARKUP)
+        expect(page.locator(".doubtful textarea")).to_have_count(2)  # However sure an untaught model is.
+        review.suggester.doubtful = DOUBTFUL
+        page.reload()
+        first = look(page)
         expect(page.locator(".doubtful textarea")).to_be_focused()
         page.get_by_label("shop").fill("Corner Bakery")
         press(page, "Enter", 1)
@@ -162,6 +167,9 @@ def test_two_tabs_lose_nothing_and_a_late_suggestion_spares_what_was_typed(outsi
         reading.set()
         assert look(one) != look(two) and not review.labels.rows
         expect(two.get_by_label("shop")).to_have_value("mine")
+        expect(two.locator(".hint:visible")).to_have_count(1)
+        two.get_by_label("path").press("ArrowDown")
+        expect(two.get_by_label("path")).to_have_value(look(two)[6:-4])
         press(one, "Enter", 1)
         assert look(one) == look(two)  # It is the only one left.
         press(one, "Enter", 2)
@@ -169,7 +177,7 @@ def test_two_tabs_lose_nothing_and_a_late_suggestion_spares_what_was_typed(outsi
         expect(two.locator("#problem")).to_contain_text("Another tab has labelled")
         assert rows(folder)[1]["fields"]["shop"] == MARKUP
         two.keyboard.press("Enter")
-        expect(two.locator("#notes")).to_have_text("No pictures are left.")
+        expect(two.locator("#notes")).to_contain_text("No pictures are left.")
         assert [each["fields"]["shop"] for each in rows(folder)] == [MARKUP, "mine"]
 
 
@@ -224,6 +232,8 @@ def test_classes_from_nothing_to_a_trained_model(outside, folder, tab):
         expect(page.locator("#model"), 300).to_contain_text("round_1")
         run = folder.parent / "labels.review/round_1"
         scores = [json.loads((run / each).read_text())["classification"] for each in ("before/eval.json", "eval.json")]
+        assert ("no better" in page.locator("#model").inner_text()) == (scores[1]["top1"] <= scores[0]["top1"])
+        assert review.suggester.doubtful == DOUBTFUL
         assert page.locator("#rounds td").all_inner_texts()[:4] == [
             "round_1",
             "8",

@@ -88,7 +88,8 @@ def test_flipped_labels_are_listed_and_a_class_of_one_is_not():
 
 
 def teach(start, data, folder, overrides="", **options):
-    keys = f"MODEL.WEIGHTS {start} DATA {data} OUTPUT_DIR {folder} SOLVER.PRECISION fp32 {overrides}"
+    keys = f"MODEL.WEIGHTS {start} DATA {data} OUTPUT_DIR {folder} SOLVER.PRECISION fp32"
+    keys += f" TASKS.classification.DTYPE float32 {overrides}"
     return train(load_config("adapt/classes", keys.split()), **options)["classification"]
 
 

@@ -76,9 +76,9 @@ def test_patience_stops_keeps_the_best_and_scores_nothing_twice(data, tmp_path, 
     assert_close(weights(tmp_path / "run/model"), best, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(("last", "kept"), [(40.0, 40), (20.0, 35)])
-def test_best_by_last_keeps_the_latest_model_that_beats_the_start(last, kept, data, tmp_path, scripted):
-    scripted({0: 30.0, 3: 60.0, 6: 35.0, 9: last})
+@pytest.mark.parametrize(("last", "kept"), [(70.0, 70), (59.0, 59), (5.0, 65)])
+def test_best_by_last_keeps_the_latest_model_that_the_start_does_not_clearly_beat(last, kept, data, tmp_path, scripted):
+    scripted({0: 60.0, 3: 90.0, 6: 65.0, 9: last})
     overrides = "SOLVER.EPOCHS 3 SOLVER.PATIENCE 2 SOLVER.BEST_BY last"
     assert run(data, tmp_path, ["classification"], overrides)["classification"]["top1"] == kept
 

@@ -35,7 +35,7 @@ function update(reply, moved) {
   const { picture, status } = reply;
   if (moved || picture?.name !== shown?.name || !picture) showPicture(picture, status);
   if (picture && !shown.filled && !shown.touched) showValues(picture, status);
-  else if (picture?.suggestion && !shown.filled) $("notes").textContent = "The suggestion came after you began.";
+  else if (picture?.suggestion && !shown.filled) offerLate(picture.suggestion);
   showStatus(status);
   if (status.upcoming && status.upcoming !== upcoming.name) {
     upcoming = { name: status.upcoming, page: call("page", { name: status.upcoming, page: 0 }).catch(() => null) };
@@ -53,7 +53,7 @@ function showPicture(picture, status) {
   shown = picture && { name: picture.name, by: status.model };
   $("viewer").hidden = $("accept").disabled = $("skip").disabled = !picture;
   $("values").replaceChildren();
-  $("notes").textContent = picture ? "" : "No pictures are left.";
+  $("notes").textContent = picture ? "" : "No pictures are left. Press Train, or stop the command: your labels are saved.";
   nearby.disconnect();
   if (!picture) return;
   $("title").textContent = picture.title + (picture.pages > 1 ? ` (${picture.pages} pages)` : "");
@@ -129,6 +129,12 @@ function showValues({ suggestion, undone }, status) {
   first.focus();
 }
 
+// What a person has begun to type stays. The empty fields offer their values.
+function offerLate({ value }) {
+  $("notes").textContent = "The suggestion came after you began. Press Down in an empty field to take its value.";
+  shown.form.late?.(value);
+}
+
 function part(name, pointer, blank, value, marks) {
   if (blank === null) return text(name, pointer, value, marks);
   const group = make("fieldset", {}, make("legend", {}, name));
@@ -139,6 +145,7 @@ function part(name, pointer, blank, value, marks) {
     const own = (key) => (value && Object.hasOwn(value, key) ? value[key] : null);
     group.append(...keys.map((key) => part(key, `${pointer}/${escaped(key)}`, blank[key], own(key), marks)));
     const read = () => Object.fromEntries(inner().map((each, at) => [keys[at], each.read()]));
+    group.late = (found) => inner().forEach((each, at) => each.late?.(found?.[keys[at]]));
     return Object.assign(group, { read: () => (value === null && isUntouched() && shown.filled ? null : read()) });
   }
   function entry(item, at, own) {
@@ -163,10 +170,12 @@ function text(name, pointer, value = null, { confidence, least }) {
   const heading = [make("b", {}, name), make("small", {}, percent(sure) + (sure < least ? " · check" : ""))];
   const element = make("div", { className: "value" }, make("label", {}, ...heading, box), hint);
   element.classList.toggle("doubtful", sure < least);
+  const show = (found) => Object.assign(hint, { hidden: !found, value: found, textContent: `↓ ${found}` });
   async function offer() {
     const asked = box.value, reply = await call("hint", { pointer, text: asked }).catch(() => ({}));
-    if (asked === box.value) Object.assign(hint, { hidden: !reply.hint, value: reply.hint, textContent: `↓ ${reply.hint}` });
+    if (asked === box.value) show(reply.hint);
   }
+  element.late = (found) => box.value || show(found?.toString());
   box.onfocus = () => box.select();
   box.oninput = () => {
     shown.touched = box.seen = hint.hidden = true;
@@ -245,7 +254,7 @@ function showStatus(status) {
   const state = JSON.stringify(status);
   if ($("counts").state === state) return; // Or text could not be selected.
   $("counts").state = state;
-  $("counts").textContent = `${status.labelled} labelled · ${status.left} left · ${status.ready} ready`;
+  $("counts").textContent = `${status.labelled} labelled · ${status.left} left · ${status.ready} read ahead`;
   Object.assign($("unskip"), { hidden: !status.skipped, textContent: `Bring back ${status.skipped} skipped` });
   $("train").hidden = Boolean(training);
   $("stop").hidden = $("progress").hidden = !training;
@@ -255,7 +264,7 @@ function showStatus(status) {
   const lines = rounds.map((x) => row("td", [x.name, x.labels, score(x.before), score(x.after), x.held_out, percent(x.accepted)]));
   const heading = row("th", ["Model", "Labels", `Before (${rounds[0]?.metric})`, "After", "Scored on", "Accepted"]);
   $("rounds").replaceChildren(...(lines.length ? [heading, ...lines] : []));
-  $("model").textContent = `Suggestions come from ${status.path}`;
+  $("model").textContent = `Suggestions come from ${status.path}. ${status.verdict}`;
   $("unreadable").hidden = !unreadable.length;
   $("unreadable").firstChild.textContent = `Files that cannot be read: ${unreadable.length}`;
   $("unreadable").lastChild.textContent = unreadable.join("\n");

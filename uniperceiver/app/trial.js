@@ -37,9 +37,9 @@ const views = {
 // An output shows the reply to its newest call, and none once it has been cleared. Returns whether that came.
 async function ask(output, action, values) {
   const own = { key: JSON.stringify([action, values]) };
-  if (output.waiting?.key === own.key) return false;
+  if (output.waiting && (action === "chat" || output.waiting.key === own.key)) return false;
+  if (!output.waiting) output.append(make("progress", { ariaLabel: "Working" }));
   output.waiting = own;
-  output.append(make("progress", { ariaLabel: "Working" }));
   const sent = action === "find" ? null : file;
   const reply = await call(action, { ...values, file: sent?.name }, sent ?? "").catch((error) => ({ error }));
   if (output.waiting !== own) return false;
@@ -94,8 +94,8 @@ function open(title) {
 function prepare(form, { note, tasks, taught }) {
   const output = form.querySelector("output"), box = form.elements.text;
   const options = [["", "The default for the file"], ...tasks].map(([value, text]) => new Option(text, value));
-  const task = make("select", { ariaLabel: "Trained task", onchange: () => clear(output) }, ...options);
-  if (tasks.length > 1 && form.name !== "Search") form.prepend(task);
+  const task = make("select", { onchange: () => clear(output) }, ...options);
+  if (tasks.length > 1 && form.name !== "Search") form.prepend(make("label", {}, "Trained task", task));
   if (note) form.prepend(paragraph(note, "note"));
   if (taught && ["Classify", "Fields"].includes(form.name)) box.placeholder = "Leave empty for what the model was taught";
   form.onclick = (event) => void (event.detail > 1 && event.target.matches("button") && event.preventDefault());

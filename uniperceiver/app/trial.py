@@ -46,7 +46,9 @@ class Trial:
         self.config, self._model_lock = predictor.model.config, threading.Lock()
 
     def server(self, host: str) -> uvicorn.Server:
-        return page_server("trial", self.answer, host, "use the model and see indexed pictures", self.max_upload_mb)
+        powers = "use the model and see indexed pictures"
+        self._server = page_server("trial", self.answer, host, powers, self.max_upload_mb)
+        return self._server
 
     def answer(self, asked: dict[str, Any], content: IO[bytes]) -> Reply:
         if asked["action"] == "state":
@@ -63,6 +65,8 @@ class Trial:
                     pages = len(pages_of(file))
                     return _figure(file, None, 1100, file.name + f", page 1 of {pages}" * (pages > 1))
                 with self._model_lock:
+                    if self._server.should_exit:  # Or Ctrl-C would wait for every call in the queue.
+                        raise InputError("The app is stopping.")
                     return self._predict(asked["action"], file, asked["text"], asked["task"] or None, asked["turns"])
             except (InputError, OSError) as error:  # The file's place on the server means nothing to the user.
                 raise InputError(str(error).replace(folder + os.sep, "")) from error

@@ -125,7 +125,7 @@ KEYS: dict[str, Key] = {
     "SOLVER.MAX_ITER": Key(int, 1000, "The length of the run, in steps. Giving it cancels an `EPOCHS` of a base config."),
     "SOLVER.EPOCHS": Key(float, 0.0, "The length of the run in passes over the data, in place of `MAX_ITER`; 0 to use that. `auto` is 5, but a pretrained model's classifier with under 1,000 pictures is only fitted.", ("auto",), high=10**6),
     "SOLVER.PATIENCE": Key(int, 0, "Stop after this many validations without a gain; 0 for never."),
-    "SOLVER.BEST_BY": Key(str, "score", "What picks the best model in validation: the tasks' main metrics, or their loss, which is steadier on few records. `last` is the latest that scores above the starting model.", ("score", "loss", "last")),
+    "SOLVER.BEST_BY": Key(str, "score", "What picks the best model in validation: the tasks' main metrics, or their loss, which is steadier on few records. `last` is the latest, unless the starting model leads it by a whole record.", ("score", "loss", "last")),
     "SOLVER.BASE_LR": Key(float, 1e-3, "The peak learning rate. `auto` is 3e-3 for batches of 256 or more, and in proportion for smaller ones.", ("auto",)),
     "SOLVER.MIN_LR": Key(float, 0.0, "Where the cosine ends."),
     "SOLVER.WARMUP_ITERS": Key(int, None, "Steps of linear warm-up. By default 100; with `EPOCHS` or `PATIENCE`, a tenth of the run if that is less."),

@@ -37,6 +37,11 @@ class Round:
     before: float | None
     after: float | None
 
+    @property
+    def verdict(self) -> str:
+        is_better = self.before is None or self.after is None or self.after > self.before
+        return "" if is_better else "It scores no better than the starting model. Label more, and train again."
+
 
 class Training:
     """A run of the job's recipe, which starts at once. Its log lies beside its `folder`."""

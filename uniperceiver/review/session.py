@@ -18,7 +18,6 @@ from filelock import FileLock, Timeout
 
 from uniperceiver.config import load_config
 from uniperceiver.errors import InputError
-from uniperceiver.fields.confidence import DOUBTFUL
 from uniperceiver.files import read_versioned_json, restore, write_json, write_text
 from uniperceiver.listening import Refusal
 from uniperceiver.loading.locating import find_folder
@@ -294,7 +293,7 @@ class Review:
             with self.lock:
                 self._record()
             self._use(ended.result())
-            logger.info("The new model is %s.", ended.folder)
+            logger.info("Suggestions now come from %s. %s", ended.folder, ended.result().verdict)
         except InputError as error:
             self.problem = f"Training failed. {error} Its log is {ended.log}."
         finally:
@@ -316,7 +315,8 @@ class Review:
             "model": self.round.name if self.round else "start",
             "path": str(self.folder / self.round.name) if self.round else self.start,
             "rounds": [asdict(each) | {"accepted": share(each.name)} for each in self.stored.rounds],
+            "verdict": self.round.verdict if self.round else "",
             "training": self.training and self.training.progress(),
             "problem": self.problem,
-            "doubtful": DOUBTFUL,
+            "doubtful": self.suggester and self.suggester.doubtful,
         }

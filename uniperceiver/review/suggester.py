@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from uniperceiver.config.load import Config
 from uniperceiver.data import Record
 from uniperceiver.errors import InputError, UnreadableInputs, reason_of
+from uniperceiver.fields.confidence import DOUBTFUL
 from uniperceiver.fields.schema import conform, properties_of
 from uniperceiver.fields.values import leaves
 from uniperceiver.inference.abilities import caveat
@@ -55,6 +56,8 @@ class Suggester:
         card = self._reader.card if self._reader else config.card(job.kind, "image", task, job.labels)
         self.task = card.name if any(card.name == each.name for each in config.tasks) else None
         caveat(config, job.kind, self.task)
+        self.doubtful = 2.0 if self.task in (None, BASE) else DOUBTFUL
+        """The confidence below which a value is marked. An untaught model can be sure of nonsense."""
         self.resolution = recipe.TASKS[job.kind].RESOLUTION
         self.keys = []
         """Overrides of the recipe, for a round that starts from this model."""

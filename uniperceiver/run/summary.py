@@ -14,6 +14,7 @@ from uniperceiver.metrics.report import headline
 from uniperceiver.parallel import ShardedModel
 from uniperceiver.run.folder import is_edited, remember
 from uniperceiver.tasks import Fields, Task, TaskData
+from uniperceiver.tasks.fields import BLANK
 from uniperceiver.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,9 @@ def describe_run(sharded: ShardedModel, tasks: Sequence[TaskData], dtype: torch.
             f"The first stores {stored / 1e6:.2f}M parameters."
         )
     for data in tasks:
-        counts = f"{len(data.train)} training samples, {len(data.test)} to score"
+        blanks = sum(record.origin == BLANK for record in data.train) if isinstance(data.task, Fields) else 0
+        added = f" and {blanks} drawn blank pages" * bool(blanks)
+        counts = f"{len(data.train) - blanks} training samples{added}, {len(data.test)} to score"
         lines += [f"  {data.name} ({data.task.card.kind}): {counts}", *(f"    {x}" for x in _settings(data.task))]
     logger.info("%s", "\n".join(lines))
 

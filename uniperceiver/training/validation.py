@@ -58,8 +58,8 @@ def record_validation(
 ) -> bool:
     """Returns whether it is the best so far, by the mean of the trained tasks' main metrics or of their losses.
 
-    Of equal ones, a run that stops early keeps the first, and any other the last. With `last`, a step has only
-    the starting model to beat.
+    Of equal ones, a run that stops early keeps the first, and any other the last. With `last`, only the
+    starting model can win against a later step, and must lead by a whole record, since less is mostly chance.
     """
     own = [(scores[data.name], data.task.main_metric) for data in tasks if data.train and data.val]
     if not own:
@@ -70,6 +70,8 @@ def record_validation(
     progress.validations_without_gain = 0 if score > best else progress.validations_without_gain + 1
     if is_best := score > best or (score == best and not config.patience):
         progress.best_step, progress.best_scores = step, progress.last_scores
-        if config.best_by != "last" or step == 0:
+        if config.best_by != "last":
             progress.best_score = score
+        elif step == 0:
+            progress.best_score = score - 100 / min(len(data.val) for data in tasks if data.train and data.val)
     return is_best
