@@ -134,6 +134,7 @@ def adapted(recipe, start, data, folder):
     """A model with low-rank experts, after two large steps."""
     task = {"captions": "caption", "search": "retrieval"}[recipe]
     keys = f"TASKS.{task}.MAX_LENGTH 20 SOLVER.PATIENCE 0 SOLVER.MAX_ITER 2 SOLVER.WARMUP_ITERS 0 SOLVER.BASE_LR 0.05"
+    keys += f" TASKS.{task}.DTYPE float32"
     keys += " DATALOADER.CACHE_IMAGES False" + " TASKS.caption.DECODE.MAX_TOKENS 6" * (task == "caption")
     paths = ["DATA", data / "captions.jsonl", "MODEL.WEIGHTS", start, "OUTPUT_DIR", folder]
     train(load_config(f"adapt/{recipe}", [*map(str, paths), *keys.split()]))
