@@ -1,7 +1,6 @@
 """How much typing `uniperceiver review` saves, with true labels standing in for the person.
 
-python benchmarks/labelling.py receipts/train.jsonl receipts/test.jsonl runs/labelling --order ours
-python benchmarks/labelling.py receipts/train.jsonl receipts/test.jsonl runs/labelling --order random
+python benchmarks/labelling.py receipts/train.jsonl receipts/test.jsonl runs/labelling
 
 Each round labels some documents, trains, and scores on the test set. The person makes every value exactly its label.
 A line is printed for each round, with these counts so far:
@@ -61,11 +60,9 @@ def main() -> None:
     parser.add_argument("pool", type=Path, help="the documents to label, with their true fields")
     parser.add_argument("test", type=Path)
     parser.add_argument("folder", type=Path, help="for the labels and the runs")
-    parser.add_argument("--order", choices=("ours", "random"), default="ours")
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--size", type=int, default=50, help="documents in a round")
-    parser.add_argument("--ahead", type=int, default=200, help="as in the command, for our order")
     parser.add_argument("--train", nargs="+", default=[], metavar="KEY VALUE")
     options = parser.parse_args()
 
@@ -74,21 +71,16 @@ def main() -> None:
     job = Job("fields", json.dumps(infer_schema([(each.origin, each.fields) for each in records])))
     # The test set is scored by the run, which has its pictures encoded. Validation alone picks the model.
     overrides = ["TASKS.fields.TEST_DATA", str(options.test.resolve()), "EVAL.BEFORE", "false", *options.train]
-    out, tally = options.folder / f"{options.order}.jsonl", options.folder / f"{options.order}_keys.json"
-    review = Review(options.model, truths, out, keys=overrides, ahead=options.ahead)
+    out, tally = options.folder / "labels.jsonl", options.folder / "keys.json"
+    review = Review(options.model, truths, out, keys=overrides)
     with review.opened(job):
         spent: dict[str, dict[str, int]] = json.loads(tally.read_bytes()) if tally.exists() else {}
         for number in range(1, options.rounds + 1):
             while len(rows := review.labels.rows) < number * options.size:
-                if options.order == "random":  # A tab that holds a picture has it read before any other.
-                    review.hold("", name := next(each for each in review.queue.shuffled if each not in rows))
-                    while name not in review.queue.suggestions and review.work():
-                        pass
-                else:
-                    while review.work():
-                        pass
-                    name = str(review.take(""))
-                suggested, truth = review.queue.suggestions[name].value, truths[review.file(name)]
+                name = str(review.take(""))
+                while name not in review.suggestions and review.work():
+                    pass
+                suggested, truth = review.suggestions[name].value, truths[review.file(name)]
                 spent[name] = count_keys(review, suggested, truth)
                 tally.write_text(json.dumps(spent))
                 review.accept(name, truth, suggested, review.status()["model"])
@@ -100,7 +92,7 @@ def main() -> None:
                 if review.problem:
                     raise SystemExit(review.problem)
             total = sum((Counter(spent[name]) for name in list(rows)[: number * options.size]), Counter[str]())
-            result = {"order": options.order, "round": number, "labels": number * options.size, **total}
+            result = {"round": number, "labels": number * options.size, **total}
             result |= {"typed_share": round(total["typed"] / total["characters"], 3)}
             print(json.dumps(result | {"test_accuracy": review.stored.rounds[number - 1].after}), flush=True)
 

@@ -7,32 +7,31 @@ import sys
 from pathlib import Path
 
 import pytest
-from PIL import Image
 from safetensors.torch import load_file
 
 from uniperceiver import InputError, Predictor
 from uniperceiver.data import Source, read_records
-from uniperceiver.fields.blanks import blank_page
 from uniperceiver.fields.confidence import Extraction
+from uniperceiver.review import session
 from uniperceiver.review.job import Job
 from uniperceiver.review.labels import LabelFile, earlier_value
-from uniperceiver.review.queue import Queue, sketch
 from uniperceiver.review.session import Review
-from uniperceiver.review.suggester import Suggestion
 
 BENCHMARK = str(Path(__file__).parents[2] / "benchmarks/labelling.py")
 
 
-def test_the_unfamiliar_come_first_then_the_unsure_and_near_copies_last(tmp_path):
-    for number, name in enumerate(["seen", "sure", "unsure", "odd", "unread"]):
-        (tmp_path / f"{name}.png").write_bytes(blank_page(1 + 3 * number))
-    Image.open(tmp_path / "seen.png").reduce(2).point(lambda x: 0.9 * x).save(tmp_path / "copy.png", "JPEG")
-    queue = Queue(file.stem for file in tmp_path.iterdir())
-    for name, confidence in {"seen": 0.5, "sure": 0.9, "unsure": 0.4, "odd": 0.99, "copy": 0.1}.items():
-        queue.add_sketch(name, sketch(tmp_path / f"{name}.png"))
-        queue.suggestions[name] = Suggestion("", {"": confidence}, familiar=name != "odd")
-    assert queue.order({"seen"}, {"seen"}) == ["odd", "unsure", "sure", "copy", "unread"]
-    assert queue.order(set(), set()) == ["odd", "copy", "unsure", "seen", "sure", "unread"]
+def test_pictures_come_shuffled_and_are_read_ahead_and_a_damaged_one_is_set_aside(trained, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(session, "_AHEAD", 4)
+    folder = shutil.copytree(data / "classes", tmp_path / "classes")
+    review = Review(str(trained), sorted(folder.glob("*/*.png")), tmp_path / "labels.jsonl", task="classification")
+    damaged, *others = review.queue
+    review.file(damaged).write_text("no picture")
+    with review.opened():
+        while review.work():
+            pass
+        assert [review.take(tab) for tab in "aba"] == [others[0], others[1], others[0]]
+    assert list(review.suggestions) == others[:4] and list(review.unreadable) == [damaged]
+    assert sorted(review.queue) == sorted(review.files) != review.queue
 
 
 def test_rows_that_others_wrote_stay_as_they_are(tmp_path):
@@ -60,10 +59,10 @@ def test_names_are_offered_again_and_amounts_are_not():
 @pytest.mark.parametrize("task", ["caption", "classification", "vqa"])
 def test_a_taught_model_suggests_what_it_predicts_and_the_file_is_data(trained, data, tmp_path, task):
     files, out = sorted(data.glob("classes/*/7.png")), tmp_path / "labels.jsonl"
-    review, predictor = Review(str(trained), files, out, task=task, ahead=1), Predictor.from_pretrained(trained)
+    review, predictor = Review(str(trained), files, out, task=task), Predictor.from_pretrained(trained)
     with review.opened(Job.typed("vqa", ["what colour is it?"]) if task == "vqa" else None):
-        assert review.work() and not review.work()
-        value = review.queue.suggestions[name := review.take("a")].value
+        assert review.work()
+        value = review.suggestions[name := review.take("a")].value
         review.accept(name, value, value, "start")
         with pytest.raises(InputError, match="Another review"), Review(str(trained), files, out).opened():
             pass
@@ -80,7 +79,7 @@ def test_a_field_that_a_cut_reply_lacks_is_doubtful(outside, data, tmp_path, mon
     review = Review(str(outside["idefics3"]), [data / "classes/red/0.png"], tmp_path / "labels.jsonl")
     with review.opened(Job.typed("fields", ["a", "b/c"])):
         review.work()
-        found = review.queue.suggestions[review.take("a")]
+        found = review.suggestions[review.take("a")]
     assert found.confidence == {"/a": 0.95, "/b~1c": 0} and "cut off" in found.notes[0]
 
 
@@ -109,24 +108,23 @@ def test_a_failed_round_says_why_and_leaves_the_model(outside, data, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("order", ["ours", "random"])
-def test_the_benchmark_labels_trains_and_encodes_each_picture_once(outside, data, tmp_path, monkeypatch, capsys, order):
+def test_the_benchmark_labels_trains_and_encodes_each_picture_once(outside, data, tmp_path, monkeypatch, capsys):
     shutil.copytree(data / "classes", tmp_path / "classes")
     for split, numbers in {"pool": range(5), "test": [7]}.items():
         names = [(colour, f"classes/{colour}/{at}.png") for colour in ("red", "green", "blue") for at in numbers]
         rows = [json.dumps({"image": name, "fields": {"colour": colour}}) for colour, name in names]
         (tmp_path / f"{split}.jsonl").write_text("\n".join(rows))
     paths = [str(tmp_path / name) for name in ("pool.jsonl", "test.jsonl", "out")]
-    options = f"--order {order} --model {outside['idefics3']} --rounds 2 --size 6 --train SOLVER.EPOCHS 1"
+    options = f"--model {outside['idefics3']} --rounds 2 --size 6 --train SOLVER.EPOCHS 1"
     monkeypatch.setenv("UNIPERCEIVER_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(sys, "argv", ["labelling.py", *paths, *options.split()])
     for _ in range(2):  # The second finds everything done.
         runpy.run_path(BENCHMARK, run_name="__main__")
     first, second, *again = map(json.loads, capsys.readouterr().out.splitlines())
-    labels = LabelFile(tmp_path / f"out/{order}.jsonl").rows.values()
+    labels = LabelFile(tmp_path / "out/labels.jsonl").rows.values()
     assert [first, second] == again and [row["suggested_by"] for row in labels] == ["start"] * 6 + ["round_1"] * 6
     assert second["characters"] == sum(len(row["fields"]["colour"]) for row in labels) >= second["hinted"]
-    scores = json.loads((tmp_path / f"out/{order}.review/round_2/eval.json").read_text())["fields"]
+    scores = json.loads((tmp_path / "out/labels.review/round_2/eval.json").read_text())["fields"]
     assert (second["test_accuracy"], scores["n"]) == (scores["accuracy"], 3)
     entries = [load_file(each) for each in (tmp_path / "cache/frozen").glob("*.safetensors")]
-    assert sum("places" in each for each in entries) == (15 if order == "ours" else 12) + 3 + 2  # Two blank pages.
+    assert sum("places" in each for each in entries) == 12 + 3 + 2  # Two blank pages.

@@ -89,7 +89,7 @@ def _picture(review: Review, tab: str, name: str | None, undone: list[Any] | Non
     if name is None:
         return None
     review.hold(tab, name)
-    found = review.queue.suggestions.get(name)
+    found = review.suggestions.get(name)
     return {
         "name": name,
         "title": printable(name),

@@ -225,7 +225,6 @@ def build_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argu
     add = command("servers.review", "Label a folder by checking suggestions.", *_MODEL, *_ADDRESS, _DEVICE, _TASK)
     add("folder", type=Path, metavar="FOLDER", help="images, PDFs and videos, at any depth")
     add("--out", type=Path, required=True, metavar="FILE.jsonl", help="the labels: new, or to add to")
-    add("--ahead", type=int, action=_AtLeast, const=1, default=200, metavar="N", help="pictures to read ahead")
     add("--train", nargs="+", default=[], metavar="KEY VALUE", help="config keys to change in training")
     default = "By default as before, or as the model was taught. Else the page asks."
     job = commands.choices["review"].add_argument_group("what to label", default).add_mutually_exclusive_group()

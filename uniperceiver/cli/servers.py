@@ -52,7 +52,7 @@ def review(options: argparse.Namespace) -> None:
     from uniperceiver.review.session import Review
 
     keys = [*(["MODEL.DEVICE", options.device] if options.device else []), *options.train]
-    session = Review(options.model, files, out, task=options.trained_task, keys=keys, ahead=options.ahead)
+    session = Review(options.model, files, out, task=options.trained_task, keys=keys)
     with listen(options.host, options.port) as listener, session.opened(_job(options)):
         logging.getLogger("uniperceiver.tasks.replies").setLevel(logging.ERROR)  # The page names each cut reply.
         _run(listener, build_server(listener.getsockname()[0], session), _OPEN.format(address_of(listener)))

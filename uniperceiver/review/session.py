@@ -6,10 +6,9 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -24,14 +23,14 @@ from uniperceiver.loading.locating import find_folder
 from uniperceiver.loading.storage import read_config
 from uniperceiver.review.job import KEYS, Job
 from uniperceiver.review.labels import LabelFile, accepted_part, accepted_share, earlier_value, make_row
-from uniperceiver.review.queue import Queue, sketch
 from uniperceiver.review.rounds import RECIPES, Round, Training
 from uniperceiver.review.suggester import Suggester, Suggestion
+from uniperceiver.seeding import derive_seed
 
 FORMAT_VERSION = 1
 LEAST_TO_TRAIN = 5
-_FEW = 3
-"""Suggestions that are kept ready before any other work, and while training needs the machine."""
+_AHEAD, _FEW = 20, 3
+"""Suggestions that are kept ready: as a rule, and while training needs the machine."""
 _HOLD_SECONDS = 120
 """A tab keeps its picture from the others for so long after it last asked. Hidden tabs ask once a minute."""
 
@@ -55,21 +54,13 @@ class Review:
         start: the model that suggests until one is trained, and from which every round starts.
         task: the task of `start` to use, and to go on training.
         keys: overrides of the recipe, keys and values in turn.
-        ahead: how many suggestions to have ready, and so to choose among.
     """
 
     def __init__(
-        self,
-        start: str,
-        files: Iterable[Path],
-        out: Path,
-        *,
-        task: str | None = None,
-        keys: Sequence[str] = (),
-        ahead: int = 200,
+        self, start: str, files: Iterable[Path], out: Path, *, task: str | None = None, keys: Sequence[str] = ()
     ) -> None:
         self.start = os.path.realpath(start) if os.path.exists(start) else start
-        self.task, self.keys, self.ahead = task, list(keys), ahead
+        self.task, self.keys = task, list(keys)
         self.labels, self.folder, self.lock = (
             LabelFile(out.resolve()),
             out.resolve().with_suffix(".review"),
@@ -77,7 +68,9 @@ class Review:
         )
         own = (file for file in map(os.path.abspath, files) if not Path(file).is_relative_to(self.folder))
         self.files = {self.labels.name_of(file): Path(file) for file in own}
-        self.queue, self.stored = Queue(self.files), Stored()
+        self.queue = sorted(self.files, key=derive_seed)
+        """Shuffled. Putting the unsure pictures first taught a model no better."""
+        self.stored, self.suggestions = Stored(), dict[str, Suggestion]()
         self.suggester: Suggester | None = None
         self.round: Round | None = None
         """The one whose model suggests."""
@@ -138,7 +131,7 @@ class Review:
         suggester = self._suggester(str(self.folder / finished.name), self.job, finished.task)
         with self.lock:
             self.suggester, self.round = suggester, finished
-            self.queue.suggestions.clear()
+            self.suggestions.clear()
         gc.collect()  # A model refers to itself, so the earlier one would stay in memory for long.
 
     def work(self) -> bool:
@@ -152,38 +145,25 @@ class Review:
             self._collect(training)
             return True
         with self.lock:
-            waiting, queue, labels = self._order(), self.queue, self.classes()
+            waiting, labels = self._order(), self.classes()
             shown = [name for name in self._holdings().values() if name in waiting]
-            ready = sum(name in queue.suggestions for name in waiting)
-            unread = [name for name in (*shown, *waiting) if name not in queue.suggestions]
-            unsketched = [x for x in self.labels.rows if x in self.files and x not in queue.sketches]
-            unsketched = [name for name in unsketched if name not in self.unreadable]
-        wanted = min(self.ahead, _FEW) if training or unsketched else self.ahead
-        if unread and (ready < wanted + len(shown) or unread[0] in shown):
-            self._read(unread[0], partial(suggester.attempt, labels=labels))
-        elif unsketched:
-            self._read(unsketched[0], None)
-        else:
+            wanted = [*shown, *waiting[: len(shown) + (_FEW if training else _AHEAD)]]
+            name = next((each for each in wanted if each not in self.suggestions), None)
+        if name is None:
             return False
-        return True
-
-    def _read(self, name: str, suggest: Callable[[Path], Suggestion] | None) -> None:
         try:
-            own = None if name in self.queue.sketches else sketch(self.files[name])
-            found = suggest and suggest(self.files[name])
+            found = suggester.attempt(self.files[name], labels)
         except InputError as error:  # Training could not use it either.
             with self.lock:
                 self.unreadable[name] = str(error)
-            return
-        with self.lock:
-            if own is not None:
-                self.queue.add_sketch(name, own)
-            if found is not None:
-                self.queue.suggestions[name] = found
+        else:
+            with self.lock:
+                self.suggestions[name] = found
+        return True
 
     def _order(self, hidden: Iterable[str] = ()) -> list[str]:
-        seen = {*self.labels.rows, *self.stored.skipped, *hidden}
-        return self.queue.order(seen | self.unreadable.keys(), seen)
+        gone = {*self.labels.rows, *self.stored.skipped, *self.unreadable, *hidden}
+        return [name for name in self.queue if name not in gone]
 
     def _holdings(self) -> dict[str, str]:
         return {tab: name for tab, (name, when) in self._held.items() if time.monotonic() - when < _HOLD_SECONDS}
@@ -195,7 +175,7 @@ class Review:
         self._held.pop(tab, None)
 
     def take(self, tab: str) -> str | None:
-        """The picture for a tab to show: the one that it has, or the best that no other tab has, while there is one."""
+        """The picture for a tab to show: the one that it has, or the next that no other tab has, while there is one."""
         held, waiting = self._holdings(), self._order()
         name = held[tab] if held.get(tab) in waiting else next(iter(self._order(held.values()) or waiting), None)
         if name is not None:
@@ -308,7 +288,7 @@ class Review:
         return {
             "labelled": len(rows),
             "left": len(waiting),
-            "ready": sum(name in self.queue.suggestions for name in waiting),
+            "ready": sum(name in self.suggestions for name in waiting),
             "skipped": len(self.stored.skipped),
             "unreadable": list(self.unreadable.values()),
             "upcoming": next(iter(self._order(self._holdings().values())), None),

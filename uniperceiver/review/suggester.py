@@ -31,7 +31,6 @@ class Suggestion(NamedTuple):
     """An object of fields, or a text."""
     confidence: Mapping[str, float] = {}
     """By JSON Pointer. That of a text is ""."""
-    familiar: bool | None = None
     notes: Sequence[str] = ()
 
 
@@ -86,7 +85,7 @@ class Suggester:
             (result,) = predictor.answer(file, job.question, task=task, resolution=resolution)
             logprobs = getattr(result, "logprobs", ())  # An answer that was chosen from a list has none.
             value, confidence = str(result), {"": math.exp(sum(logprobs))} if logprobs else {}
-        return Suggestion(value, confidence, getattr(result, "familiar", None), doubts(result))
+        return Suggestion(value, confidence, doubts(result))
 
     def attempt(self, file: Path, labels: Sequence[str]) -> Suggestion:
         """A person can label a picture on which the model fails, unless it cannot be read."""
