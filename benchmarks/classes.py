@@ -38,7 +38,7 @@ def draw(records: list[Record], shots: int, seed: int) -> list[Record]:
 def ours(some: list[Record], test: list[Record], folder: Path, *, cache: bool) -> dict[str, float]:
     shutil.rmtree(folder, ignore_errors=True)
     train(load_config("adapt/classes", {"OUTPUT_DIR": str(folder)}), data=some)
-    rows = Predictor.from_pretrained(folder, cache=cache).classify([each.file for each in test])
+    rows = Predictor.from_pretrained(folder, cache=cache).classify([each.files[0] for each in test])
     right = np.array([max(row, key=row.__getitem__) == each.label for row, each in zip(rows, test, strict=True)])
     sure = np.array([max(row.values()) for row in rows])
     gaps = np.bincount(np.minimum(sure * BINS, BINS - 1).astype(int), sure - right)
@@ -48,7 +48,7 @@ def ours(some: list[Record], test: list[Record], folder: Path, *, cache: bool) -
 def baseline(some: list[Record], test: list[Record], *, cache: bool) -> dict[str, float]:
     """In int8 too, which is its fastest."""
     model = Predictor.from_pretrained(SIGLIP, dtype="int8", cache=cache)
-    seen, unseen = ((model.embed([x.file for x in each]).numpy(), [x.label for x in each]) for each in (some, test))
+    seen, unseen = ((model.embed([x.files[0] for x in each]).numpy(), [x.label for x in each]) for each in (some, test))
     fits = (make_pipeline(StandardScaler(), LogisticRegression(C=c, max_iter=1000)) for c in (0.01, 1, 100))
     return {"baseline": 100 * max(each.fit(*seen).score(*unseen) for each in fits)}
 
