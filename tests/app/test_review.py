@@ -37,8 +37,11 @@ def reading(monkeypatch):
 
     def suggest(self, file, labels):
         assert may_read.wait(60)
+        if file.stem == "broken":  # The real model says why.
+            return read(self, file, labels)
         return Suggestion({"shop": MARKUP, "path": file.stem}, {"/shop": 0.99, "/path": 0.3})
 
+    read = Suggester.__call__
     (may_read := threading.Event()).set()
     monkeypatch.setattr(Suggester, "__call__", suggest)
     yield may_read

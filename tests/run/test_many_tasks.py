@@ -232,7 +232,7 @@ def test_continued_fields_keep_their_segments(apart, outside, tmp_path):
 def test_a_continued_run_keeps_its_start_unless_labels_were_corrected(corrected, apart, tmp_path, caplog):
     rows = [{"image": f"{n}.png", "fields": {"odd": bool(n % 2) != (corrected and n < 4)}} for n in range(8)]
     # With so small a rate no step validates better, and of equal ones the first is kept.
-    keys = "NAME fields SOLVER.PATIENCE 3 SOLVER.BASE_LR 1e-7"
+    keys = "NAME fields SOLVER.BEST_BY score SOLVER.PATIENCE 3 SOLVER.BASE_LR 1e-7"
     run("fields", apart["fields"], write_rows(tmp_path / "data", rows), tmp_path / "again", keys)
     old, new = (UniPerceiver.from_pretrained(each).state_dict() for each in (apart["fields"], tmp_path / "again"))
     assert any(new[name].any() for name in new.keys() - old.keys() if name.endswith(".b")) == corrected
