@@ -1,4 +1,4 @@
-"""Teaches SmolVLM four tasks in turn, and scores each after every stage. See docs/results.md.
+"""Teaches SmolVLM four tasks in turn, and scores each after every stage.
 
 Experts are compared with one PEFT LoRA of the same total size that all tasks share, and with a LoRA for each task
 alone. All see the same batches at the same rates. Finished rows are kept in the output folder.

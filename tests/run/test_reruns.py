@@ -76,8 +76,7 @@ def test_a_run_that_failed_before_its_first_step_can_be_started_again(data, tmp_
     assert json.loads((tmp_path / "run/before/eval.json").read_text())["classification"]["n"] == 6
 
 
-def test_the_config_is_written_before_caching(data, tmp_path, monkeypatch):
-    monkeypatch.setenv("UNIPERCEIVER_CACHE", str(tmp_path / "cache"))  # Another test may have encoded these pictures.
+def test_the_config_is_written_before_caching(data, tmp_path, store, monkeypatch):
     monkeypatch.setattr(Encoder, "encode_image", fail)
     with pytest.raises(InputError, match="a bad row"):
         run(data, tmp_path, TASKS, tower(tmp_path / "tower"))
