@@ -21,7 +21,7 @@ from torch import Tensor
 from uniperceiver.errors import InputError
 
 FORMAT_VERSION = 3
-_DISK_GB, _MEMORY_BYTES = 20, 128e6
+_DISK_GB, _MEMORY_BYTES = 20, 64e6
 _SPARED_BYTES = 5e9
 """Of the disk. Entries that a run can do without never cut into them."""
 

@@ -105,7 +105,7 @@ def test_padding_does_not_change_a_text(pool, causal):
 def test_targets_that_skip_every_block_are_a_mean_of_their_words():
     model = tiny.model(replace(tiny.CONFIG, text=replace(tiny.CONFIG.text, pool="mean", target_first_layer=3)))
     ids, head = tiny.words(2, 5), model.encoder.head("text")
-    expected = head.projection(head.norm(model.encoder.embeddings.text(ids)).mean(dim=1))
+    expected = head.projection(head.norm(model.encoder.embeddings.text(ids, model.dtype)).mean(dim=1))
     assert_close(model.get_text_features(ids), F.normalize(expected, dim=1))
 
 

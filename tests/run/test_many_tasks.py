@@ -20,7 +20,7 @@ from uniperceiver.model.encoder import Encoder
 from uniperceiver.moe.int8 import has_int8
 from uniperceiver.tasks.frozen import Frozen
 
-needs_int8 = pytest.mark.skipif(not has_int8(), reason="needs oneDNN's int8 product")
+needs_int8 = pytest.mark.skipif(not has_int8(), reason="needs the int8 kernels")
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from uniperceiver import comm
 from uniperceiver.errors import InputError
-from uniperceiver.layers.attention import KVCache
+from uniperceiver.layers.cache import KVCache
 from uniperceiver.model import ModelConfig, TaskCard
 from uniperceiver.model.captions import one_view_tokens
 from uniperceiver.model.routing import Routing

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 import uniperceiver.export.int8  # noqa: F401  It registers our operator.
 from uniperceiver.export.calls import FIELDS, Call, Tensors, form_of
-from uniperceiver.layers.attention import KeysValues, KVCache, LayerCache
+from uniperceiver.layers.attention import KeysValues
 from uniperceiver.layers.block import Branch
+from uniperceiver.layers.cache import KVCache, LayerCache
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model.encoder import Encoder
 from uniperceiver.moe import TokenMoE

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from uniperceiver.generation.loop import Stepper
-from uniperceiver.layers.attention import KVCache
+from uniperceiver.layers.cache import KVCache
 from uniperceiver.model import ModelConfig, TaskCard, captions
 from uniperceiver.model.config import BASE
 from uniperceiver.segments import Route, Segment

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from uniperceiver import comm
 from uniperceiver.generation.reply import Reply
-from uniperceiver.layers.attention import KVCache
+from uniperceiver.layers.cache import KVCache
 from uniperceiver.model import captions
 from uniperceiver.model.config import ModelConfig
 from uniperceiver.model.prepared import Mixed
@@ -59,8 +59,7 @@ class Decoder:
         self._routings: dict[str, Routing] = {}
         self._mixed: Mixed | None = None
         self._last: tuple[list[str], Routing] | None = None
-        self._caches: list[KVCache] = []
-        """The batch's, and those that will join it at the next step."""
+        self._cache = KVCache(0, 0)
         self._device = torch.device("cpu")
 
     def add(self, prefix: Sequence[Segment], replies: Sequence[Reply]) -> None:
@@ -75,14 +74,15 @@ class Decoder:
             for reply, used in zip(replies, cache.visible[:, 0].sum(dim=1).tolist(), strict=True):
                 reply.limit = min(reply.limit, self.config.text.max_length - used)
         joining = self._advance(list(replies), cache, is_first=True)
-        self._caches = [*self._caches, *[cache] * bool(joining)] if self.replies else [cache]
-        self.replies += joining
+        if joining and self.replies:
+            self._cache.take_in(cache)
+        elif not self.replies:
+            self._cache = cache
+        self.replies = self.replies + joining
 
     def step(self) -> list[Reply]:
         """Take every reply one step on, and return them. Those that have finished leave the batch."""
-        if len(self._caches) > 1:
-            self._caches = [KVCache.joined(self._caches)]
-        advanced, self.replies = self.replies, self._advance(self.replies, self._caches[0], is_first=False)
+        advanced, self.replies = self.replies, self._advance(self.replies, self._cache, is_first=False)
         return advanced
 
     def finish(self) -> None:

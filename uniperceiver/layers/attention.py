@@ -1,13 +1,13 @@
-"""Attention, rotary positions and the KV cache. H heads of width d; keys and values may have fewer heads."""
+"""Attention and rotary positions. H heads of width d; keys and values may have fewer heads."""
 
 from collections.abc import Sequence
-from copy import copy
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from uniperceiver.kernels.library import kernels
 from uniperceiver.moe.matmul import HAS_BF16
 
 KeysValues = tuple[Tensor, Tensor]
@@ -17,10 +17,8 @@ Rotation = tuple[Tensor, Tensor]
 
 _SHORT, _LONG = 256, 1024
 _SCORES_AT_ONCE = 1 << 20
-_BEAMS_AT_ONCE = 64
+BEAMS_AT_ONCE = 64
 _BF16_WITHOUT_AMX = HAS_BF16 and not torch.cpu.get_capabilities().get("amx_bf16")
-INT8_ATTENTION = torch.bfloat16 if HAS_BF16 else torch.float32
-"""The precision of attention between projections whose inputs are rounded to one byte."""
 
 
 def attend(queries: Tensor, keys_values: KeysValues, mask: Tensor | None) -> Tensor:
@@ -82,10 +80,26 @@ def attend_sparsely(queries: Tensor, keys_values: KeysValues, mask: Tensor | Non
     """The same, for many beams. Each sees few of the cached keys, and reading all would take time in their square."""
     mask, attended = _over_all_keys(mask, keys_values[0]), []
     assert mask is not None
-    for some, seen in zip(queries.split(_BEAMS_AT_ONCE, dim=2), mask.split(_BEAMS_AT_ONCE, dim=2), strict=True):
+    for some, seen in zip(queries.split(BEAMS_AT_ONCE, dim=2), mask.split(BEAMS_AT_ONCE, dim=2), strict=True):
         used = seen.flatten(0, 2).any(dim=0)
         attended.append(attend(some, (keys_values[0][:, :, used], keys_values[1][:, :, used]), seen[..., used]))
     return torch.cat(attended, dim=1)
+
+
+def attend_in_int8(queries: Tensor, keys_values: KeysValues, mask: Tensor | None) -> Tensor:
+    """The same between int8 layers, in fp32. A cache in fp16 is read as it is, and all else is rounded to int16."""
+    (batch, heads, rows, width), (_, kv_heads, length, _) = queries.shape, keys_values[0].shape
+    is_cached, out = keys_values[0].dtype == torch.float16, queries.new_empty(batch, rows, heads * width)
+    mask = _over_all_keys(mask, keys_values[0])
+    fields: list[Tensor | int | None] = []
+    for each in (queries, *keys_values, None if mask is None else mask.expand(batch, 1, rows, length)):
+        each = each if each is None or each.stride(3) == 1 else each.contiguous()
+        fields += [None] * 4 if each is None else [each, *(step * each.itemsize for step in each.stride()[:3])]
+    found = kernels()
+    assert found is not None and queries.dtype == torch.float32
+    function = "attend_cached" if is_cached else "attend_rounded"
+    found.call(function, "23q", batch, heads, kv_heads, rows, length, width, *fields, out)
+    return out
 
 
 def mean_of_values(values: Tensor, mask: Tensor | None) -> Tensor:
@@ -131,77 +145,3 @@ def rotate(x: Tensor, rotation: Rotation | None, rows: slice = slice(None)) -> T
     if cosines.dtype != x.dtype:
         cosines, sines = cosines.to(x.dtype), sines.to(x.dtype)
     return x * cosines + x.roll(x.shape[3] // 2, 3) * sines
-
-
-class LayerCache:
-    """One layer's past keys and values, in a buffer that grows by `room` positions at a time."""
-
-    def __init__(self, room: int, groups: int = 1) -> None:
-        self.room, self.length, self.is_sparse = room, 0, groups > _BEAMS_AT_ONCE
-        self.buffer: Tensor | None = None
-        """[2, B, key-value heads, capacity, d]"""
-
-    def extend(self, keys_values: KeysValues, keep: int) -> KeysValues:
-        """Return the past followed by `keys_values`, of which the first `keep` positions join the past."""
-        batch, heads, added, width = keys_values[0].shape
-        if self.buffer is None:
-            self.buffer = keys_values[0].new_empty(2, batch, heads, added + self.room, width)
-        if (end := self.length + added) > self.buffer.shape[3]:
-            self.buffer = self.past(end + self.room)
-        self.buffer.narrow(3, self.length, added).copy_(torch.stack(keys_values))
-        self.length += keep
-        keys, values = self.buffer.narrow(3, 0, end).unbind()
-        return keys, values
-
-    def past(self, capacity: int) -> Tensor:
-        """A new buffer of this capacity, with zeros after the past."""
-        assert self.buffer is not None
-        return F.pad(self.buffer[:, :, :, : self.length], (0, 0, 0, capacity - self.length))
-
-
-class KVCache:
-    """The past of a batch of sequences, owned by the caller.
-
-    It only grows. The beams of a sample are groups in one sequence, so they share the image's keys and values, and
-    reordering them permutes `visible` and copies no key.
-    """
-
-    def __init__(self, layers: int, room: int, groups: int = 1) -> None:
-        self.groups = groups
-        self.layers = [LayerCache(room, groups) for _ in range(layers)]
-        self.visible: Tensor | None = None
-        """[B, groups, past words]: what each group sees, besides the image before them. None until the first pass."""
-
-    def fork(self) -> "KVCache":
-        """A cache that goes on from the same past. Forks share their buffers, so use one at a time."""
-        other = copy(self)
-        other.layers = [copy(layer) for layer in self.layers]
-        return other
-
-    def follow(self, parents: Tensor) -> None:
-        """Give each group the past of its parent group, [B, groups]."""
-        assert self.visible is not None
-        self.visible = self.visible.take_along_dim(parents[:, :, None], dim=1)
-
-    @classmethod
-    def joined(cls, caches: Sequence["KVCache"]) -> "KVCache":
-        """The samples of all. The shorter pasts are filled up with positions that nothing sees."""
-        whole, seen = caches[0], [each.visible for each in caches if each.visible is not None]
-        width = max(each.shape[2] for each in seen)
-        whole.visible = torch.cat([F.pad(each, (0, width - each.shape[2])) for each in seen])
-        for layers in zip(*(each.layers for each in caches), strict=True):
-            if layers[0].buffer is not None:
-                length = max(each.length for each in layers)
-                buffer = torch.cat([each.past(length + layers[0].room) for each in layers], dim=1)
-                for each in layers:  # Freed layer by layer, so that there are never two copies of the whole.
-                    each.buffer = None
-                layers[0].buffer, layers[0].length = buffer, length
-        return whole
-
-    def select(self, samples: Tensor) -> None:
-        """Keep only these samples."""
-        assert self.visible is not None
-        self.visible = self.visible[samples]
-        for layer in self.layers:
-            if layer.buffer is not None:
-                layer.buffer = layer.buffer[:, samples]

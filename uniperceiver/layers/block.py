@@ -8,19 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uniperceiver.layers.attention import (
-    INT8_ATTENTION,
     KeysValues,
-    LayerCache,
     Rotation,
     attend,
+    attend_in_int8,
     attend_sparsely,
     join,
     mean_of_values,
     rotate,
     split_heads,
 )
+from uniperceiver.layers.cache import LayerCache
 from uniperceiver.moe import MLP, Decision, FusedExperts, Load, TokenMoE
-from uniperceiver.moe.fused import Choice, Layout, Projection, int8_of, lay_out
+from uniperceiver.moe.fused import Choice, Layout, Projection, in_int8, int8_of, lay_out
+from uniperceiver.moe.int8 import Before
 from uniperceiver.segments import Modality, Route
 
 ALL = slice(None)
@@ -90,16 +91,18 @@ class Block(nn.Module):
         # Every span makes its queries, keys and values with its own weights.
         queries, own = zip(*(self.branch(span.tower).project(span) for span in spans), strict=True)
         offered = [self._for_text(span, each) for span, each in zip(spans, own, strict=True)]
+        is_int8 = any(int8_of(span.choices.qkv) for span in spans)
+        if is_int8 and (cache is not None or any(span.tower != "image" for span in spans)):
+            offered = [join([each], torch.float16) for each in offered]  # As a cache holds them, even without one.
 
         # A new sequence starts with the deep prompts. A cached one goes on from its past, which holds them.
         continues = cache is not None and cache.buffer is not None
         front = [] if continues or prompt is None else [self._deep_prompt(prompt, spans[0], own[0][0].shape[0])]
         if cache is not None:
-            # Under int8 a picture's keys are in bf16, and the words that will follow them need more.
-            dtype = torch.float32 if cache.room and int8_of(spans[0].choices.qkv) else own[-1][0].dtype
-            added = join([*front, *offered], dtype)
+            added = join([*front, *offered], offered[-1][0].dtype)
             past = cache.extend(added, keep=added[0].shape[2] - spans[-1].probes)
         attention = attend_sparsely if continues and cache is not None and cache.is_sparse else attend
+        attention = attend_in_int8 if is_int8 else attention
 
         # Each span attends to those that it sees, and goes through its MLP.
         paths, outputs, loads = self._kept_paths(own[0][0]), [], []
@@ -107,7 +110,7 @@ class Block(nn.Module):
             states, load = None, None
             if asked is not None:
                 branch, sources = self.branch(span.tower), own if span.tower == "image" else offered
-                seen = join([past] if continues else [*front, *(sources[index] for index in span.sees)], asked.dtype)
+                seen = past if continues else join([*front, *(sources[index] for index in span.sees)], asked.dtype)
                 # A frozen tower cannot adapt to noise, and must give what its cached outputs would.
                 learns = self.training and any(parameter.requires_grad for parameter in branch.parameters())
                 states, load = branch(span, asked, seen, attention, self.dropout * learns, paths if learns else None)
@@ -187,16 +190,15 @@ class Branch(nn.Module):
         if span.states is None:
             assert span.keys_values is not None
             return None, span.keys_values
-        x, choice, rows, edge = self.norm1(span.states), span.choices.qkv, span.rows, self.heads * self.head_width
+        x, choice, rows, edge = span.states, span.choices.qkv, span.rows, self.heads * self.head_width
         if (int8 := int8_of(choice)) or rows == ALL:
-            packed = self.qkv(x, choice)
-            packed = packed.to(INT8_ATTENTION) if int8 and not int8.is_fine else packed
+            packed = in_int8(x, choice, Before(norm=self.norm1)) if int8 else self.qkv(self.norm1(x), choice)
             every = split_heads(packed, self.heads + 2 * self.kv_heads)
             turned, values = every.split_with_sizes([self.heads + self.kv_heads, self.kv_heads], 1)
             queries, keys = rotate(turned, span.rotation).split_with_sizes([self.heads, self.kv_heads], 1)
             return None if rows is None else queries if rows == ALL else queries[:, :, rows], (keys, values)
         # The q/kv split, on whole experts that are merged once for both products.
-        choice = choice if getattr(self.qkv, "rank", 0) else _merged(self.qkv, choice)
+        x, choice = self.norm1(x), choice if getattr(self.qkv, "rank", 0) else _merged(self.qkv, choice)
         keys, values = split_heads(self.qkv(x, choice, slice(edge, None)), 2 * self.kv_heads).chunk(2, dim=1)
         offered = rotate(keys, span.rotation), values
         if rows is None:
@@ -224,12 +226,18 @@ class Branch(nn.Module):
                 scale = paths[sublayer] if scale is None else paths[sublayer] * scale
             return change if scale is None else change * scale
 
-        x = x + scaled(self.out(attention(queries, seen, mask), choices.out), self.scale1, 0)
+        attended, mlp = attention(queries, seen, mask), self.mlp
+        if isinstance(mlp, MLP) and int8_of(choices.up) and self.scale1 is None:
+            # The same steps as below, but each projection does its neighbours' work in its own pass over memory.
+            x = in_int8(attended, choices.out, residual=x)
+            hidden = in_int8(x, choices.up, Before(norm=self.norm2))
+            return in_int8(hidden, choices.down, Before(mlp.activation, mlp.gated, mlp.norm), x), None
+        x = x + scaled(self.out(attended, choices.out), self.scale1, 0)
         if isinstance(self.mlp, MLP):
             change = self.mlp(self.norm2(x), choices.up, choices.down)
         else:
             # Values stand for the context, because a cache and an encoded image hold nothing else of it.
-            context = mean_of_values(seen[1], mask) if self.mlp.reads_context else None
+            context = mean_of_values(seen[1].to(queries.dtype), mask) if self.mlp.reads_context else None
             real = None if span.padding_mask is None else span.padding_mask[:, span.rows]
             change, load = self.mlp(self.norm2(x), real, context)
         return x + scaled(change, self.scale2, 1), load

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from uniperceiver.errors import InputError
-from uniperceiver.layers.attention import KVCache
+from uniperceiver.layers.cache import KVCache
 from uniperceiver.segments import Segment
 
 Segments = Sequence[Segment]

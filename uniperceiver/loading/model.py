@@ -21,6 +21,8 @@ from uniperceiver.model.network import describe_mismatches, media_of_pixels, mis
 from uniperceiver.moe.int8 import has_int8
 from uniperceiver.segments import Segment, Visual
 
+_WORDS = "encoder.embeddings.text.words"
+
 
 class UniPerceiver(Network):
     @classmethod
@@ -39,24 +41,29 @@ class UniPerceiver(Network):
         `hub_options`, such as `token` and `cache_dir`, apply to every download, that of a base model included.
         """
         folder = find_folder(at_revision(model, revision), hub_options)
-        stored = storage.read(lineage(folder, hub_options))
+        stored = storage.read(line := lineage(folder, hub_options))
         loaded = cls.outline(stored.config)
         if problems := mismatches(loaded.state_dict(), stored.weights):
             raise InputError(
                 f"{folder / storage.WEIGHTS} does not fit {storage.CONFIG}: {describe_mismatches(problems)}."
             )
-        prepared, rounds = loaded.encoder.prepared, torch.device(device).type == "cpu" and has_int8()
+        is_wanted = any(x.dtype == "int8" for x in stored.config.tasks) if dtype is None else dtype == torch.int8
+        prepared, rounds = loaded.encoder.prepared, is_wanted and torch.device(device).type == "cpu" and has_int8()
         if dtype == torch.int8 and not rounds:
-            raise InputError("int8 needs a CPU for which PyTorch has oneDNN's int8 product. Use bfloat16 or float32.")
+            raise InputError("int8 needs a CPU with AVX2 or ARM's dot products, and GCC or Clang. Use float32.")
         prepared.int8 = None if dtype is None else dtype == torch.int8
-        is_stored = dtype is None and any(card.dtype == "int8" for card in stored.config.tasks)
-        prepared.is_narrow = rounds and (is_stored or dtype == torch.int8) and not stored.config.experts.by_token
-        # Only the copy in int8 is used, so these stay in their file.
-        bases = (name for name, role in loaded.roles.items() if role.is_base and prepared.is_narrow)
-        mapped = {name for name in bases if stored.weights[name].dtype == torch.bfloat16}
+        prepared.is_narrow = rounds and not stored.config.experts.by_token
+        # These stay in their file: int8 has its own copy, and reads only a few rows of an untied word table.
+        large = [name for name, role in loaded.roles.items() if role.is_base] + [_WORDS] * stored.config.text.untied
+        mapped = {name for name in large if prepared.is_narrow and stored.weights[name].dtype == torch.bfloat16}
         weights = {name: x if name in mapped else x.to(torch.float32, copy=True) for name, x in stored.weights.items()}
         loaded.load_state_dict(weights, assign=True)
         loaded.to(device, None if dtype == torch.int8 else dtype).eval()
+        if mapped:  # Rounding brings them into memory, where they would stay for as long as that mapping lives.
+            prepared.round_ahead()
+            unread = storage.read(line).weights
+            for name in mapped:
+                loaded.get_parameter(name).data = unread[name]
         loaded.vocabularies.adopt(stored.vocabularies)
         return loaded
 

@@ -88,21 +88,21 @@ class WordEmbedding(nn.Module):
         """The class tokens, under the name that they are stored with."""
         self.norm = norm
 
-    def look_up(self, ids: Tensor) -> Tensor:
+    def look_up(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         """[...] to [..., D], with no position or norm."""
-        vectors = F.embedding(ids, self.words)
+        vectors = F.embedding(ids, self.words).to(dtype)
         if self.marker_prompt is None:
             return vectors
         return vectors + (ids == self.marker_id)[..., None] * self.marker_prompt
 
-    def forward(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
+    def forward(self, ids: Tensor, dtype: torch.dtype, positions: Tensor | None = None) -> Tensor:
         """[B, L], with optional positions [B, L], to [B, L, D]."""
         if positions is None and ids.shape[1] > self.length:
             raise InputError(f"A text has {ids.shape[1]} tokens, but this model reads at most {self.length}.")
         if self.positions is None:
-            return self.norm(self.look_up(ids))
+            return self.norm(self.look_up(ids, dtype))
         places = self.positions[: ids.shape[1]] if positions is None else F.embedding(positions, self.positions)
-        return self.norm(self.look_up(ids) + places)
+        return self.norm(self.look_up(ids, dtype) + places)
 
 
 class Embedder(nn.Module):
@@ -148,7 +148,7 @@ class Embedder(nn.Module):
         # An image in a tower of its own is encoded as if it stood alone, wherever it stands.
         front = self._front(segment) if opens or config.tower_name(segment.modality) == "image" else []
         if segment.modality == "text":
-            embedded = replace(segment, data=self.text(data, segment.positions))
+            embedded = replace(segment, data=self.text(data, self.image.temporal.dtype, segment.positions))
         else:
             patches = self._image_norm(self.image(data, segment.positions))
             embedded = Segment(patches, segment.route, read=segment.read, tokens=segment.tokens, tiles=segment.tiles)
@@ -175,7 +175,7 @@ class Embedder(nn.Module):
             shown = to_device(image.tiles.flatten().nonzero()[:, 0], tiles.device)
             tiles = tiles.new_zeros(image.tiles.numel(), *tiles.shape[1:]).index_copy(0, shown, tiles)
         tiles = tiles.unflatten(0, (batch, tiles.shape[0] // batch if batch else 1))
-        tokens, dtype = image.tokens, self.text.words.dtype
+        tokens, dtype = image.tokens, self.image.temporal.dtype
         if tokens is None and self.config.chat is None:
             return Segment(tiles.flatten(1, 2).to(dtype), image.route, "causal")
         if tokens is None:
@@ -184,7 +184,7 @@ class Embedder(nn.Module):
         is_slot = tokens == SLOT
         order = (is_slot.cumsum(dim=1) - 1).clamp(min=0, max=tiles.shape[1] * tiles.shape[2] - 1)
         placed = tiles.flatten(1, 2).gather(1, order[:, :, None].expand(-1, -1, tiles.shape[3])).to(dtype)
-        vectors = placed.where(is_slot[:, :, None], self.text.look_up(tokens.clamp(min=0)))
+        vectors = placed.where(is_slot[:, :, None], self.text.look_up(tokens.clamp(min=0), dtype))
         return Segment(vectors, image.route, "causal", None if image.tokens is None else tokens != PAD, read=image.read)
 
     def _image_norm(self, states: Tensor) -> Tensor:
@@ -199,11 +199,11 @@ class Embedder(nn.Module):
         return [each for each in rows if each is not None]
 
     def _class_tokens(self, modality: Modality) -> Tensor | None:
-        text, device = self.config.text, self.text.words.device
+        text, device, dtype = self.config.text, self.text.words.device, self.image.temporal.dtype
         if self.config.lead == "marker":
-            return self.text.norm(self.text.look_up(torch.full((1,), text.marker_id, device=device)))
+            return self.text.norm(self.text.look_up(torch.full((1,), text.marker_id, device=device), dtype))
         if self.config.lead == "token":
-            return self.text(torch.full((1, 1), text.lead_id, device=device))
+            return self.text(torch.full((1, 1), text.lead_id, device=device), dtype)
         if modality == "text":
             return None if self.text.lead is None else self.text.norm(self.text.lead)
         return None if self.image.lead is None else self._image_norm(self.image.norm(self.image.lead))

@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.layers import masks
-from uniperceiver.layers.attention import KVCache, rotation_at
+from uniperceiver.layers.attention import rotation_at
 from uniperceiver.layers.block import ALL, Span
+from uniperceiver.layers.cache import KVCache
 from uniperceiver.layers.head import Head
 from uniperceiver.model.assembly import build_block, build_connector, build_head
 from uniperceiver.model.captions import image_route
@@ -67,7 +68,7 @@ class Encoder(nn.Module):
         towers = {config.tower_name(modality): modality for modality in config.modalities_in(config.depth)}
         self.heads = nn.ModuleDict({name: build_head(config, modality) for name, modality in towers.items()})
         # `zeros_like` on the meta device would import sympy, which slows every start.
-        self.output_words = nn.Parameter(torch.zeros(self.words.shape)) if config.text.untied else None
+        self.output_words = nn.Parameter(torch.zeros(self.embeddings.text.words.shape)) if config.text.untied else None
         self.group: comm.Group = None
         """Where weights are split over ranks, those that must all make each pass, with or without rows."""
         self.prepared = Prepared(self)
@@ -192,7 +193,7 @@ class Encoder(nn.Module):
     def _for_block(self, span: Span, done: Pass, index: int, layer: int, routing: Routing) -> Span:
         """A laid-out span with what it brings to one block."""
         if isinstance(image := done.segments[index][0].data, EncodedImage):
-            stored = image.keys_values[:, layer - done.first_layers[index]].to(matmul_dtype(self.words))
+            stored = image.keys_values[:, layer - done.first_layers[index]].to(matmul_dtype(self.anchor))
             return span._replace(rows=None, keys_values=(stored[:, 0], stored[:, 1]))
         rows = self.output_rows(done, index) if layer == self.config.depth - 1 else ALL
         return span._replace(states=done.states[index], rows=rows, choices=routing.choices[span.route][layer])
@@ -213,7 +214,7 @@ class Encoder(nn.Module):
     def _pool(self, done: Pass) -> Tensor:
         span, states = done.segments[0], done.states[0]
         if isinstance(span[0].data, EncodedImage):
-            return span[0].data.pooled.to(self.words.dtype)
+            return span[0].data.pooled.to(self.anchor.dtype)
         assert states is not None
         tower = self._last_tower(span[0])
         real = masks.padding_mask(span)[:, -states.shape[1] :]  # The last block may have computed only the end.
@@ -225,14 +226,14 @@ class Encoder(nn.Module):
         return head
 
     @property
-    def words(self) -> Tensor:
-        """[V, D]: what embeds the words. Its device and precision are the model's."""
-        return self.embeddings.text.words
+    def anchor(self) -> Tensor:
+        """A parameter whose device and precision are the model's. The large ones may be held in bf16."""
+        return self.embeddings.image.temporal
 
     @property
     def word_table(self) -> Tensor:
         """[V, D]: what scores the words."""
-        return self.words if self.output_words is None else self.output_words
+        return self.embeddings.text.words if self.output_words is None else self.output_words
 
     def routing(self, routes: Iterable[Route]) -> Routing:
         """What these routes chose. Evaluation without gradients prepares it once, until a weight changes."""
@@ -268,7 +269,7 @@ class Encoder(nn.Module):
     def images_at_once(self) -> int:
         """The best number of squares for one pass of a frozen tower."""
         patches = (self.config.image.size // self.config.image.patch) ** 2
-        return min(max(_CPU_PATCHES // patches, 1), _GPU_IMAGES) if self.words.is_cpu else _GPU_IMAGES
+        return min(max(_CPU_PATCHES // patches, 1), _GPU_IMAGES) if self.anchor.is_cpu else _GPU_IMAGES
 
     def encode_tiles(self, tiles: Tiles, task: str) -> Tiles:
         """With states in place of pixels. A few go at a time, so that a long document takes little memory."""
@@ -279,7 +280,7 @@ class Encoder(nn.Module):
         for rows, columns in (some.T for some in shown.nonzero().split(self.images_at_once)):
             frames = tiles.places[rows, columns, 3:]
             image = Segment(tiles.values[rows, columns], image_route(task), positions=frames)
-            parts.append(first_tensor(self.encode_image(image.to(self.words.device)))[:, 0])
+            parts.append(first_tensor(self.encode_image(image.to(self.anchor.device)))[:, 0])
         states = parts[0].new_zeros(*shown.shape, *parts[0].shape[1:])
         states[shown] = torch.cat(parts)
         return Tiles(states, tiles.places)

@@ -70,11 +70,11 @@ class Network(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.encoder.words.device
+        return self.encoder.anchor.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.encoder.words.dtype
+        return self.encoder.anchor.dtype
 
     def is_int8(self, task: str) -> bool:
         """Whether the task with this route predicts in int8."""

@@ -37,9 +37,9 @@ class Prepared:
 
     def is_int8(self, task: str) -> bool:
         """Passes with gradients never are. Nor are those on a GPU, or in half precision."""
-        cards, table = self.encoder.config.tasks, self.encoder.words
+        cards, anchor = self.encoder.config.tasks, self.encoder.anchor
         wanted = any(x.route_name == task and x.dtype == "int8" for x in cards) if self.int8 is None else self.int8
-        return wanted and table.is_cpu and table.dtype == torch.float32 and has_int8()
+        return wanted and anchor.is_cpu and anchor.dtype == torch.float32 and has_int8()
 
     def narrow(self) -> None:
         """Hold in bf16 the frozen weights that lose nothing by it, which autocast would convert in every step."""
@@ -49,12 +49,12 @@ class Prepared:
 
     def widen_for(self, task: str) -> None:
         """Before a pass that needs the base weights in fp32."""
-        if not self.is_narrow or matmul_dtype(self.encoder.words) == torch.bfloat16:
+        if not self.is_narrow or matmul_dtype(self.encoder.anchor) == torch.bfloat16:
             return
         if self.encoder.training or torch.is_grad_enabled() or not self.is_int8(task):
             self.is_narrow = False
-            for weight in self._base_weights():
-                weight.data = weight.data.to(self.encoder.words.dtype)
+            for weight in (*self._base_weights(), self.encoder.embeddings.text.words):
+                weight.data = weight.data.to(self.encoder.anchor.dtype)
 
     def base_routing(self, route: Route) -> Routing:
         """For a pass, without gradients, in which the route meets no experts."""
@@ -73,12 +73,20 @@ class Prepared:
                 choices[layer] = _fine(choices[layer]) if route.attributes.is_causal else choices[layer]
         return choices
 
+    def round_ahead(self) -> None:
+        """Make all the int8 weights that would else be made on first use."""
+        known = self._laid_out.valid_for(self._base_weights())
+        for layer, block in enumerate(self.encoder.blocks):
+            known |= {(layer, tower, Int8): block.laid_out(tower, Int8) for tower in block.towers}  # type: ignore[operator, union-attr]
+        if self.encoder.output_words is not None:
+            self.int8_table()
+
     def cast_table(self) -> Tensor:
         """The word table in the precision of products. A frozen one is converted once, not by autocast in each step."""
         table = self.encoder.word_table
         if not self.is_narrow or table.requires_grad:
             return table
-        known, dtype = self._laid_out.valid_for(self._base_weights()), matmul_dtype(self.encoder.words)
+        known, dtype = self._laid_out.valid_for(self._base_weights()), matmul_dtype(self.encoder.anchor)
         return known[dtype] if dtype in known else known.setdefault(dtype, table.to(dtype))
 
     def int8_table(self) -> Int8:
@@ -89,12 +97,12 @@ class Prepared:
 
     def routing(self, routes: Sequence[Route]) -> Routing:
         """The experts of taught tasks are never merged, since a copy of the weights for each would add up."""
-        encoder, config, table = self.encoder, self.encoder.config, self.encoder.words
+        encoder, config, anchor = self.encoder, self.encoder.config, self.encoder.anchor
         experts, choices = config.experts, {}
         known = self._chosen.valid_for(encoder) if len(encoder.gates) or experts.folded else {}
         if experts.stages and len(known) > _KEPT_ROUTES * config.depth:
             known.clear()
-        packs = encoder.group is None and len(encoder.gates) and uses_onednn(table)
+        packs = encoder.group is None and len(encoder.gates) and uses_onednn(anchor)
         writing = {experts.route_key(route) for route in routes if packs and route.attributes.is_causal} - {BASE}
         for route in routes:
             self.widen_for(route.task)
@@ -103,7 +111,7 @@ class Prepared:
             bases = self._bases(route, layout if unmerged or layout is Int8 else None)
             towers = [config.expert_tower(route, layer) for layer in range(config.depth)]
             is_fine = layout is Int8 and route.attributes.is_causal
-            keys = [(at, tower, name, layout, is_fine, table.device, table.dtype) for at, tower in enumerate(towers)]
+            keys = [(at, tower, name, layout, is_fine, anchor.device, anchor.dtype) for at, tower in enumerate(towers)]
             if any(tower and key not in known for key, tower in zip(keys, towers, strict=True)):
                 for at, chosen in enumerate(encoder.gates([route]).choices[route]):
                     if (tower := towers[at]) and keys[at] not in known:
@@ -163,5 +171,5 @@ def _side_by_side(choices: Sequence[Choice]) -> tuple[Choice, tuple[int, ...]]:
     """Also gives the rank that each brought."""
     if not (updates := [each for each in choices if isinstance(each, Unmerged)]):
         return choices[0], ()
-    a, b = torch.cat([each.a for each in updates]), torch.cat([each.b for each in updates], dim=1)
+    a, b = torch.cat([each.a for each in updates]), torch.cat([each.b.T for each in updates]).T
     return Unmerged(a, b, updates[0].base), tuple(len(x.a) if isinstance(x, Unmerged) else 0 for x in choices)

@@ -40,12 +40,12 @@ class Vocabularies:
         experts = self.encoder.config.experts
         key = f"task.{task}" if experts.router == "task" or experts.stages else "words"
         tables = self._tables.valid_for(self.encoder)
-        tables[key] = (tables[key] if key in tables else self._encode(task)).to(self.encoder.words.device)
+        tables[key] = (tables[key] if key in tables else self._encode(task)).to(self.encoder.anchor.device)
         return tables[key]
 
     def _encode(self, task: str) -> Tensor:
         text = self.encoder.config.text
-        ids = torch.arange(text.vocab_size, device=self.encoder.words.device)
+        ids = torch.arange(text.vocab_size, device=self.encoder.anchor.device)
         with evaluating(self.encoder):
             routing = self.encoder.routing([Route.of_words(task)])
             chunks = track(ids.split(_CHUNK), "Encoding the vocabulary")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from uniperceiver import comm
 from uniperceiver.errors import InputError
 from uniperceiver.moe.gates import Decision
-from uniperceiver.moe.int8 import Int8
+from uniperceiver.moe.int8 import NOTHING, Before, Int8
 from uniperceiver.moe.matmul import Matmul, Packed, full_precision, linear, matmul_dtype, suits_onednn
 
 
@@ -78,6 +78,8 @@ class FusedExperts(nn.Module):
         return self.matmul(x, weight, bias)
 
     def _beside_base(self, x: Tensor, choice: "Unmerged", rows: slice | None) -> Tensor:
+        if isinstance(choice.base, Int8) and rows is None:
+            return in_int8(x, choice)
         a, b = choice.a, choice.b if rows is None else choice.b[rows]
         if choice.base is not None:
             with full_precision(x.device):
@@ -102,7 +104,9 @@ class FusedExperts(nn.Module):
         Low-rank experts stay beside the `base` weight if that is rounded, or if they are to be `unmerged`.
         """
         if self.rank and (unmerged or layout is Int8 or self.base().weight.element_size() < 4):
-            return Unmerged(*self.factors(decision), base if isinstance(base, Int8 | Packed) else None)
+            a, b = self.factors(decision)
+            b = b.T.contiguous().T if layout is Int8 else b  # As its kernel reads it.
+            return Unmerged(a, b, base if isinstance(base, Int8 | Packed) else None)
         if decision.weights is None and layout is not Int8:  # A folded weight is used where it is.
             return decision
         return lay_out(*(merged := self.merge(decision)), layout) or merged
@@ -179,6 +183,13 @@ def lay_out(weight: Tensor, bias: Tensor | None, layout: Layout) -> Int8 | Packe
 def int8_of(choice: Choice) -> Int8 | None:
     base = choice.base if isinstance(choice, Unmerged) else choice
     return base if isinstance(base, Int8) else None
+
+
+def in_int8(x: Tensor, choice: Choice, before: Before = NOTHING, residual: Tensor | None = None) -> Tensor:
+    """The projection that a choice in int8 stands for, with any low-rank experts."""
+    base, update = (choice.base, (choice.a, choice.b, choice.mask)) if isinstance(choice, Unmerged) else (choice, ())
+    assert isinstance(base, Int8)
+    return base.apply(x, before, residual, *update)
 
 
 class Dense(nn.Linear):

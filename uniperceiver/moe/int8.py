@@ -1,49 +1,53 @@
-"""Products in 8-bit integers on a CPU, by oneDNN's operator. Each output and each token has a scale of its own."""
+"""A linear layer in 8-bit integers on a CPU. Each output and each token has a scale of its own."""
 
 import copy
-import functools
-from contextlib import suppress
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from uniperceiver.moe.matmul import full_precision, onednn_linear
+from uniperceiver.kernels.library import kernels
 
-_MIXED = 32
-"""Neighbouring inputs that are mixed by an orthogonal matrix, which spreads an outlier over all of them."""
-_FINE_LIMIT, _FINE_ZERO = 127 * 256, torch.tensor(128 * 256 + 128.5, device="cpu")
-"""Each of the two bytes, the low one first, has its zero at 128."""
-_FEW_BLOCKS = 2048
-_ROWS_AT_ONCE = 256
-"""Of a weight, so that rounding it stays in the processor's cache."""
+_TANH = (8 / torch.pi) ** 0.5
+_SIGMOIDS = {
+    None: (0, 0),
+    "silu": (1, 0),
+    "quick_gelu": (1.702, 0),
+    "relu": (1e30, 0),
+    "gelu_new": (_TANH, _TANH * 0.044715),
+    "gelu": (_TANH, _TANH * 0.044715),
+}
+"""(a, b) of x * sigmoid(a x + b x^3). For `gelu` that is off by under 5e-4, far less than rounding to int8."""
+
+
+class Before(NamedTuple):
+    """What an input goes through first, in this order. It is done row by row with the rounding, which is faster."""
+
+    activation: str | None = None
+    gated: bool = False
+    norm: nn.Module | None = None
+    """A `LayerNorm` or an `RMSNorm`."""
+
+
+NOTHING = Before()
 
 
 class Int8:
     """A weight [out, in], rounded and packed. It is called like its layer, without gradients, and gives fp32."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.mixer, self.zeros = _hadamard(weight.shape[1]), torch.zeros(1, dtype=torch.long)
-        self.bias = bias = None if bias is None else bias.detach().float()
-        self.is_fine = False
-        # Without VNNI, oneDNN repacks int8 weights in every call. On few rows, FBGEMM's fp16 ones are then faster.
-        self._halves = None
-        if _weight_limit() < 127 and "fbgemm" in torch.backends.quantized.supported_engines:
-            self._halves = functools.cache(lambda: torch.ops.quantized.linear_prepack_fp16(weight.float(), bias))
-        rounded, self.scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight))
-        for at in range(0, len(weight), _ROWS_AT_ONCE):
-            mixed, largest = self._mixed(weight.detach()[at : at + _ROWS_AT_ONCE])
-            steps = largest.clamp_(min=1e-30).div_(_weight_limit())
-            rounded[at : at + _ROWS_AT_ONCE], self.scales[at : at + _ROWS_AT_ONCE] = (
-                mixed.div_(steps).round_(),
-                steps[:, 0],
-            )
-        self.packed = torch.ops.onednn.qlinear_prepack(rounded, None)
+        found = kernels()
+        assert found is not None and weight.is_cpu
+        self.kernels, self.shape, self.is_fine = found, tuple(weight.shape), False
+        self.packed = torch.empty(found.packed_size(*self.shape), dtype=torch.uint8, device="cpu")
+        is_bf16 = weight.dtype == torch.bfloat16
+        weight = weight.contiguous() if is_bf16 else weight.float().contiguous()
+        found.call("pack", "6q", *self.shape, is_bf16, weight, _floats(bias), self.packed)
 
     def fine(self) -> "Int8":
         """The same weights, for inputs in two bytes. On few rows that costs little: reading the weights bounds it.
 
         With one byte, the least change to an input changes how later ones round, and so at times which token wins.
-        A CPU without VNNI uses the weights in fp16 instead.
         """
         other = copy.copy(self)
         other.is_fine = True
@@ -51,61 +55,39 @@ class Int8:
 
     def __call__(self, x: Tensor, rows: slice | None = None) -> Tensor:
         """[..., in] to [..., out], or to the output `rows`. The layout cannot be sliced, so all are computed."""
-        if self.is_fine and self._halves is not None and x.numel():
-            y = torch.ops.quantized.linear_dynamic_fp16.default(x.float(), self._halves())
-            return y if rows is None else y[..., rows]
-        mixed, largest = self._mixed(x)  # Where the largest is 0, so is the product, whatever a row is rounded to.
-        if self.is_fine:
-            whole = torch.addcdiv(_FINE_ZERO, mixed, largest, value=_FINE_LIMIT).int()
-            both = whole.view(torch.uint8).as_strided((2, *x.shape), (1, *[4 * step for step in whole.stride()]))
-            low, high = _product(both.contiguous(), _FINE_LIMIT, self.packed, self.scales, self.zeros).unbind()
-            y = low.add(high, alpha=256)
-        else:
-            whole = mixed.mul_(127 / largest).add_(128.5).to(torch.int16)
-            y = _product(whole.to(torch.uint8), 127, self.packed, self.scales, self.zeros)
-        y = y.mul_(largest) if self.bias is None else torch.addcmul(self.bias, y, largest, out=y)
-        return y if rows is None else y[..., rows]
+        return self.apply(x) if rows is None else self.apply(x)[..., rows]
 
-    def _mixed(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """[..., in], and the largest size in each row, [..., 1]."""
-        blocks = x.float().reshape(-1, self.mixer.shape[0])
-        with full_precision(x.device):
-            if blocks.shape[0] <= _FEW_BLOCKS:  # Then the number of calls counts, and else the passes over memory.
-                mixed = blocks.mm(self.mixer).view_as(x)
-                return mixed, mixed.abs().amax(-1, True)
-            mixed = onednn_linear(blocks, self.mixer).view_as(x)
-        return mixed, mixed.amax(-1, True).maximum(-mixed.amin(-1, True))
+    def apply(
+        self,
+        x: Tensor,
+        before: Before = NOTHING,
+        residual: Tensor | None = None,
+        a: Tensor | None = None,
+        b: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        """Plus `residual` [..., out] and the update B A, in fp32. `mask` is that of `Unmerged`."""
+        (outputs, inputs), (*leading, width), norm = self.shape, x.shape, before.norm
+        if not x.is_cpu or width != inputs * (1 + before.gated):
+            raise RuntimeError(f"An int8 layer of width {inputs} was given {list(x.shape)} on {x.device}.")
+        x, count, rank = x.float().contiguous(), x.numel() // width, 0 if a is None else a.shape[0]
+        y = x.new_empty(*leading, outputs)
+        assert residual is None or residual.shape == y.shape
+        scaling = (None, None, 0) if norm is None else (norm.weight, getattr(norm, "bias", None), norm.eps)
+        self.kernels.call(
+            "linear",
+            "8q2d3qd5q",
+            *(count, outputs, inputs, 1 + self.is_fine, self.packed, x, _floats(residual), y),
+            *(*_SIGMOIDS[before.activation], before.gated),
+            *(_floats(scaling[0]), _floats(scaling[1]), scaling[2]),
+            *(rank, mask is not None and count // mask.shape[0], _floats(a), None if b is None else _floats(b.T), mask),
+        )
+        return y
 
 
 def has_int8() -> bool:
-    """Whether this build of PyTorch has the operator, and it gives right results on this CPU."""
-    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.onednn, "qlinear_prepack") and _weight_limit() > 0
+    return kernels() is not None
 
 
-def _product(x: Tensor, limit: int, packed: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-    """x is unsigned, with its zero at 128: on signed inputs oneDNN may fall back to a kernel that takes minutes."""
-    if not x.numel():
-        return scales.new_empty(*x.shape[:-1], len(scales))
-    return torch.ops.onednn.qlinear_pointwise.default(
-        x, 1 / limit, 128, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
-    )
-
-
-@functools.cache
-def _hadamard(width: int) -> Tensor:
-    matrix = torch.ones(1, 1)
-    while len(matrix) < _MIXED and width % (2 * len(matrix)) == 0:
-        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / 2**0.5, matrix)
-    return matrix
-
-
-@functools.cache
-def _weight_limit() -> int:
-    """Without VNNI, pairs of products are added in 16 bits, which holds only smaller weights."""
-    largest, zeros = torch.full((64, 64), 255, dtype=torch.uint8), torch.zeros(1, dtype=torch.long)
-    with suppress(RuntimeError):  # oneDNN has no kernel for this CPU.
-        for limit in (127, 63):
-            packed = torch.ops.onednn.qlinear_prepack(torch.full((64, 64), limit, dtype=torch.int8), None)
-            if (_product(largest, 1, packed, torch.ones(64), zeros) == 64 * 127 * limit).all():
-                return limit
-    return 0
+def _floats(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.float().contiguous()

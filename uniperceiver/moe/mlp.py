@@ -10,15 +10,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from uniperceiver.errors import InputError, suggest
-from uniperceiver.moe.fused import Choice, Projection, int8_of
+from uniperceiver.moe.fused import Choice, Projection
 
 Activation = Literal["gelu", "gelu_new", "quick_gelu", "relu", "silu"]
 """Named as in transformers: `gelu` is exact, and `gelu_new` is the tanh approximation."""
 
 Step = Callable[[Tensor], Tensor]
-
-_INT8_ROWS = 512
-"""At once. With more, a CPU would spend longer fetching fresh memory than multiplying."""
 
 
 def activate(x: Tensor, activation: Activation, *, inplace: bool = False) -> Tensor:
@@ -63,26 +60,18 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor, up: Choice = None, down: Choice = None) -> Tensor:
         """[..., in] to [..., out]."""
-        if int8_of(up) and x.shape[:-1].numel() > _INT8_ROWS and getattr(up, "mask", None) is None:
-            return torch.cat([self.forward(part, up, down) for part in x.flatten(0, -2).split(_INT8_ROWS)]).view(
-                x.shape
-            )
-        return self.through(
-            x, partial(self.up, choice=up), self.norm, partial(self.down, choice=down), bool(int8_of(up))
-        )
+        return self.through(x, partial(self.up, choice=up), self.norm, partial(self.down, choice=down))
 
-    def through(self, x: Tensor, up: Step, norm: Step | None, down: Step, rounds: bool = False) -> Tensor:
+    def through(self, x: Tensor, up: Step, norm: Step | None, down: Step) -> Tensor:
         """The same steps on other weights, such as those of many experts at once."""
-        # A CPU computes the exact GELU several times as fast, and int8 `rounds` away far more than the two differ by.
-        activation = "gelu" if rounds and self.activation == "gelu_new" else self.activation
 
         def inner(hidden: Tensor) -> Tensor:
             if self.gated:
                 hidden, gate = hidden.chunk(2, dim=-1)
-                hidden = activate(hidden, activation) * gate
+                hidden = activate(hidden, self.activation) * gate
             else:
                 inplace = not torch.is_grad_enabled() and not _is_hooked(self.up)
-                hidden = activate(hidden, activation, inplace=inplace)
+                hidden = activate(hidden, self.activation, inplace=inplace)
             hidden = F.dropout(hidden, self.activation_dropout) if self.training else hidden
             return hidden if norm is None else norm(hidden)
 

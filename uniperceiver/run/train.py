@@ -241,7 +241,7 @@ def _identity(sharded: ShardedModel, weights: StartingWeights, tasks: Sequence[T
     digest.update(repr([data.task.card.labels for data in tasks if data.task.card.class_prompts]).encode())
     learning = set(sharded.trainable)
     for name in (name for name in sharded.shapes if name not in learning):
-        digest.update(weights(name).float().cpu().numpy().tobytes())
+        digest.update(weights(name).float().cpu().contiguous().numpy().data)
     return digest.hexdigest()
 
 

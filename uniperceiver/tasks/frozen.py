@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uniperceiver.layers.attention import KVCache
+from uniperceiver.kernels.library import kernels
+from uniperceiver.layers.cache import KVCache
 from uniperceiver.loading.model import UniPerceiver
 from uniperceiver.model import PromptConfig, captions, evaluating
 from uniperceiver.model.encoder import Encoder
@@ -87,7 +88,8 @@ class Frozen:
         tower = replace(config.image, max_frames=1) if part == "tower" else config.text
         shape = replace(tower, feature_dropout=0.0), config.shape(side), config.lead, config.text.lead_id
         layers = config.states_layer(side) if part != "prefix" else None, config.text.first_layer
-        precision = "int8" if self.model.is_int8(task) else (self.dtype, self.model.dtype, self.model.device.type)
+        rounding = kernels() if self.model.is_int8(task) else None
+        precision = rounding.name if rounding else (self.dtype, self.model.dtype, self.model.device.type)
         return digest((FORMAT_VERSION, part, known[None], shape, layers, precision))
 
     def keys(self, visuals: Sequence[Visual], task: str, *, with_keys: bool) -> list[str]:
