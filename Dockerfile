@@ -2,6 +2,9 @@
 # See docs/serving.md for how to run it.
 FROM python:3.12-slim
 
+# The int8 kernels are compiled on first use, for the CPU that runs the image.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists
+
 COPY pyproject.toml README.md LICENSE /source/
 COPY configs /source/configs
 COPY uniperceiver /source/uniperceiver

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from kernels_apart import KernelsApart
 from torch import nn
 
 from uniperceiver.kernels.library import Kernels, supported
@@ -10,11 +11,18 @@ from uniperceiver.moe import int8
 from uniperceiver.moe.int8 import Before, Int8
 from uniperceiver.moe.mlp import activate
 
+APART = [pytest.param(f"{name} apart", marks=pytest.mark.slow) for name in dict.fromkeys([*supported(), "dot"])]
 
-@pytest.fixture(autouse=True, params=supported())
-def instructions(request, monkeypatch):
-    """Each test runs on every kernel that this CPU can."""
-    found = Kernels(request.param)
+
+@pytest.fixture(scope="module", params=[*supported(), *APART])
+def found(request, tmp_path_factory):
+    """Each test runs on every kernel that this machine can."""
+    name, *apart = request.param.split()
+    return KernelsApart(name, tmp_path_factory.mktemp("kernels")) if apart else Kernels(name)
+
+
+@pytest.fixture(autouse=True)
+def instructions(found, monkeypatch):
     monkeypatch.setattr(int8, "kernels", lambda: found)
     monkeypatch.setattr(attention, "kernels", lambda: found)
     torch.manual_seed(0)

@@ -37,7 +37,8 @@ INLINE void attend_at_width(const Attention job, int64_t index, float *scores, i
             floats sum = {0};
             UNROLLED for (int64_t at = 0; at < width; at += LANES)
                 sum += load(q + at, width - at) * from_halves(load_shorts(k + at, width - at));
-            if (head == own * group) prefetch(k + 16 * width, 2 * width), prefetch(values + key * job.v.position, 2 * width);
+            if (head == own * group)
+                prefetch(k + 16 * width, 2 * width), prefetch(values + key * job.v.position, 2 * width);
             float score = scores[key] = total(sum) * scale;
             top = score > top ? score : top;
         }

@@ -206,9 +206,10 @@ int linear(const Linear *job) {
     int64_t width = padded(job->inputs, MIXED), rows = job->rows * job->planes, size = (rows + 1) * width;
     uint8_t *room = malloc(size + 4 * job->rows * (1 + job->rank));
     if (!room) return 0;
+    int64_t blocks = parts(rows, BLOCK) * parts(job->outputs, PANEL);
     Product product = {*job, room, (float *)(room + size), (float *)(room + size) + job->rows};
     int is_done = run(&product.job.pool, round_rows, parts(job->rows, ROUNDED_AT_ONCE), 4 * width) &&
-                  run(&product.job.pool, multiply_block, parts(rows, BLOCK) * parts(job->outputs, PANEL), 4 * ROWS * PANEL);
+                  run(&product.job.pool, multiply_block, blocks, 4 * ROWS * PANEL);
     free(room);
     return is_done;
 }

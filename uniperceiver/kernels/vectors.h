@@ -99,7 +99,7 @@ INLINE void *aligned(char *room) { return room + (-(uintptr_t)room & 63); }
 INLINE floats all(float x) { return x - (floats){0}; }
 INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }
 INLINE floats absolute(floats x) { return (floats)((ints)x & 0x7fffffff); }
-INLINE floats where(ints wanted, floats x, floats other) { return (floats)((wanted & (ints)x) | (~wanted & (ints)other)); }
+INLINE floats where(ints test, floats x, floats other) { return (floats)((test & (ints)x) | (~test & (ints)other)); }
 INLINE floats swapped(floats x, int distance) { return permute(x, INTS(COUNTING) ^ distance); }
 
 INLINE void prefetch(const void *from, int64_t size) {
@@ -123,7 +123,9 @@ static __attribute__((noinline, cold)) floats first_bytes(const void *from, int6
 }
 
 // These touch only the `left` values that a row still has. The other lanes read as zero.
-INLINE floats load(const float *from, int64_t left) { return left >= LANES ? FLOATS(from) : first_bytes(from, 4 * left); }
+INLINE floats load(const float *from, int64_t left) {
+    return left >= LANES ? FLOATS(from) : first_bytes(from, 4 * left);
+}
 
 INLINE shorts load_shorts(const int16_t *from, int64_t left) {
     if (left >= LANES) return *(shorts *)from;
