@@ -152,7 +152,7 @@ def test_many_beams_read_only_the_keys_that_they_see(monkeypatch):
     monkeypatch.setattr(attention, "attend", lambda q, kv, mask: keys.append(kv[0].shape[2]) or attend(q, kv, mask))
     sparse = model.generate(tiny.pixels(1), **options)
     assert 0 < max(keys) <= 5 + 64 * 6
-    monkeypatch.setattr(attention, "_BEAMS_AT_ONCE", 500)
+    monkeypatch.setattr("uniperceiver.layers.cache.BEAMS_AT_ONCE", 500)
     assert_close(sparse, model.generate(tiny.pixels(1), **options))
 
 

@@ -30,6 +30,12 @@ def test_without_a_compiler_the_cause_is_named(tmp_path, monkeypatch, caplog, co
     assert not list((tmp_path / "uniperceiver" / "kernels").iterdir())
 
 
+def test_a_cache_that_cannot_be_written_is_not_needed(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "file"))
+    assert kernels.__wrapped__().packed_size(1, 1) == kernels().packed_size(1, 1) > 0
+
+
 def test_pytorchs_variable_holds_them_to_avx2(monkeypatch):
     monkeypatch.setattr(library.torch.cpu, "get_capabilities", lambda: dict.fromkeys(("avx2", "avx_vnni"), True))
     monkeypatch.delenv("ATEN_CPU_CAPABILITY", raising=False)

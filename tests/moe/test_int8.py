@@ -133,7 +133,7 @@ def test_hidden_positions_change_nothing(dtype):
     keys[:, :, 30:], values[:, :, 30:], mask[:, :, 8] = 6e4, -6e4, False
     found = attend_in_int8(queries, (keys, values), mask)
     assert found[:, :8].equal(attend_in_int8(queries, (keys[:, :, :30], values[:, :, :30]), None)[:, :8])
-    assert not found[:, 8].any()
+    assert not found[:, 8].any() and found.equal(attend_in_int8(queries, (keys, values), mask.long()))
 
 
 def test_many_equal_keys_do_not_overflow():

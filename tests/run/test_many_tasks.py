@@ -16,8 +16,11 @@ from test_chat_runs import run, write_rows
 from uniperceiver import InputError, Predictor, UniPerceiver, UniPerceiverProcessor, combine, export_task, fold
 from uniperceiver.cli import main
 from uniperceiver.generation.loop import Decoder
+from uniperceiver.model import BASE
+from uniperceiver.model.captions import word_route
 from uniperceiver.model.encoder import Encoder
 from uniperceiver.moe.int8 import has_int8
+from uniperceiver.segments import Segment
 from uniperceiver.tasks.frozen import Frozen
 
 needs_int8 = pytest.mark.skipif(not has_int8(), reason="needs the int8 kernels")
@@ -183,6 +186,7 @@ def test_a_chat_model_in_bf16_writes_what_its_copy_in_fp32_does(outside, files, 
     narrow, wide = (Predictor.from_pretrained(tmp_path / name, dtype="int8") for name in ("narrow", "wide"))
     assert_same(narrow.caption(files, max_tokens=8), wide.caption(files, max_tokens=8))
     assert narrow.model.encoder.output_words.dtype == torch.bfloat16
+    assert narrow.model.encoder.embeddings.text.words.dtype == torch.bfloat16 != narrow.model.dtype
     narrow.model.encoder.prepared.int8 = False
     assert_same(narrow.caption(files, max_tokens=20), alone(tmp_path / "wide", None, files))
 
@@ -208,6 +212,30 @@ def test_weights_that_are_stored_in_bf16_widen_when_a_float_pass_needs_them(outs
     exact = model.get_image_features(pixels)
     assert exact.equal(UniPerceiver.from_pretrained(tmp_path).get_image_features(pixels))
     assert (exact * rounded).sum(dim=1).min() > 0.995
+
+
+@needs_int8
+def test_a_weight_that_learns_under_autocast_is_not_left_in_bf16(outside, tmp_path):
+    UniPerceiver.from_pretrained(outside["idefics3"], dtype=torch.bfloat16).save_pretrained(tmp_path)
+    model = UniPerceiver.from_pretrained(tmp_path, dtype=torch.int8)
+    model.encoder.output_words.requires_grad_(False)
+    with torch.autocast("cpu", torch.bfloat16):
+        model.encode([Segment(torch.tensor([[5, 6]]), word_route(BASE), "causal")])
+    assert [name for name, x in model.named_parameters() if x.dtype == torch.bfloat16] == ["encoder.output_words"]
+
+
+@needs_int8
+@pytest.mark.parametrize("name", ["fields", "caption", "trained"])
+def test_autocast_changes_nothing_in_int8(apart, trained, files, name):
+    """Validation runs under it."""
+
+    def predict():
+        predictor = Predictor.from_pretrained(trained if name == "trained" else apart[name], dtype="int8")
+        return [each.fields for each in predictor.extract(files)] if name == "fields" else predictor.caption(files)
+
+    plain = predict()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert predict() == plain
 
 
 @needs_int8

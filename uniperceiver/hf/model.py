@@ -90,6 +90,11 @@ class UniPerceiverModel(PreTrainedModel):
         return True
 
     @property
+    def dtype(self) -> torch.dtype:
+        """transformers would give that of the first parameter, which int8 may leave in bf16."""
+        return self.model.dtype
+
+    @property
     def _usual_limit(self) -> int:
         return self.model.config.cards("caption")[0].decoding.max_tokens
 

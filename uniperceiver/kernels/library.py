@@ -5,9 +5,11 @@ import functools
 import hashlib
 import logging
 import os
+import platform
 import shlex
 import struct
 import subprocess
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -36,15 +38,19 @@ class Kernels:
         self._parallel_for = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
         source = b"".join(Path(__file__).with_name(name).read_bytes() for name in _FILES)
         options = f"{_OPTIONS} {INSTRUCTIONS[instructions]}"
-        self.name = f"{instructions}-{hashlib.sha256(options.encode() + source).hexdigest()[:16]}"
-        file = Path(constants.HF_ASSETS_CACHE, "uniperceiver", "kernels", f"{self.name}.so")
-        if not file.exists():
-            file.parent.mkdir(0o700, parents=True, exist_ok=True)
-            with TemporaryDirectory(dir=file.parent) as folder:  # Other processes see the file whole, or not at all.
-                command = [*shlex.split(os.environ.get("CC") or "cc"), *options.split(), "-o", f"{folder}/new"]
+        stamp = hashlib.sha256(repr((options, platform.libc_ver())).encode() + source).hexdigest()
+        self.name = f"{instructions}-{stamp[:16]}"
+        file = Path(constants.HF_ASSETS_CACHE, "uniperceiver", "kernels", f"{self.name}.so").expanduser()
+        with ExitStack() as stack:
+            if not os.path.exists(file):
+                with suppress(OSError):
+                    file.parent.mkdir(0o700, parents=True, exist_ok=True)
+                keeps = os.access(file.parent, os.W_OK)  # If not, each process compiles them for itself.
+                new = Path(stack.enter_context(TemporaryDirectory(dir=file.parent if keeps else None)), file.name)
+                command = [*shlex.split(os.environ.get("CC") or "cc"), *options.split(), "-o", str(new)]
                 subprocess.run(command, input=source, capture_output=True, check=True)
-                Path(folder, "new").replace(file)
-        self._library = ctypes.CDLL(str(file))
+                file = new.replace(file) if keeps else new  # Other processes see it whole, or not at all.
+            self._library = ctypes.CDLL(str(file))
         self.packed_size = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(("packed_size", self._library))
 
     def call(self, function: str, layout: str, *fields: Tensor | float | None) -> None:

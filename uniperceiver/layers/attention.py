@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from uniperceiver.kernels.library import kernels
-from uniperceiver.moe.matmul import HAS_BF16
+from uniperceiver.moe.matmul import HAS_BF16, joined
 
 KeysValues = tuple[Tensor, Tensor]
 """Each [B, key-value heads, L, d]."""
@@ -90,13 +90,13 @@ def attend_in_int8(queries: Tensor, keys_values: KeysValues, mask: Tensor | None
     """The same between int8 layers, in fp32. A cache in fp16 is read as it is, and all else is rounded to int16."""
     (batch, heads, rows, width), (_, kv_heads, length, _) = queries.shape, keys_values[0].shape
     is_cached, out = keys_values[0].dtype == torch.float16, queries.new_empty(batch, rows, heads * width)
-    mask = _over_all_keys(mask, keys_values[0])
-    fields: list[Tensor | int | None] = []
-    for each in (queries, *keys_values, None if mask is None else mask.expand(batch, 1, rows, length)):
+    mask = None if mask is None else _over_all_keys(mask.bool(), keys_values[0]).expand(batch, 1, rows, length)  # type: ignore[union-attr]
+    found, kind, fields = kernels(), torch.float16 if is_cached else torch.float32, list[Tensor | int | None]()
+    assert found is not None and queries.is_cpu and queries.dtype == torch.float32 and heads % kv_heads == 0
+    assert all(each.dtype == kind and each.shape == (batch, kv_heads, length, width) for each in keys_values)
+    for each in (queries, *keys_values, mask):
         each = each if each is None or each.stride(3) == 1 else each.contiguous()
-        fields += [None] * 4 if each is None else [each, *(step * each.itemsize for step in each.stride()[:3])]
-    found = kernels()
-    assert found is not None and queries.dtype == torch.float32
+        fields += [None] * 4 if each is None else [each, *[step * each.itemsize for step in each.stride()[:3]]]
     function = "attend_cached" if is_cached else "attend_rounded"
     found.call(function, "23q", batch, heads, kv_heads, rows, length, width, *fields, out)
     return out
@@ -126,8 +126,8 @@ def join(sources: Sequence[KeysValues], dtype: torch.dtype) -> KeysValues:
     if len(sources) == 1:
         keys, values = sources[0]
         return sources[0] if keys.dtype == values.dtype == dtype else (keys.to(dtype), values.to(dtype))
-    keys = torch.cat([keys.to(dtype) for keys, _ in sources], dim=2)
-    return keys, torch.cat([values.to(dtype) for _, values in sources], dim=2)
+    keys, values = (joined([each.to(dtype) for each in side], dim=2) for side in zip(*sources, strict=True))
+    return keys, values
 
 
 def rotation_at(positions: Tensor, frequencies: Sequence[float]) -> Rotation:

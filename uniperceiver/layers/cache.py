@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uniperceiver.layers.attention import BEAMS_AT_ONCE, KeysValues
+from uniperceiver.moe.matmul import joined
 
 _SAMPLES_AT_ONCE = 16
 """A cache that others join has room for so many. On a CPU that takes no memory until it is written to."""
@@ -29,9 +30,10 @@ class LayerCache:
             self.buffer = keys_values[0].new_empty(2, batch, heads, added + self.room, width)
         if (end := self.length + added) > self.buffer.shape[3] or self.buffer.dtype != dtype:
             self.buffer = self._moved(batch, end + self.room, dtype)
-        self.buffer.narrow(3, self.length, added).copy_(torch.stack(keys_values))
+        keys, values = self.buffer.select(0, 0).narrow(2, 0, end), self.buffer.select(0, 1).narrow(2, 0, end)
+        keys.narrow(2, self.length, added).copy_(keys_values[0])
+        values.narrow(2, self.length, added).copy_(keys_values[1])
         self.length += keep
-        keys, values = self.buffer.narrow(3, 0, end).unbind()
         return keys, values
 
     def take_in(self, other: "LayerCache") -> None:
@@ -80,6 +82,10 @@ class KVCache:
         self.layers = [LayerCache(room, groups) for _ in range(layers)]
         self.visible: Tensor | None = None
         """[B, groups, past words]: what each group sees, besides the image before them. None until the first pass."""
+
+    def stacked(self) -> Tensor:
+        """[B, layers, 2, key-value heads, capacity, d], of the layers that hold any."""
+        return joined([each.buffer.movedim(1, 0)[:, None] for each in self.layers if each.buffer is not None], dim=1)
 
     def fork(self) -> "KVCache":
         """A cache that goes on from the same past. Forks share their buffers, so use one at a time."""

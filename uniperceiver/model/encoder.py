@@ -193,7 +193,9 @@ class Encoder(nn.Module):
     def _for_block(self, span: Span, done: Pass, index: int, layer: int, routing: Routing) -> Span:
         """A laid-out span with what it brings to one block."""
         if isinstance(image := done.segments[index][0].data, EncodedImage):
-            stored = image.keys_values[:, layer - done.first_layers[index]].to(matmul_dtype(self.anchor))
+            stored = image.keys_values[:, layer - done.first_layers[index]]
+            is_int8 = not torch.is_grad_enabled() and self.prepared.is_int8(span.route.task)
+            stored = stored if is_int8 else stored.to(matmul_dtype(self.anchor))
             return span._replace(rows=None, keys_values=(stored[:, 0], stored[:, 1]))
         rows = self.output_rows(done, index) if layer == self.config.depth - 1 else ALL
         return span._replace(states=done.states[index], rows=rows, choices=routing.choices[span.route][layer])
@@ -262,8 +264,7 @@ class Encoder(nn.Module):
             return States(states if self.connector is None else states.unflatten(0, (image.batch, -1)))
         cache = KVCache(config.depth, room=0)
         pooled = self._pool(self.advance(begun, routing, cache))
-        keys_values = [layer.buffer for layer in cache.layers if layer.buffer is not None]
-        return EncodedImage(pooled, torch.stack(keys_values).permute(2, 0, 1, 3, 4, 5))
+        return EncodedImage(pooled, cache.stacked())
 
     @property
     def images_at_once(self) -> int:

@@ -48,13 +48,14 @@ class Prepared:
                 weight.data, self.is_narrow = weight.data.bfloat16(), True
 
     def widen_for(self, task: str) -> None:
-        """Before a pass that needs the base weights in fp32."""
-        if not self.is_narrow or matmul_dtype(self.encoder.anchor) == torch.bfloat16:
-            return
-        if self.encoder.training or torch.is_grad_enabled() or not self.is_int8(task):
-            self.is_narrow = False
+        """Before a pass that needs the base weights in fp32. Under autocast, only those that learn do."""
+        learns = self.encoder.training or torch.is_grad_enabled()
+        is_cast = matmul_dtype(self.encoder.anchor) == torch.bfloat16
+        if self.is_narrow and (learns or not (is_cast or self.is_int8(task))):
+            self.is_narrow = is_cast
             for weight in (*self._base_weights(), self.encoder.embeddings.text.words):
-                weight.data = weight.data.to(self.encoder.anchor.dtype)
+                if weight.dtype == torch.bfloat16 and (weight.requires_grad or not is_cast):
+                    weight.data = weight.data.to(self.encoder.anchor.dtype)
 
     def base_routing(self, route: Route) -> Routing:
         """For a pass, without gradients, in which the route meets no experts."""

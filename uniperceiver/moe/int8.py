@@ -1,7 +1,7 @@
 """A linear layer in 8-bit integers on a CPU. Each output and each token has a scale of its own."""
 
 import copy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -73,7 +73,7 @@ class Int8:
         x, count, rank = x.float().contiguous(), x.numel() // width, 0 if a is None else a.shape[0]
         y = x.new_empty(*leading, outputs)
         assert residual is None or residual.shape == y.shape
-        scaling = (None, None, 0) if norm is None else (norm.weight, getattr(norm, "bias", None), norm.eps)
+        scaling: Any = (None, None, 0) if norm is None else (norm.weight, getattr(norm, "bias", None), norm.eps)
         self.kernels.call(
             "linear",
             "8q2d3qd5q",

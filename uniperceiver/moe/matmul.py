@@ -4,7 +4,7 @@ PyTorch gives fp32 products on a CPU to MKL. With few rows, as in decoding, oneD
 processors, the more so on weights that are packed ahead. `torch.backends.mkldnn.enabled = False` turns that off.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -46,6 +46,12 @@ def matmul_dtype(x: Tensor) -> torch.dtype:
 def full_precision(device: torch.device) -> AbstractContextManager[Any]:
     """Turns autocast off for a while."""
     return torch.autocast(device.type, enabled=False) if _autocasts(device) else nullcontext()
+
+
+def joined(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """`torch.cat`, also for tensors in fp16, which autocast to bf16 refuses."""
+    with full_precision(tensors[0].device):
+        return torch.cat(list(tensors), dim)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -18,6 +18,7 @@ from uniperceiver.model import PromptConfig, captions, evaluating
 from uniperceiver.model.encoder import Encoder
 from uniperceiver.model.roles import Role
 from uniperceiver.model.weight_cache import WeightCache
+from uniperceiver.moe.matmul import joined
 from uniperceiver.segments import PAD, EncodedImage, Segment, States, Tiles, Visual
 from uniperceiver.store import FORMAT_VERSION, DiskStore, Entry, Store
 from uniperceiver.tasks.visuals import concatenate
@@ -126,11 +127,11 @@ class Frozen:
             cache, some, encoder = KVCache(config.depth, room=0), image[torch.tensor(rows)], self.model.encoder
             with evaluating(self.model), self._precision(image.route.task):
                 encoder.prefill([some.to(self.model.device)], encoder.prepared.base_routing(image.route), cache)
-            whole = torch.stack([each.buffer for each in cache.layers if each.buffer is not None]).movedim(2, 0)
-            return [{"keys_values": each[..., : real[row].sum(), :]} for row, each in zip(rows, whole, strict=True)]
+            own = zip(rows, cache.stacked(), strict=True)
+            return [{"keys_values": each[..., : real[row].sum(), :]} for row, each in own]
 
         found = [entry["keys_values"].to(self.model.device) for entry in self._kept(keys, encode)]
-        padded = torch.stack([F.pad(each, (0, 0, 0, real.shape[1] - each.shape[3])) for each in found])
+        padded = joined([F.pad(each, (0, 0, 0, real.shape[1] - each.shape[3]))[None] for each in found])
         return Segment(EncodedImage(padded.new_empty(len(image), 0), padded), image.route, "causal", real)
 
     def texts(self, texts: Segment) -> Segment:

@@ -20,6 +20,7 @@ from uniperceiver.inputs.media_files import is_video
 from uniperceiver.inputs.pages import Page, pages_of
 from uniperceiver.inputs.views import as_tiles, join_tiles, load_tiles, load_training_view, load_views
 from uniperceiver.model import TaskCard
+from uniperceiver.moe.matmul import joined
 from uniperceiver.seeding import derive_seed, reseed
 from uniperceiver.segments import EncodedImage, States, Tiles, Visual, first_tensor
 
@@ -152,7 +153,7 @@ def concatenate(visuals: Sequence[Visual]) -> Visual:
     if isinstance(visuals[0], Tiles):
         return _stack_tiles([each for each in visuals if isinstance(each, Tiles)])
     pixels = [each for each in visuals if isinstance(each, Tensor)]
-    return torch.cat(pixels) if pixels else type(visuals[0])(*map(torch.cat, zip(*visuals, strict=True)))
+    return torch.cat(pixels) if pixels else type(visuals[0])(*map(joined, zip(*visuals, strict=True)))
 
 
 def _stack_tiles(rows: Sequence[Tiles]) -> Tiles:
