@@ -204,7 +204,8 @@ def pick(replies: Sequence[Reply], logits: Tensor) -> Tensor:
         return torch.zeros(0, beams, dtype=torch.long, device=device)
     if any(reply.rules for reply in replies):
         ruled = torch.stack([reply.apply_rules(own) for reply, own in zip(replies, logits, strict=True)])
-        options = ruled.where(~ruled.isneginf(), logits).log_softmax(dim=2).masked_fill(ruled.isneginf(), -torch.inf)
+        forbidden = ruled.isneginf()
+        options = logits.where(forbidden, ruled).log_softmax(dim=2).masked_fill_(forbidden, -torch.inf)
     else:
         options = logits.log_softmax(dim=2)
     if beams > 1:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from uniperceiver.layers.attention import attend, split_heads
 from uniperceiver.moe import MLP, Dense
+from uniperceiver.moe.fused import Choice
 from uniperceiver.moe.mlp import Activation
 
 Pool = Literal["lead", "last", "mean", "lead_mean", "attention"]
@@ -68,8 +69,8 @@ class Connector(nn.Module):
         self.projection.matmul = F.linear
         self.side, self.scale = grid // scale, scale
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, choice: Choice = None) -> Tensor:
         """[frames, class tokens + patches, image width] to [frames, patches / scale^2, text width]."""
         side, scale, width = self.side, self.scale, x.shape[2]
         patches = self.norm(x[:, -((side * scale) ** 2) :]).reshape(-1, side, scale, side, scale * width)
-        return self.projection(patches.transpose(2, 3).reshape(-1, side * side, scale * scale * width))
+        return self.projection(patches.transpose(2, 3).reshape(-1, side * side, scale * scale * width), choice)

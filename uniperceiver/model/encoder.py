@@ -172,7 +172,8 @@ class Encoder(nn.Module):
         for index, (span, x) in enumerate(zip(done.segments, done.states, strict=True)):
             if span[0].modality == "image" and span[0].attend == "full":
                 assert self.connector is not None and x is not None
-                tokens = self.connector(x) if done.first_layers[index] < self.config.text.first_layer else x
+                is_new = done.first_layers[index] < self.config.text.first_layer
+                tokens = self.connector(x, self.prepared.connector(span[0].route.task)) if is_new else x
                 image = self.embeddings.image_as_text(tokens, span[-1], done.batch)
                 segments[index], states[index] = [image], first_tensor(image.data)
         return replace(done, segments=segments, states=states, class_tokens=0)
@@ -194,8 +195,7 @@ class Encoder(nn.Module):
         """A laid-out span with what it brings to one block."""
         if isinstance(image := done.segments[index][0].data, EncodedImage):
             stored = image.keys_values[:, layer - done.first_layers[index]]
-            is_int8 = not torch.is_grad_enabled() and self.prepared.is_int8(span.route.task)
-            stored = stored if is_int8 else stored.to(matmul_dtype(self.anchor))
+            stored = stored if self.prepared.rounds(span.route.task) else stored.to(matmul_dtype(self.anchor))
             return span._replace(rows=None, keys_values=(stored[:, 0], stored[:, 1]))
         rows = self.output_rows(done, index) if layer == self.config.depth - 1 else ALL
         return span._replace(states=done.states[index], rows=rows, choices=routing.choices[span.route][layer])
@@ -260,7 +260,7 @@ class Encoder(nn.Module):
             (states,) = self.advance(begun, routing, layers=range(layer)).states
             assert states is not None
             connects = self.connector is not None and layer == config.text.first_layer
-            states = self.connector(states) if connects else states  # type: ignore[misc]
+            states = self.connector(states, self.prepared.connector(image.route.task)) if connects else states  # type: ignore[misc]
             return States(states if self.connector is None else states.unflatten(0, (image.batch, -1)))
         cache = KVCache(config.depth, room=0)
         pooled = self._pool(self.advance(begun, routing, cache))

@@ -1,5 +1,6 @@
 """The weights that each route predicts with, made ready once: merged, packed, or rounded to int8."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,7 @@ class Prepared:
         """Whether base weights are held in bf16, which is all that int8 and autocast need of them."""
         self._chosen: WeightCache[tuple[object, ...], Choices] = WeightCache()
         self._laid_out: WeightCache[object, Any] = WeightCache()
+        self._outside: defaultdict[str, WeightCache[None, Int8]] = defaultdict(WeightCache)
 
     def clear(self) -> None:
         self._chosen.clear()
@@ -40,6 +42,10 @@ class Prepared:
         cards, anchor = self.encoder.config.tasks, self.encoder.anchor
         wanted = any(x.route_name == task and x.dtype == "int8" for x in cards) if self.int8 is None else self.int8
         return wanted and anchor.is_cpu and anchor.dtype == torch.float32 and has_int8()
+
+    def rounds(self, task: str) -> bool:
+        """Whether the pass that is under way is in int8."""
+        return not (self.encoder.training or torch.is_grad_enabled()) and self.is_int8(task)
 
     def narrow(self) -> None:
         """Hold in bf16 the frozen weights that lose nothing by it, which autocast would convert in every step."""
@@ -53,7 +59,7 @@ class Prepared:
         is_cast = matmul_dtype(self.encoder.anchor) == torch.bfloat16
         if self.is_narrow and (learns or not (is_cast or self.is_int8(task))):
             self.is_narrow = is_cast
-            for weight in (*self._base_weights(), self.encoder.embeddings.text.words):
+            for weight in self.encoder.parameters():
                 if weight.dtype == torch.bfloat16 and (weight.requires_grad or not is_cast):
                     weight.data = weight.data.to(self.encoder.anchor.dtype)
 
@@ -81,6 +87,8 @@ class Prepared:
             known |= {(layer, tower, Int8): block.laid_out(tower, Int8) for tower in block.towers}  # type: ignore[operator, union-attr]
         if self.encoder.output_words is not None:
             self.int8_table()
+        if self.encoder.connector is not None:
+            self._whole("connector", self.encoder.connector.projection.weight)
 
     def cast_table(self) -> Tensor:
         """The word table in the precision of products. A frozen one is converted once, not by autocast in each step."""
@@ -91,10 +99,16 @@ class Prepared:
         return known[dtype] if dtype in known else known.setdefault(dtype, table.to(dtype))
 
     def int8_table(self) -> Int8:
-        known = self._laid_out.valid_for(self._base_weights())
-        if "words" not in known:
-            known["words"] = Int8(self.encoder.word_table, None).fine()
-        return known["words"]
+        return self._whole("words", self.encoder.word_table)
+
+    def connector(self, task: str) -> Int8 | None:
+        assert self.encoder.connector is not None
+        return self._whole("connector", self.encoder.connector.projection.weight) if self.rounds(task) else None
+
+    def _whole(self, name: str, weight: Tensor) -> Int8:
+        """A matrix outside the blocks, which has no bias."""
+        known = self._outside[name].valid_for([weight])
+        return known[None] if known else known.setdefault(None, Int8(weight, None).fine())
 
     def routing(self, routes: Sequence[Route]) -> Routing:
         """The experts of taught tasks are never merged, since a copy of the weights for each would add up."""
@@ -136,7 +150,7 @@ class Prepared:
 
     def __getstate__(self) -> dict[str, Any]:
         """Packed weights cannot be copied or pickled."""
-        return vars(self) | {"_chosen": WeightCache(), "_laid_out": WeightCache()}
+        return vars(self) | {"_chosen": WeightCache(), "_laid_out": WeightCache(), "_outside": defaultdict(WeightCache)}
 
 
 class Mixed:

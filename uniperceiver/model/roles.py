@@ -46,8 +46,9 @@ class Role(NamedTuple):
 
     @property
     def is_base(self) -> bool:
-        """A matrix of the blocks that all routes share, or a table that only scores words."""
-        return (self.place == "blocks" and self.is_matrix and self.expert is None) or self.attribute == "output_words"
+        """A matrix of the blocks or the connector that all routes share, or a table that only scores words."""
+        is_shared = self.place in ("blocks", "connector") and self.is_matrix and self.expert is None
+        return is_shared or self.attribute == "output_words"
 
 
 def parameter_roles(model: nn.Module) -> dict[str, Role]:
