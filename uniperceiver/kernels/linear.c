@@ -1,7 +1,7 @@
 // A linear layer in int8, with the activation and the norm before it, and low-rank experts in fp32 beside it.
 
 // Inputs and weights are mixed in runs of MIXED by a Hadamard matrix, which spreads an outlier over its run.
-enum { MIXED = 64, BLOCK = 96, ROUNDED_AT_ONCE = 4 };
+enum { MIXED = 64, BLOCK = 96, ROUNDED_AT_ONCE = 4, BASE = 1 << BITS };
 
 // A weight is stored in panels of PANEL outputs. `words` holds four inputs for each output in turn.
 typedef struct {
@@ -52,7 +52,7 @@ static void pack_panel(const void *given, int64_t index, void *scratch) {
             INTS(x + at) = __builtin_convertvector(upper, ints) << 16;
         }
         mix(x, width);
-        float step = step_for(x, width, LARGEST_WEIGHT);
+        float step = step_for(x, width, 127);
         ints sum = {0};
         for (int64_t at = 0; at < width; at += LANES) {
             ints whole = nearest(FLOATS(x + at) * (1 / step));
@@ -140,12 +140,15 @@ static void round_rows(const void *given, int64_t index, void *scratch) {
             product->inner[row * job.rank + at] = is_used ? dot(x, job.a + at * job.inputs, job.inputs) : 0;
         }
         mix(x, width);
-        float scale = 1 / (product->steps[row] = step_for(x, width, job.planes == 2 ? 127 * 256 : 127));
+        float scale = 1 / (product->steps[row] = step_for(x, width, (BASE / 2 - 1) * (job.planes == 2 ? BASE : 1)));
         uint8_t *to = product->rounded + row * job.planes * width;
         for (int64_t at = 0; at < width; at += LANES) {
             ints whole = nearest(FLOATS(x + at) * scale);
-            *(bytes *)(to + at) = to_bytes(whole + ZERO);  // Of two bytes this is the low one, which has a sign too.
-            if (job.planes == 2) *(bytes *)(to + width + at) = to_bytes(((whole + 128) >> 8) + ZERO);
+            if (job.planes == 2) {
+                ints high = (whole + BASE / 2) >> BITS;
+                *(bytes *)(to + width + at) = to_bytes(high + ZERO), whole -= high << BITS;
+            }
+            *(bytes *)(to + at) = to_bytes(whole + ZERO);
         }
     }
 }
@@ -165,7 +168,7 @@ INLINE void finish_row(const Product *product, const Panel *panel, const int32_t
     UNROLLED for (int v = 0; v < VECTORS; v++) {
         int at = v * LANES;
         floats sum = to_floats(INTS(sums + at) - INTS(panel->offsets + at));
-        if (job->planes == 2) sum += 256 * to_floats(INTS(sums + PANEL + at) - INTS(panel->offsets + at));
+        if (job->planes == 2) sum += (float)BASE * to_floats(INTS(sums + PANEL + at) - INTS(panel->offsets + at));
         y[v] = sum * (FLOATS(panel->steps + at) * product->steps[row]) + FLOATS(panel->biases + at);
     }
     for (int64_t at = 0; at < job->rank; at++) {

@@ -25,7 +25,7 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef int16_t shorts __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 typedef uint8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
-// `add_bytes` adds four products to each lane, and `add_shorts` two. An input byte has its zero at ZERO.
+// `add_bytes` adds four products to each lane, and `add_shorts` two. An input has BITS, and its zero at ZERO.
 #if defined(__AVX2__)
 #include <immintrin.h>
 #if defined(__AVX512VNNI__)
@@ -54,12 +54,12 @@ INLINE floats larger(floats a, floats b) { return X86(max_ps)(a, b); }
 INLINE floats smaller(floats a, floats b) { return X86(min_ps)(a, b); }
 INLINE ints nearest(floats x) { return (ints)X86(cvtps_epi32)(x); }
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-enum { ZERO = 128, LARGEST_WEIGHT = 127 };
+enum { BITS = 8, ZERO = 128 };
 INLINE ints add_bytes(ints sum, ints x, ints w) { return (ints)X86(dpbusd_epi32)((raw)sum, (raw)x, (raw)w); }
 INLINE ints add_shorts(ints sum, ints x, ints w) { return (ints)X86(dpwssd_epi32)((raw)sum, (raw)x, (raw)w); }
 #else
-// Two products are added in 16 bits here, which holds only smaller weights.
-enum { ZERO = 128, LARGEST_WEIGHT = 63 };
+// Two products are added in 16 bits here, so a bit has to go. Taking it from the inputs costs less.
+enum { BITS = 7, ZERO = 64 };
 INLINE ints add_shorts(ints sum, ints x, ints w) { return sum + (ints)_mm256_madd_epi16((raw)x, (raw)w); }
 INLINE ints add_bytes(ints sum, ints x, ints w) {
     return add_shorts(sum, (ints)_mm256_maddubs_epi16((raw)x, (raw)w), (ints)_mm256_set1_epi16(1));
@@ -67,7 +67,7 @@ INLINE ints add_bytes(ints sum, ints x, ints w) {
 #endif
 #else
 #include <arm_neon.h>
-enum { ZERO = 0, LARGEST_WEIGHT = 127 };
+enum { BITS = 8, ZERO = 0 };
 INLINE floats permute(floats x, ints order) {
     return (floats)vqtbl1q_u8((uint8x16_t)x, (uint8x16_t)(order * 0x04040404 + 0x03020100));
 }
