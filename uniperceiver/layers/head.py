@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from uniperceiver.layers.attention import attend, split_heads
 from uniperceiver.moe import MLP, Dense
 from uniperceiver.moe.fused import Choice
 from uniperceiver.moe.mlp import Activation
@@ -27,9 +26,13 @@ class AttentionPool(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """[B, L, D] to [B, D]."""
-        query = split_heads(self.q(self.query).expand(x.shape[0], 1, -1), self.heads)
-        keys, values = split_heads(self.kv(x), 2 * self.heads).chunk(2, dim=1)
-        pooled = self.out(attend(query, (keys, values), None))[:, 0]
+        # The one query goes through the keys' weight, and the values' weight comes after the mean: no position needs
+        # a product of its own. The keys' bias shifts all scores alike.
+        query, (keys, values) = self.q(self.query).view(self.heads, 1, -1), self.kv.weight.chunk(2)
+        probes = (query @ keys.view(self.heads, -1, x.shape[2]))[:, 0] * query.shape[2] ** -0.5
+        means = (probes @ x.mT).softmax(dim=2) @ x
+        attended = torch.einsum("bhd,hwd->bhw", means, values.view(self.heads, -1, x.shape[2])).flatten(1)
+        pooled = self.out(attended + self.kv.bias[x.shape[2] :])
         return pooled + self.mlp(self.norm(pooled))
 
 

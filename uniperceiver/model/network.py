@@ -103,7 +103,12 @@ class Network(nn.Module):
 
     def encode(self, segments: Sequence[Segment], *, project: bool = True) -> Tensor:
         """The features of one batch of sequences: [n, F] at their `read` positions, or else pooled, [B, F]."""
-        return self.encoder(segments, self.encoder.routing(segment.route for segment in segments), project=project)
+        routing, first = self.encoder.routing(segment.route for segment in segments), segments[0]
+        if first.modality == "image" and not torch.is_grad_enabled() and self.is_int8(first.route.task):
+            # With more at once, a CPU would spend a third of its time fetching fresh memory.
+            rows = torch.arange(first.batch).split(self.encoder.images_at_once)
+            return torch.cat([self.encoder([x[some] for x in segments], routing, project=project) for some in rows])
+        return self.encoder(segments, routing, project=project)
 
     def similarity(
         self, inputs: Tensor, targets: Tensor | None, temperature: str, classes: Tensor | None = None, task: str = ""
