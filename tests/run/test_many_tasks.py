@@ -16,6 +16,7 @@ from test_chat_runs import run, write_rows
 from uniperceiver import InputError, Predictor, UniPerceiver, UniPerceiverProcessor, combine, export_task, fold
 from uniperceiver.cli import main
 from uniperceiver.generation.loop import Decoder
+from uniperceiver.hf.model import UniPerceiverModel
 from uniperceiver.model import BASE
 from uniperceiver.model.captions import word_route
 from uniperceiver.model.encoder import Encoder
@@ -212,6 +213,21 @@ def test_weights_that_are_stored_in_bf16_widen_when_a_float_pass_needs_them(outs
     exact = model.get_image_features(pixels)
     assert exact.equal(UniPerceiver.from_pretrained(tmp_path).get_image_features(pixels))
     assert (exact * rounded).sum(dim=1).min() > 0.995
+
+
+@needs_int8
+def test_more_pictures_than_one_pass_takes_embed_as_they_do_alone(outside):
+    model = UniPerceiver.from_pretrained(outside["siglip"], dtype=torch.int8)
+    pixels = torch.randn(model.encoder.images_at_once + 3, 3, 24, 24, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        each = torch.cat([model.get_image_features(one) for one in pixels.split(1)])
+        assert (model.get_image_features(pixels) * each).sum(dim=1).min() > 0.9999
+
+
+@needs_int8
+def test_transformers_is_told_the_precision_of_the_model_and_not_of_its_mapped_weights(outside, tmp_path):
+    UniPerceiver.from_pretrained(outside["idefics3"], dtype=torch.bfloat16).save_pretrained(tmp_path)
+    assert UniPerceiverModel.from_pretrained(tmp_path, dtype="int8").dtype == torch.float32
 
 
 @needs_int8

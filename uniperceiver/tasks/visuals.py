@@ -148,8 +148,6 @@ def read_ahead(
 
 
 def concatenate(visuals: Sequence[Visual]) -> Visual:
-    if len(visuals) == 1:
-        return visuals[0]
     if isinstance(visuals[0], Tiles):
         return _stack_tiles([each for each in visuals if isinstance(each, Tiles)])
     pixels = [each for each in visuals if isinstance(each, Tensor)]
